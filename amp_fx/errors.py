@@ -1,0 +1,36 @@
+"""The errors and the warning that users see."""
+
+import difflib
+from collections.abc import Iterable
+
+_MOST_CHOICES_LISTED = 12
+
+
+class AmpFxError(Exception):
+    """The base of every error that amp_fx raises."""
+
+
+class OptionError(AmpFxError, ValueError):
+    """An option or an argument is not valid."""
+
+
+class PolicyError(AmpFxError, ValueError):
+    """A policy, a rule or a policy file is not valid."""
+
+
+class AmpFxWarning(UserWarning):
+    """amp_fx did less than it was asked to, or the program needs a change."""
+
+
+def unknown(kind: str, given: object, choices: Iterable[str], *, see: str = "") -> str:
+    """Say that `given` is no valid `kind`, with the nearest name and the valid ones.
+
+    `see` describes the valid names where they are too many to list.
+    """
+    names = list(choices)
+    nearest = difflib.get_close_matches(str(given).lower(), names, n=1)
+    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    if not see:
+        see = ", ".join(names[:_MOST_CHOICES_LISTED])
+        see += ", ..." if len(names) > _MOST_CHOICES_LISTED else ""
+    return f"Unknown {kind} {given!r}.{hint} Valid choices: {see}."

@@ -1,0 +1,102 @@
+"""The options of the backend and of `rewrite`, checked once."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from amp_fx import compat, dtypes
+from amp_fx.errors import OptionError, PolicyError, unknown
+from amp_fx.policy import Policy
+from amp_fx.policy.hardware import Target
+from amp_fx.policy.tables import BUILT_IN
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    dtype: torch.dtype | None = None
+    policy: Policy = dataclasses.field(default_factory=Policy)
+    cost_model: bool = True
+    kernels: str = "auto"
+    target: Target | None = None
+    inner: str | compat.Compiler = "inductor"
+    mode: str | None = None
+    inductor: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any]) -> "Options":
+        """Check what a user passed. A value of None stands for the option's default."""
+        if not isinstance(given, Mapping):
+            raise OptionError(f"options must be a dict, not {given!r}.")
+        ours = {k: _READERS[k](v) for k, v in given.items() if k in _READERS and v is not None}
+        return cls(
+            **ours, inductor=_inductor({k: v for k, v in given.items() if k not in _READERS})
+        )
+
+
+def _policy(value: object) -> Policy:
+    if isinstance(value, Policy):
+        return value
+    if isinstance(value, str) and value.strip().lower() in BUILT_IN:
+        return Policy.named(value)
+    if isinstance(value, os.PathLike) or (
+        isinstance(value, str) and (Path(value).suffix or os.path.exists(value))
+    ):
+        return Policy.load(value)
+    see = f"{', '.join(BUILT_IN)}, the path of a TOML file, or an amp_fx.Policy"
+    raise PolicyError(unknown("policy", value, BUILT_IN, see=see))
+
+
+def _cost_model(value: object) -> bool:
+    if not isinstance(value, bool):
+        raise OptionError(unknown("cost_model", value, ["True", "False"]))
+    return value
+
+
+def _kernels(value: object) -> str:
+    if value == "triton":
+        raise OptionError(
+            "kernels='triton': this version has no Triton kernels of its own to force."
+        )
+    return _one_of("kernels", value, ["auto", "inductor"])
+
+
+def _inner(value: Any) -> str | compat.Compiler:
+    if callable(value) or value == "inductor":
+        return value
+    names = [name for name in compat.backend_names() if name != "amp_fx"]
+    if value not in names:
+        see = "inductor, aot_eager, eager, another of torch.compiler.list_backends(), or a callable"
+        raise OptionError(unknown("inner backend", value, names, see=see))
+    return value
+
+
+def _one_of(kind: str, value: object, choices: list[str]) -> str:
+    if value not in choices:
+        raise OptionError(unknown(kind, value, choices))
+    return str(value)
+
+
+def _inductor(given: dict[str, Any]) -> dict[str, Any]:
+    if not given:
+        return given
+    names = compat.inductor_option_names()
+    for key in given:
+        if str(key).replace("-", "_") not in names:
+            see = f"{', '.join(_READERS)}, and those of torch._inductor.list_options()"
+            raise OptionError(unknown("option", key, [*_READERS, *names], see=see))
+    return given
+
+
+_READERS: dict[str, Any] = {
+    "dtype": lambda value: dtypes.parse_half(value, OptionError),
+    "policy": _policy,
+    "cost_model": _cost_model,
+    "kernels": _kernels,
+    "target": Target.parse,
+    "inner": _inner,
+    "mode": lambda value: _one_of("mode", value, compat.inductor_mode_names()),
+}

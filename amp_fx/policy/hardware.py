@@ -1,0 +1,74 @@
+"""Which 16-bit types a device computes quickly. A static table: nothing here is timed."""
+
+import dataclasses
+import os
+import re
+
+import torch
+
+from amp_fx import compat, dtypes
+from amp_fx.errors import OptionError, unknown
+from amp_fx.policy import data
+
+_TABLE = data.read("hardware")
+_NVIDIA = re.compile(r"sm_?(\d{2,3})[a-z]?")
+_AMD = re.compile(r"gfx[0-9a-f]{3,4}")
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """A device type, and its architecture where that is known: ``cuda:sm_90``, ``cpu:avx2``."""
+
+    device: str
+    arch: str | None = None
+
+    @classmethod
+    def parse(cls, value: object) -> "Target":
+        device, _, arch = str(value).strip().lower().partition(":")
+        if not arch or arch.isdigit():  # a device index says nothing about the architecture
+            if device in compat.autocast_devices():
+                return cls(device)
+        elif device == "cpu" and arch in _TABLE["cpu"]:
+            return cls(device, arch)
+        elif device == "cuda" and (match := _NVIDIA.fullmatch(arch)):
+            return cls(device, f"sm_{match[1]}")
+        elif device == "cuda" and _AMD.fullmatch(arch):
+            return cls(device, arch)
+        names = ["cpu", "cuda", "mps", "xpu", "xla", "cuda:sm_90", "cuda:gfx942"]
+        names += [f"cpu:{arch}" for arch in _TABLE["cpu"]]
+        raise OptionError(unknown("target", value, names, see=", ".join(names)))
+
+    @classmethod
+    def of(cls, device: torch.device) -> "Target":
+        """The hardware behind a device of this machine."""
+        if device.type == "cpu":
+            return cls("cpu", _cpu_arch())
+        if device.type == "cuda" and torch.cuda.is_available():
+            card = torch.cuda.get_device_properties(device)
+            if torch.version.hip:
+                return cls("cuda", card.gcnArchName.partition(":")[0])
+            return cls("cuda", f"sm_{card.major}{card.minor}")
+        return cls(device.type)
+
+    def fast_dtypes(self) -> list[torch.dtype]:
+        """The 16-bit types whose matrix work is faster than float32's."""
+        if self.device == "cpu":
+            names = _TABLE["cpu"][self.arch or _cpu_arch()]["fast"]
+        elif self.arch and (match := _NVIDIA.fullmatch(self.arch)):
+            names = [name for name, sm in _TABLE["nvidia_since"].items() if int(match[1]) >= sm]
+        else:
+            names = _TABLE["exceptions"].get(self.arch or self.device, ["bf16", "fp16"])
+        return [dtypes.parse_half(name, OptionError) for name in names]
+
+    def __str__(self) -> str:
+        return f"{self.device}:{self.arch}" if self.arch else self.device
+
+
+def _cpu_arch() -> str:
+    """The best row that this CPU has, and that oneDNN, which runs the matrix work, may use."""
+    cap = os.environ.get("ONEDNN_MAX_CPU_ISA") or os.environ.get("DNNL_MAX_CPU_ISA") or ""
+    rows = list(_TABLE["cpu"])
+    best_allowed = _TABLE["onednn_caps"].get(cap.upper(), rows[0])
+    features = compat.cpu_features()
+    allowed = rows[rows.index(best_allowed) :]
+    return next(arch for arch in allowed if features.issuperset(_TABLE["cpu"][arch]["needs"]))

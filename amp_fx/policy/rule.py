@@ -1,0 +1,100 @@
+"""A user's rule: which nodes it matches, and the role that it gives them."""
+
+import dataclasses
+import fnmatch
+from typing import Any
+
+import torch
+
+from amp_fx import compat, dtypes
+from amp_fx.errors import PolicyError, unknown
+from amp_fx.policy import ops
+from amp_fx.policy.tables import Role
+
+_MATCHERS = ("op", "module", "module_type", "device")
+
+
+@dataclasses.dataclass(frozen=True)
+class Rule:
+    """Gives `role` to the nodes that match every field that is set. Build one with `Rule.parse`."""
+
+    role: Role
+    op: str | None = None
+    module: str | None = None
+    module_type: str | None = None
+    device: str | None = None
+    dtype: torch.dtype | None = None
+    reason: str | None = None
+
+    @classmethod
+    def parse(cls, /, **fields: Any) -> "Rule":
+        """Check the fields, and bring each to one spelling, so that equal rules compare equal."""
+        for key in fields:
+            if key not in _READERS:
+                raise PolicyError(unknown("rule key", key, _READERS))
+        read = {key: _READERS[key](value) for key, value in fields.items() if value is not None}
+        if "role" not in read:
+            raise PolicyError(f"A rule needs a role. Valid choices: {', '.join(Role)}.")
+        if "dtype" in read and read["role"] not in (Role.LOW, Role.LOW_INPUTS):
+            raise PolicyError(f"A dtype goes with role low or low_inputs, not {read['role']}.")
+        return cls(**read)
+
+    def fields(self) -> dict[str, str]:
+        """The fields that are set, as the text that `parse` reads back."""
+        values = {key: getattr(self, key) for key in _READERS}
+        values["dtype"] = self.dtype and dtypes.name_of(self.dtype)
+        return {key: str(value) for key, value in values.items() if value is not None}
+
+    def matches_name(self, name: str) -> bool:
+        """Whether the `module` glob matches this ``named_modules()`` name or an ancestor's."""
+        if self.module is None:
+            return True
+        parts = name.split(".")
+        ancestors = (".".join(parts[:n]) for n in range(len(parts) + 1))
+        return any(fnmatch.fnmatchcase(ancestor, self.module) for ancestor in ancestors)
+
+    def __str__(self) -> str:
+        matchers = [f"{key}={value!r}" for key, value in self.fields().items() if key in _MATCHERS]
+        return f"{' '.join(matchers) or 'everything'} -> {self.role}"
+
+
+def _text(key: str, value: object) -> str:
+    if not isinstance(value, str):
+        raise PolicyError(f"A rule's {key} must be a string, not {value!r}.")
+    return value.strip()
+
+
+def _role(value: object) -> Role:
+    name = _text("role", value).lower()
+    if name not in list(Role):
+        raise PolicyError(unknown("role", value, map(str, Role)))
+    return Role(name)
+
+
+def _module(value: object) -> str:
+    parts = _text("module", value).split(".")
+    return ".".join(part for part in parts if part not in compat.WRAPPER_NAMES)
+
+
+def _module_type(value: object) -> str:
+    if isinstance(value, type) and issubclass(value, torch.nn.Module):
+        return f"{value.__module__}.{value.__qualname__}"
+    return _text("module_type", value)
+
+
+def _device(value: object) -> str:
+    name = value.type if isinstance(value, torch.device) else _text("device", value).lower()
+    if name not in compat.autocast_devices():
+        raise PolicyError(unknown("device", value, compat.autocast_devices()))
+    return name
+
+
+_READERS: dict[str, Any] = {
+    "op": ops.canonical,
+    "module": _module,
+    "module_type": _module_type,
+    "device": _device,
+    "role": _role,
+    "dtype": lambda value: dtypes.parse_half(value, PolicyError),
+    "reason": lambda value: _text("reason", value),
+}

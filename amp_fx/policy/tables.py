@@ -1,0 +1,42 @@
+"""The built-in tables: a role for each op that they know."""
+
+import enum
+import functools
+from collections.abc import Mapping
+from types import MappingProxyType
+
+from amp_fx import compat
+from amp_fx.policy import data
+
+AUTOCAST_TABLES = tuple(f"autocast-{device}" for device in ("cpu", "cuda", "mps", "xpu", "xla"))
+BUILT_IN = ("default", "autocast", *AUTOCAST_TABLES)
+
+
+class Role(enum.StrEnum):
+    """How a node's precision is chosen."""
+
+    LOW = "low"  # operands are rounded to 16 bits
+    FP32 = "fp32"  # computed in float32
+    FOLLOW = "follow"  # the widest dtype among its inputs, or narrow where that pays
+    KEEP = "keep"  # exactly as traced
+    LOW_INPUTS = "low_inputs"  # 16-bit operands, a float32 result
+
+
+def table_name(policy: str, device: str) -> str:
+    """The table that the built-in `policy` uses on `device`."""
+    if policy != "autocast":
+        return policy
+    # PyTorch registers CUDA's lists for the accelerators that have none of their own.
+    own = f"autocast-{device}"
+    return own if own in AUTOCAST_TABLES else "autocast-cuda"
+
+
+@functools.cache
+def table(name: str) -> Mapping[str, Role]:
+    """The rows of a table that hold for the installed torch."""
+    file = data.read(name)
+    rows = dict(table(file["extends"])) if "extends" in file else {}
+    rows |= {op: role for role in Role for op in file.get(role, ())}
+    dropped = list(file.get("without", ()))
+    dropped += [op for op, v in file.get("since", {}).items() if tuple(v) > compat.TORCH_VERSION]
+    return MappingProxyType({op: role for op, role in rows.items() if op not in dropped})

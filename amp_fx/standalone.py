@@ -1,0 +1,46 @@
+"""The rewrite without ``torch.compile``."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from amp_fx import compat
+from amp_fx.errors import AmpFxWarning, OptionError
+from amp_fx.options import Options
+from amp_fx.passes import examples, pipeline
+from amp_fx.passes.plan import Plan
+
+
+def rewrite(gm: fx.GraphModule, args: Sequence[Any], **options: Any) -> fx.GraphModule:
+    """Return a mixed-precision copy of `gm`, which shares its parameters and buffers.
+
+    `gm` comes from Dynamo, ``torch.fx.symbolic_trace`` or ``torch.export.export(...).module()``.
+    `args` are example inputs; only their shapes, dtypes and devices are read. `options` are those
+    of the backend. Nothing is compiled, so `inner`, `mode` and Inductor's options have no effect.
+    """
+    parsed = Options.parse(options)
+    if not isinstance(gm, fx.GraphModule):
+        raise OptionError(
+            f"rewrite needs a torch.fx.GraphModule, not {type(gm).__name__}. Pass "
+            "torch.fx.symbolic_trace(model) or torch.export.export(model, args).module()."
+        )
+    if isinstance(args, torch.Tensor):
+        args = (args,)
+    if not isinstance(args, tuple | list):
+        raise OptionError(f"args must be a tuple of example inputs, not {type(args).__name__}.")
+    result = compat.clone_graph_module(gm)
+    examples.ensure(result, args)
+    for message in pipeline.run(result, parsed).warnings:
+        warnings.warn(f"amp_fx: {message}", AmpFxWarning, stacklevel=2)
+    return result
+
+
+def plan_of(gm: fx.GraphModule) -> Plan:
+    """The decisions behind a graph that `rewrite` returned, or that an `inner` backend received."""
+    plan = pipeline.PLANS.get(gm)
+    if plan is None:
+        raise OptionError("This graph has no plan, because amp_fx did not rewrite it.")
+    return plan

@@ -1,0 +1,1 @@
+"""The steps of the rewrite, one a file. `pipeline` runs them in order."""

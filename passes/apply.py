@@ -1,0 +1,238 @@
+"""Apply a plan: insert the casts. Nothing is decided here."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+
+from amp_fx import compat, dtypes
+from amp_fx.passes import aliasing, dataflow, examples, layout, masks
+from amp_fx.passes.identify import Step, Steps
+from amp_fx.passes.plan import Decision, Plan, is_pure_cast
+from amp_fx.policy import Role
+
+_SUFFIXES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
+_INHERITED = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom", "recompute")
+
+
+def apply(gm: fx.GraphModule, steps: Steps, plan: Plan) -> dict[fx.Node, torch.dtype]:
+    """Rewrite the graph in place, and return the dtype of each floating value in it."""
+    return _Rewriter(gm.graph, steps, plan).run()
+
+
+class _Rewriter:
+    def __init__(self, graph: fx.Graph, steps: Steps, plan: Plan) -> None:
+        self._graph, self._steps = graph, steps
+        self._plan = dict(zip(steps, plan.decisions, strict=True))
+        self._traced_args = {node: (node.args, node.kwargs) for node in steps}
+        self._first = {node: step.first for node, step in steps.items()}
+        self._casts = {node for node, step in steps.items() if is_pure_cast(step)}
+        self._stated = {node for node in self._casts if dataflow.states_float32(steps[node])}
+        self._segment = aliasing.segments(steps)
+        self._value: dict[fx.Node, fx.Node] = {}  # what stands for each traced node
+        self._dtype: dict[fx.Node, torch.dtype] = {}
+        self._like: dict[fx.Node, fx.Node] = {}  # for a new node, the traced one of its shape
+        self._shared: dict[tuple[Any, ...], Any] = {}
+        self._widened_from: dict[fx.Node, fx.Node] = {}
+
+    def run(self) -> dict[fx.Node, torch.dtype]:
+        for node, step in self._steps.items():
+            self._feed(step, self._plan[node])
+            self._value[node] = self._finish(step, self._plan[node])
+        self._remove_unread()
+        self._refresh_examples()
+        return self._dtype
+
+    # ------------------------------------------------------------ a node's inputs
+
+    def _feed(self, step: Step, decision: Decision) -> None:
+        node, wanted = step.node, dict(decision.inputs)
+        given: dict[fx.Node, fx.Node] = {}
+        for arg in node.all_input_nodes:
+            if arg.name not in wanted:
+                given[arg] = self._as_traced(arg, node)
+                continue
+            given[arg] = self._cast(arg, wanted[arg.name], node)
+            if decision.role is Role.LOW_INPUTS and wanted[arg.name] != torch.float32:
+                given[arg] = self._emit_cast(given[arg], torch.float32, arg, before=node)
+        node.args, node.kwargs = fx.map_arg((node.args, node.kwargs), given.__getitem__)
+        if decision.mask is not None:
+            self._fit_mask(step, decision.mask)
+
+    def _cast(self, arg: fx.Node, dtype: torch.dtype, reader: fx.Node) -> fx.Node:
+        value, decision = self._value[arg], self._plan[arg]
+        if self._dtype.get(value, dtype) == dtype:
+            return value
+        if (narrow := self._widened_from.get(value)) is not None and self._dtype[narrow] == dtype:
+            return narrow
+        if dtype == self._steps[arg].dtype == torch.float32 and not decision.view:
+            return self._as_traced(arg, reader)
+        # The uses of one 16-bit copy would have their gradients summed in 16 bits.
+        has_gradient = self._steps[arg].differentiable and self._steps[reader].differentiable
+        private = decision.mutable or (has_gradient and dtype in dtypes.HALF)
+        key = (value, dtype, reader if private else self._segment[reader])
+        return self._once(key, lambda: self._emit_cast(value, dtype, arg, before=reader))
+
+    def _as_traced(self, arg: fx.Node, reader: fx.Node) -> fx.Node:
+        """`arg` with its traced dtype, strides and aliasing: views are taken again from the base.
+
+        The cast goes where the value is made, in the same grad mode, unless a write may follow.
+        """
+        value, step, decision = self._value[arg], self._steps[arg], self._plan[arg]
+        traced = step.dtype
+        if traced is None or self._dtype.get(value, traced) == traced:
+            return value
+        base = self._first[arg]
+        if base is not None and (step.in_place or (decision.view and step.layer is not None)):
+            return self._as_traced(base, reader)
+        place = reader if decision.mutable else None
+
+        def build() -> fx.Node:
+            if not decision.view or value is not arg:
+                cast = self._emit_cast(value, traced, arg, before=place or value.next)
+                if traced == torch.float32 and not decision.mutable:
+                    self._widened_from[cast] = value
+                return cast
+            args, kwargs = fx.map_arg(
+                self._traced_args[arg],
+                lambda n: self._as_traced(n, reader) if n is base else self._value[n],
+            )
+            with self._graph.inserting_before(place or value.next):
+                view = self._graph.create_node(arg.op, arg.target, args, kwargs, arg.name)
+            return self._note(view, traced, arg)
+
+        return self._once((arg, place), build)
+
+    def _fit_mask(self, step: Step, dtype: torch.dtype) -> None:
+        node, mask = step.node, step.argument(3, "attn_mask")
+
+        def build() -> Any:
+            return self._emit(lambda m: masks.fit(m, dtype), mask, source=node, before=node)
+
+        origin = self._like.get(mask, mask)
+        private = self._plan[origin].mutable or self._steps[origin].differentiable
+        fitted, rows = self._once(
+            (mask, "mask", dtype, node if private else self._segment[node]), build
+        )
+        self._dtype[fitted] = dtype
+        _set_argument(node, 3, "attn_mask", fitted)
+        if rows is not None:
+            query = step.argument(0, "query")
+            scaled = self._emit(lambda q, r: q * r, query, rows, source=node, before=node)
+            self._dtype[scaled] = dtype
+            _set_argument(node, 0, "query", scaled)
+
+    # ------------------------------------------------------------ a node's result
+
+    def _finish(self, step: Step, decision: Decision) -> fx.Node:
+        node = value = step.node
+        if node in self._casts and (same := self._instead_of_cast(step, decision)) is not None:
+            return same
+        if decision.result is not None:
+            self._dtype[node] = decision.result
+        traced = examples.value_of(node)
+        if decision.stored is None or not isinstance(traced, torch.Tensor):
+            return node
+        if decision.relayout:
+            value = self._emit(
+                lambda v: layout.restore(v, traced), node, source=node, before=node.next
+            )
+            if value is not node:
+                self._note(value, decision.result, node)
+        if decision.stored != decision.result:
+            value = self._emit_cast(value, decision.stored, node, before=value.next)
+        elif node in self._casts and decision.stored == torch.float32 and self._is_bypassable(step):
+            assert step.first is not None
+            self._widened_from[node] = step.first
+        return value
+
+    def _is_bypassable(self, cast: Step) -> bool:
+        """Whether a reader of this cast of the program's could as well read the cast's input."""
+        decision, source = self._plan[cast.node], self._first[cast.node]
+        assert source is not None
+        if decision.mutable or decision.pinned or self._plan[source].mutable:
+            return False
+        same_gradient = self._steps[source].differentiable == cast.differentiable
+        return same_gradient and layout.dense_order(examples.value_of(source)) is not None
+
+    def _instead_of_cast(self, step: Step, decision: Decision) -> fx.Node | None:
+        """What replaces a cast of the program's whose input already has the dtype, if anything."""
+        source, original = step.first, self._first[step.node]
+        assert source is not None and original is not None
+        if decision.result is None or self._dtype.get(source) != decision.result:
+            return None
+        if self._steps[original].dtype == step.dtype:  # it did nothing as traced either
+            return None if step.node in self._stated and source is original else source
+        # It made a copy. Only one cast may give that up, or two results would share memory.
+        if self._is_bypassable(step) and self._once((source, "replaces"), lambda: step) is step:
+            return source
+        copy = self._emit(lambda v: v.clone(), source, source=step.node, before=step.node)
+        return self._note(copy, decision.result, step.node)
+
+    # ------------------------------------------------------------ building nodes
+
+    def _once(self, key: tuple[Any, ...], build: Callable[[], Any]) -> Any:
+        if key not in self._shared:
+            self._shared[key] = build()
+        return self._shared[key]
+
+    def _emit_cast(
+        self, value: fx.Node, dtype: torch.dtype, like: fx.Node, *, before: fx.Node
+    ) -> fx.Node:
+        name = f"{like.name}_{_SUFFIXES[dtype]}"
+        with self._graph.inserting_before(before):
+            cast = self._graph.create_node("call_method", "to", (value, dtype), name=name)
+        return self._note(cast, dtype, like)
+
+    def _emit(
+        self, body: Callable[..., Any], *args: fx.Node, source: fx.Node, before: fx.Node
+    ) -> Any:
+        """Insert the ops that `body` runs on proxies of `args`."""
+        tracer, previous = fx.proxy.GraphAppendingTracer(self._graph), before.prev
+        with self._graph.inserting_before(before):
+            result = body(*(fx.Proxy(arg, tracer) for arg in args))
+        while (previous := previous.next) is not before:
+            _inherit(previous, source)
+            # AOTAutograd's cache refuses a method call on a node with no example value.
+            previous.meta[examples.key_of(source) or examples.OURS] = None
+        return fx.node.map_aggregate(result, lambda proxy: getattr(proxy, "node", None))
+
+    def _note(self, node: fx.Node, dtype: torch.dtype | None, like: fx.Node) -> fx.Node:
+        self._like[node] = like
+        if dtype is not None:
+            self._dtype[node] = dtype
+        _inherit(node, like)
+        return node
+
+    def _remove_unread(self) -> None:
+        """Drop the casts and the 16-bit views that nothing reads any more."""
+        for node in reversed(self._graph.nodes):
+            step = self._steps.get(node)
+            changed = step is not None and self._dtype.get(node) != step.dtype
+            spare = step is None or node in self._casts or (changed and self._plan[node].view)
+            if spare and not node.users:
+                self._graph.erase_node(node)
+
+    def _refresh_examples(self) -> None:
+        traced = {node: (examples.key_of(node), examples.value_of(node)) for node in self._steps}
+        for node in self._graph.nodes:
+            key, value = traced.get(self._like.get(node, node), (None, None))
+            if key is None:
+                continue
+            dtype = self._dtype.get(node)
+            if dtype is not None and isinstance(value, torch.Tensor) and value.dtype != dtype:
+                value = compat.retyped(value, dtype)
+                node.meta.pop("tensor_meta", None)
+            node.meta[key] = value
+
+
+def _inherit(node: fx.Node, source: fx.Node) -> None:
+    node.meta.update({key: source.meta[key] for key in _INHERITED if key in source.meta})
+
+
+def _set_argument(node: fx.Node, position: int, name: str, value: fx.Node) -> None:
+    if position < len(node.args):
+        node.update_arg(position, value)
+    else:
+        node.update_kwarg(name, value)

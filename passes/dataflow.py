@@ -1,0 +1,118 @@
+"""Dataflow rules: matrix work that must stay float32 for where its values come from or go.
+
+Each rule is a function that says whether it holds for a node that the table marks low.
+"""
+
+import functools
+import re
+from collections.abc import Callable
+
+import torch
+from torch import fx
+
+from amp_fx import compat
+from amp_fx.passes import examples
+from amp_fx.passes.context import source_line
+from amp_fx.passes.identify import ITEM, Step, Steps
+from amp_fx.policy import ops
+
+_MOVES = ops.EXACT | ops.CAST | {ITEM, "index", "repeat_interleave"}
+_SCALES = _MOVES | {"add", "sub", "rsub", "mul", "div"}
+_RANKS = _SCALES | {"softmax", "log_softmax", "sigmoid", "softplus", "sqrt", "tanh", "dropout"}
+_MOST_EXPERTS = 512  # above this, the scores are a vocabulary's, and the matmul is too dear
+_CAST_CALL = re.compile(r"\.(?:to|type|type_as)\(|\.float\(\)")
+_FLOAT32_CALL = re.compile(r"\.(?:to|type)\([^()]*\btorch\.float(?:32)?\b|\.float\(\)")
+
+
+class Flow:
+    """Where the values of one graph go. Each question costs one sweep over the graph."""
+
+    def __init__(self, steps: Steps) -> None:
+        self.steps = steps
+
+    def _reaching(self, is_goal: Callable[[Step], bool], through: frozenset[str]) -> set[fx.Node]:
+        found: set[fx.Node] = set()
+        for step in reversed(self.steps.values()):
+            if step.in_place and step.first in found:  # later readers may name the written tensor
+                found.add(step.node)
+            if is_goal(step) or (step.node in found and step.op in through):
+                found.update(step.floats)
+        return found
+
+    @functools.cached_property
+    def angles(self) -> set[fx.Node]:
+        return self._reaching(lambda step: step.op in ("sin", "cos", "polar"), _SCALES)
+
+    @functools.cached_property
+    def ranked(self) -> set[fx.Node]:
+        return self._reaching(_selects, _RANKS)
+
+    @functools.cached_property
+    def attention_scores(self) -> set[fx.Node]:
+        return self._reaching(lambda step: step.op == "softmax", _SCALES)
+
+
+def _selects(step: Step) -> bool:
+    if step.op in ("max", "min"):  # only the indices are a choice
+        return any(
+            user.users and not examples.tensors_of(user)[0].is_floating_point()
+            for user in step.node.users
+            if len(step.results) == 2 and examples.tensors_of(user)
+        )
+    return step.op in ("topk", "argmax", "argmin", "sort", "argsort")
+
+
+def states_float32(step: Step) -> bool:
+    """Whether a cast asks for float32 in so many words.
+
+    A float32 trace shows ``x.to(y.dtype)`` as a cast to float32 too, so the graph alone tells only
+    for ``.float()``. For the other spellings, every cast on the source line must name float32.
+    """
+    if step.op not in ops.CAST or step.dtype != torch.float32 or step.first not in step.floats:
+        return False
+    if step.op == "float":
+        return True
+    _, line = source_line(step.node)
+    return 0 < len(_CAST_CALL.findall(line)) == len(_FLOAT32_CALL.findall(line))
+
+
+def angles(step: Step, flow: Flow) -> bool:
+    return step.node in flow.angles and step.op not in ops.CONVOLUTION | ops.ATTENTION
+
+
+def router_scores(step: Step, flow: Flow) -> bool:
+    if step.node not in flow.ranked or step.op in ops.CONVOLUTION | ops.ATTENTION:
+        return False
+    shape = step.results[0].shape
+    choices = compat.size_hint(shape[-1]) if shape else None
+    return choices is not None and choices <= _MOST_EXPERTS
+
+
+def widened_operand(step: Step, flow: Flow) -> bool:
+    mask = step.argument(3, "attn_mask") if step.op in ops.ATTENTION else None
+    for operand in step.floats:
+        source = flow.steps[operand]
+        while source.op in ops.VIEW | ops.VIEW_OR_COPY | {ITEM} and source.first is not None:
+            source = flow.steps[source.first]
+        if operand is not mask and states_float32(source):
+            return True
+    return False
+
+
+def no_contraction(step: Step, flow: Flow) -> bool:
+    equation = step.argument(0, "equation")
+    if step.op != "einsum" or not isinstance(equation, str):
+        return False
+    inputs, arrow, output = equation.partition("->")
+    terms = [set(filter(str.isalpha, term)) for term in inputs.split(",")]
+    shared = {index for index in set().union(*terms) if sum(index in t for t in terms) > 1}
+    return not (shared - set(output) if arrow else shared)
+
+
+# Each rule, with the reason that a plan quotes.
+RULES: dict[Callable[[Step, Flow], bool], str] = {
+    angles: "the result is an angle on its way to sin or cos, and 16 bits would lose its phase",
+    router_scores: "the result ranks a few choices, and rounding would change the winner of a near tie",
+    widened_operand: "the program itself widened an operand to float32",
+    no_contraction: "this einsum multiplies no matrices, so 16 bits would add error and no speed",
+}

@@ -1,0 +1,155 @@
+"""Identify ops: what each node runs, reads and writes. By lookup, never by running it."""
+
+import dataclasses
+import inspect
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import fx
+
+from amp_fx import compat
+from amp_fx.passes import examples
+from amp_fx.policy import ops
+
+ORIGINS_KEY = "amp_fx_origins"  # on an inlined node: the composite ops that it came from
+ITEM = "tuple_item"
+_WITH_RUNNING_STATISTICS = ("batch_norm", "instance_norm")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Step:
+    """What is known about one node, as traced."""
+
+    node: fx.Node
+    op: str | None  # None for inputs, the output and functions that are no op
+    results: list[torch.Tensor]
+    floats: list[fx.Node]  # the inputs that hold floating or complex tensors
+    in_place: bool = False  # writes its first argument
+    written: tuple[fx.Node, ...] = ()
+    observes: bool = False  # may depend on the identity of its inputs, as a hook does
+    layer: torch.nn.Module | None = None
+
+    @property
+    def dtype(self) -> torch.dtype | None:
+        """The traced dtype of the first floating result."""
+        return next((t.dtype for t in self.results if t.is_floating_point()), None)
+
+    @property
+    def first(self) -> fx.Node | None:
+        """The tensor that a method, a view or a norm acts on."""
+        first = self.argument(0, "input") or self.node.kwargs.get("self")
+        return first if isinstance(first, fx.Node) else None
+
+    @property
+    def device(self) -> torch.device | None:
+        inputs = (t for node in self.floats for t in examples.tensors_of(node))
+        return next((t.device for t in (*self.results, *inputs)), None)
+
+    @property
+    def origins(self) -> tuple[str, ...]:
+        return self.node.meta.get(ORIGINS_KEY, ())
+
+    @property
+    def is_custom(self) -> bool:
+        return "::" in (self.op or "")
+
+    @property
+    def differentiable(self) -> bool:
+        if examples.key_of(self.node) == examples.EXPORT:  # export drops requires_grad
+            return torch.is_grad_enabled() and self.dtype is not None
+        return any(t.requires_grad for t in self.results)
+
+    def argument(self, position: int, name: str) -> Any:
+        args = self.node.args
+        return args[position] if position < len(args) else self.node.kwargs.get(name)
+
+    def constants(self) -> Iterator[Any]:
+        """The arguments that are no tensors, with example values in the place of nodes."""
+        for arg in (*self.node.args, *self.node.kwargs.values()):
+            value = examples.value_of(arg) if isinstance(arg, fx.Node) else arg
+            if not isinstance(value, torch.Tensor):
+                yield value
+
+
+Steps = dict[fx.Node, Step]
+
+
+def identify(gm: fx.GraphModule) -> Steps:
+    return {node: describe(gm, node) for node in gm.graph.nodes}
+
+
+def describe(gm: fx.GraphModule, node: fx.Node) -> Step:
+    floats = [arg for arg in node.all_input_nodes if _holds_floats(arg)]
+    step = Step(node, None, examples.tensors_of(node), floats)
+    if not node.op.startswith("call"):
+        return step
+    layer = examples.attribute(gm, node) if node.op == "call_module" else None
+    op = _op(node, layer)
+    step = dataclasses.replace(step, op=op and op.name, layer=layer)
+    if op is None or op.name in ops.OBSERVING or _is_opaque_higher_order(gm, node):
+        return dataclasses.replace(step, observes=True, written=tuple(floats))
+
+    in_place = (op.in_place or _asks_in_place(step)) and step.first is not None
+    written: list[Any] = [node.kwargs.get("out")]
+    written += [step.argument(*where) for where in compat.written_arguments(node.target)]
+    if op.in_place or in_place:
+        written.append(step.argument(0, "input"))
+    if op.name in _WITH_RUNNING_STATISTICS:
+        written += [arg for arg in floats if arg is not step.first]
+    if any(
+        describe(body, n).written for body in bodies(gm, node).values() for n in body.graph.nodes
+    ):
+        written += floats
+    nodes: dict[fx.Node, None] = {}
+    fx.map_arg(written, nodes.setdefault)
+    return dataclasses.replace(step, in_place=in_place, written=tuple(nodes))
+
+
+def bodies(gm: fx.GraphModule, node: fx.Node) -> dict[fx.Node, fx.GraphModule]:
+    """The subgraphs that a higher-order op runs, by the get_attr nodes that name them."""
+    if not isinstance(node.target, compat.HigherOrderOperator):
+        return {}
+    found = {n: examples.attribute(gm, n) for n in node.all_input_nodes if n.op == "get_attr"}
+    return {n: body for n, body in found.items() if isinstance(body, fx.GraphModule)}
+
+
+def _is_opaque_higher_order(gm: fx.GraphModule, node: fx.Node) -> bool:
+    """Such as the launch of a user's Triton kernel, which may write any of its inputs."""
+    return isinstance(node.target, compat.HigherOrderOperator) and not bodies(gm, node)
+
+
+def _holds_floats(node: fx.Node) -> bool:
+    return any(t.is_floating_point() or t.is_complex() for t in examples.tensors_of(node))
+
+
+def _op(node: fx.Node, layer: torch.nn.Module | None) -> ops.Op | None:
+    if layer is not None:
+        known = type(layer).__module__.startswith("torch.nn.") and not compat.has_hooks(layer)
+        name = ops.MODULE_OPS.get(type(layer).__name__) if known else None
+        return ops.Op(name) if name else None
+    first = node.args[0] if node.args else None
+    receiver = examples.value_of(first) if isinstance(first, fx.Node) else None
+    if node.target is operator.getitem:
+        if not isinstance(receiver, torch.Tensor):
+            return ops.Op(ITEM)
+        result = examples.value_of(node)
+        is_view = result is not None and compat.storage_id(result) == compat.storage_id(receiver)
+        return ops.Op("getitem" if is_view else "index")
+    if node.op == "call_function" and node.target is not getattr:
+        assert callable(node.target)
+        return ops.from_callable(node.target)
+    if not isinstance(receiver, torch.Tensor):
+        return None
+    op = ops.from_name(str(node.args[1] if node.target is getattr else node.target))
+    return op if op.name in ops.known_names() else None
+
+
+def _asks_in_place(step: Step) -> bool:
+    """``F.relu(x, inplace=True)``, with the flag given in any way."""
+    if step.layer is not None:
+        return bool(getattr(step.layer, "inplace", False))
+    target = step.node.target
+    names = inspect.getfullargspec(target).args if inspect.isfunction(target) else []
+    return "inplace" in names and bool(step.argument(names.index("inplace"), "inplace"))

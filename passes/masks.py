@@ -1,0 +1,24 @@
+"""Fit a float32 attention mask to 16 bits, for kernels that want it in the query's dtype.
+
+A plain cast turns float32's minimum into -inf. A row that is masked everywhere in that way averages
+the values in float32, and would then come out as zeros or NaN.
+"""
+
+import math
+
+import torch
+from torch import fx
+
+_SWALLOWS_SCORES = 1e8  # in float32, adding a score to a bias of this size changes nothing
+
+
+def fit(mask: fx.Proxy, dtype: torch.dtype) -> tuple[fx.Proxy, fx.Proxy | None]:
+    """The fitted mask and, where one is needed, a boolean factor for the query's rows."""
+    if dtype == torch.bfloat16:
+        finite = mask.clamp(min=torch.finfo(dtype).min)
+        return finite.masked_fill(mask == -math.inf, -math.inf).to(dtype), None
+    # No float16 bias can swallow a score. Softmax ignores a shift of a whole row, so move each
+    # row's maximum to zero, and zero the query where float32 would have lost the scores.
+    top = mask.detach().amax(-1, True)
+    shift = top.masked_fill(top == -math.inf, 0.0)
+    return (mask - shift).to(dtype), shift > -_SWALLOWS_SCORES

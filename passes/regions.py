@@ -1,0 +1,133 @@
+"""The autocast state in which each node was traced, for each device."""
+
+import dataclasses
+import inspect
+from collections.abc import Iterator
+from types import FrameType
+
+import torch
+from torch import fx
+
+from amp_fx import compat, dtypes
+from amp_fx.passes import identify
+
+_CUSTOM_WRAPPERS = ("decorate_fwd", "decorate_bwd")  # of torch.amp.custom_fwd and custom_bwd
+_STATE_CHANGES = (
+    compat.ENTER_AUTOCAST,
+    compat.EXIT_AUTOCAST,
+    torch.set_autocast_enabled,
+    torch.set_autocast_dtype,
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Autocast:
+    """One device's state. With no autocast block around, it is neither enabled nor disabled."""
+
+    dtype: torch.dtype
+    enabled: bool = False
+    disabled: bool = False
+    dtype_is_chosen: bool = False  # by an autocast(dtype=...) inside the graph
+
+
+@dataclasses.dataclass(frozen=True)
+class Region:
+    devices: tuple[tuple[str, Autocast], ...]
+    custom_fwd: bool = False
+
+    def on(self, device: str) -> Autocast | None:
+        """The state of `device`, or None if it has no autocast."""
+        return dict(self.devices).get(device)
+
+    def entering(self, device: str, dtype: torch.dtype | None, enabled: bool = True) -> "Region":
+        if (old := self.on(device)) is None:
+            return self
+        enabled = enabled and (dtype is None or dtype in dtypes.HALF)
+        chosen = old.dtype_is_chosen or (enabled and dtype is not None)
+        new = Autocast(dtype or old.dtype, enabled, not enabled, chosen)
+        return dataclasses.replace(
+            self, devices=tuple((dict(self.devices) | {device: new}).items())
+        )
+
+
+def ambient() -> Region:
+    """The state around this call. Dynamo is told to compile again where the state differs."""
+    compat.guard_on(_inside_disabled_block, "inside autocast(enabled=False)")
+    blocked = _inside_disabled_block()
+    states = []
+    for device in compat.autocast_devices():
+        dtype, enabled = torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
+        disabled = dtype not in dtypes.HALF if enabled else blocked
+        states.append((device, Autocast(dtype, enabled and not disabled, disabled)))
+    in_custom_fwd = any(frame.f_code.co_name in _CUSTOM_WRAPPERS for frame in python_stack())
+    return Region(tuple(states), in_custom_fwd)
+
+
+def _inside_disabled_block() -> bool:
+    """A disabled block leaves no trace but in the nesting depth, which the enabled ones explain."""
+    depth = compat.autocast_depth()
+    return depth > 0 and depth > sum(map(torch.is_autocast_enabled, compat.autocast_devices()))
+
+
+def python_stack() -> Iterator[FrameType]:
+    """The frames of this thread, innermost first."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def changes_state(node: fx.Node) -> bool:
+    return node.op == "call_function" and node.target in _STATE_CHANGES
+
+
+def track(graph: fx.Graph, start: Region) -> dict[fx.Node, Region]:
+    """The region in force when each node starts to run."""
+    regions: dict[fx.Node, Region] = {}
+    region = start
+    for node in graph.nodes:
+        regions[node] = _custom_fwd(region) if _in_custom_fwd(node) else region
+        if changes_state(node):
+            region = _after(node, region, start, regions)
+    return regions
+
+
+def of_bodies(gm: fx.GraphModule, call: fx.Node, region: Region) -> Region:
+    """The region in which the subgraphs of a higher-order op start."""
+    name = getattr(call.target, "__name__", "")
+    if name == "wrap_with_autocast":  # how torch.export records an autocast block
+        return region.entering(*call.args[:3])  # type: ignore[arg-type]
+    if name == "autograd_function_apply":
+        forward = next(iter(identify.bodies(gm, call).values()))
+        if any(_in_custom_fwd(node) for node in forward.graph.nodes):
+            return _custom_fwd(region)
+    return region
+
+
+def _custom_fwd(region: Region) -> Region:
+    return dataclasses.replace(region, custom_fwd=True)
+
+
+def _in_custom_fwd(node: fx.Node) -> bool:
+    trace = node.stack_trace or ""
+    return node.op != "placeholder" and any(f", in {name}\n" in trace for name in _CUSTOM_WRAPPERS)
+
+
+def _after(node: fx.Node, region: Region, start: Region, before: dict[fx.Node, Region]) -> Region:
+    args: tuple = node.args
+    if node.target is compat.EXIT_AUTOCAST:
+        entered = before.get(args[0], start)
+        return dataclasses.replace(entered, custom_fwd=region.custom_fwd)
+    if node.target is compat.ENTER_AUTOCAST:
+        return region.entering(args[0], *(args[1:3] or [None]))
+    device, value = args if len(args) == 2 else ("cuda", *args)
+    if (old := region.on(device)) is None:
+        return region
+    if isinstance(value, fx.Node):  # puts back a state that the graph read earlier
+        new = before[value].on(device)
+    elif node.target is torch.set_autocast_enabled:
+        return region.entering(device, None, value)
+    else:
+        new = dataclasses.replace(old, dtype=value, dtype_is_chosen=True)
+    states = tuple((d, new if d == device and new else state) for d, state in region.devices)
+    return dataclasses.replace(region, devices=states)

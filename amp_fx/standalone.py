@@ -18,7 +18,7 @@ def rewrite(gm: fx.GraphModule, args: Sequence[Any], **options: Any) -> fx.Graph
     """Return a mixed-precision copy of `gm`, which shares its parameters and buffers.
 
     `gm` comes from Dynamo, ``torch.fx.symbolic_trace`` or ``torch.export.export(...).module()``.
-    `args` are example inputs; only their shapes, dtypes and devices are read. `options` are those
+    `args` are example inputs, which are left as they are. `options` are those
     of the backend. Nothing is compiled, so `inner`, `mode` and Inductor's options have no effect.
     """
     parsed = Options.parse(options)

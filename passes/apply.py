@@ -28,7 +28,6 @@ class _Rewriter:
         self._traced_args = {node: (node.args, node.kwargs) for node in steps}
         self._first = {node: step.first for node, step in steps.items()}
         self._casts = {node for node, step in steps.items() if is_pure_cast(step)}
-        self._stated = {node for node in self._casts if dataflow.states_float32(steps[node])}
         self._segment = aliasing.segments(steps)
         self._value: dict[fx.Node, fx.Node] = {}  # what stands for each traced node
         self._dtype: dict[fx.Node, torch.dtype] = {}
@@ -38,6 +37,7 @@ class _Rewriter:
 
     def run(self) -> dict[fx.Node, torch.dtype]:
         for node, step in self._steps.items():
+            node.meta[dataflow.RULE_KEY] = self._plan[node].rule
             self._feed(step, self._plan[node])
             self._value[node] = self._finish(step, self._plan[node])
         self._remove_unread()
@@ -163,7 +163,8 @@ class _Rewriter:
         if decision.result is None or self._dtype.get(source) != decision.result:
             return None
         if self._steps[original].dtype == step.dtype:  # it did nothing as traced either
-            return None if step.node in self._stated and source is original else source
+            # A symbolic_trace graph may yet be called with other dtypes than its example's.
+            return None if examples.OURS in step.node.meta and source is original else source
         # It made a copy. Only one cast may give that up, or two results would share memory.
         if self._is_bypassable(step) and self._once((source, "replaces"), lambda: step) is step:
             return source

@@ -16,6 +16,7 @@ from amp_fx.passes.context import source_line
 from amp_fx.passes.identify import ITEM, Step, Steps
 from amp_fx.policy import ops
 
+RULE_KEY = "amp_fx_rule"  # on a rewritten node: the rule that decided it
 _MOVES = ops.EXACT | ops.CAST | {ITEM, "index", "repeat_interleave"}
 _SCALES = _MOVES | {"add", "sub", "rsub", "mul", "div"}
 _RANKS = _SCALES | {"softmax", "log_softmax", "sigmoid", "softplus", "sqrt", "tanh", "dropout"}
@@ -89,6 +90,8 @@ def router_scores(step: Step, flow: Flow) -> bool:
 
 
 def widened_operand(step: Step, flow: Flow) -> bool:
+    if step.node.meta.get(RULE_KEY) == "dataflow: widened_operand":
+        return True  # an earlier rewrite removed the cast, which did nothing
     mask = step.argument(3, "attn_mask") if step.op in ops.ATTENTION else None
     for operand in step.floats:
         source = flow.steps[operand]

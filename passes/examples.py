@@ -1,5 +1,6 @@
 """Example values: the fake tensors that give each node's traced dtype, shape and strides."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -64,14 +65,32 @@ def ensure(gm: fx.GraphModule, args: Sequence[Any]) -> None:
     else:
         mode = compat.fake_mode_of([value_of(node) for node in nodes]) or compat.new_fake_mode()
         missing = [node for node in nodes if key_of(node) is None and _needs_value(gm, node)]
-    for node in missing:
-        try:
+    try:
+        for node in missing:
             node.meta[key] = evaluate(gm, node, mode)
-        except Exception as error:
-            cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
-            raise OptionError(
-                f"Node {node.name} does not run on the example args ({cause})."
-            ) from error
+    except Exception:
+        # Either a node needs real data, as a wrapped function may, or the args are wrong.
+        values = _run_a_copy(gm, args)
+        for node in nodes if key == OURS else missing:
+            node.meta[key] = _faked(values[node.name], mode)
+
+
+def _run_a_copy(gm: fx.GraphModule, args: Sequence[Any]) -> dict[str, Any]:
+    """The real value of each node, by name. The weights, the args and the RNG stay as they are."""
+    interpreter = fx.Interpreter(copy.deepcopy(gm), garbage_collect_values=False)
+    copies = compat.pytree.tree_map_only(torch.Tensor, torch.clone, args)
+    on_gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+    try:
+        with torch.random.fork_rng(on_gpus):
+            interpreter.run(*copies)
+    except Exception as error:
+        cause = str(error).partition("\n")[0]
+        raise OptionError(f"The graph does not run on the example args: {cause}") from error
+    return {node.name: value for node, value in interpreter.env.items()}
+
+
+def _faked(value: Any, mode: compat.FakeTensorMode) -> Any:
+    return compat.pytree.tree_map_only(torch.Tensor, lambda t: compat.to_fake(mode, t), value)
 
 
 def _needs_value(gm: fx.GraphModule, node: fx.Node) -> bool:
@@ -81,17 +100,14 @@ def _needs_value(gm: fx.GraphModule, node: fx.Node) -> bool:
 
 
 def _bind(gm: fx.GraphModule, args: Sequence[Any], mode: compat.FakeTensorMode) -> None:
-    def fake(value: Any) -> Any:
-        return compat.pytree.tree_map_only(torch.Tensor, lambda t: compat.to_fake(mode, t), value)
-
     given = list(compat.flat_inputs(gm, args))
     for node in gm.graph.find_nodes(op="placeholder"):
         if str(node.target).startswith("**"):
             node.meta[OURS] = {}
         elif str(node.target).startswith("*"):
-            node.meta[OURS], given = fake(tuple(given)), []
+            node.meta[OURS], given = _faked(tuple(given), mode), []
         elif given or node.args:
-            node.meta[OURS] = fake(given.pop(0) if given else node.args[0])
+            node.meta[OURS] = _faked(given.pop(0) if given else node.args[0], mode)
         else:
             raise OptionError(f"args has no value for the graph's input {node.target!r}.")
     if given:

@@ -178,4 +178,6 @@ def is_pure_cast(step: Step) -> bool:
     source, result = examples.value_of(step.first), examples.value_of(step.node)
     if not isinstance(result, torch.Tensor) or result.device != source.device:
         return False
-    return all(isinstance(value, torch.dtype) for value in step.constants())
+    # Only a Dynamo graph is sure to run on the devices that it was traced on.
+    named = torch.dtype | torch.device | str if examples.DYNAMO in step.node.meta else torch.dtype
+    return all(value is False or isinstance(value, named) for value in step.constants())

@@ -49,9 +49,13 @@ def parse(path: str) -> Path:
 
 
 def path_of(node: fx.Node) -> Path:
-    """The innermost module that was being called, or () for the frame's own code."""
-    stack = list(node.meta.get("nn_module_stack", {}).values())
-    return node.meta.get(OWNER_KEY) or (parse(stack[-1][0]) if stack else ())
+    """The innermost of the model's modules that was being called, or () for the frame's own code.
+
+    A global module that a layer calls is no part of the model, so its work counts as the layer's.
+    """
+    paths = [parse(path) for path, _ in node.meta.get("nn_module_stack", {}).values()]
+    innermost = next((p for p in reversed(paths) if p[:1] == ("L[]",)), paths[-1] if paths else ())
+    return node.meta.get(OWNER_KEY) or innermost
 
 
 def owner_of(weight: fx.Node) -> Path | None:
@@ -118,6 +122,9 @@ class Sites:
             in_helper = self._own is None and anchor is not None
             return Site(anchor, "", types | _type_names(type(anchor)), in_helper)
         anchor, rest = self._anchor(path)
+        if path[0] == "G[]" and anchor is not None and self._own is not None:
+            if not any(self._names_of(anchor, caller) for caller in self._callers):
+                return self._resolve((), types)
         module = self._gm if anchor is None else anchor
         types |= _type_names(type(anchor))
         parts = []

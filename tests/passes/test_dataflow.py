@@ -1,0 +1,65 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from amp_fx import Policy
+from tests.support import BF16, FP32, rewritten
+
+
+def first_matrix_op(program, columns=8, **options):
+    _, graphs = rewritten(program, torch.randn(4, 8), torch.randn(8, columns), **options)
+    return next(d for op in ("matmul", "einsum") for d in graphs.decisions(op))
+
+
+def widened_in_words(x, w):
+    return x.to(torch.float32) @ w.type(torch.float32)
+
+
+def cast_to_match(x, w):
+    return x.to(w.dtype) @ w
+
+
+def widened_and_cast_back(x, w):
+    return x.to(torch.float32).softmax(-1).to(w.dtype) @ w
+
+
+@pytest.mark.parametrize(
+    ("rule", "program"),
+    [
+        ("angles", lambda x, w: torch.cat([x @ w] * 2, -1).t().mul(6.28).cos()),
+        ("angles", lambda x, w: torch.polar(torch.ones(4, 8), x @ w)),
+        ("router_scores", lambda x, w: (x @ w).softmax(-1).topk(2).indices),
+        ("router_scores", lambda x, w: ((x @ w).sigmoid() + w[0]).max(-1).indices),
+        ("widened_operand", lambda x, w: x.float().view(2, 2, 8) @ w),
+        ("widened_operand", widened_in_words),
+        ("no_contraction", lambda x, w: torch.einsum("i,j->ij", x[0], w[0])),
+        ("no_contraction", lambda x, w: torch.einsum("bi,i->bi", x, w[0])),
+    ],
+)
+def test_a_rule_keeps_matrix_work_in_float32(rule, program):
+    decision = first_matrix_op(program)
+    assert (decision.rule, decision.dtype) == (f"dataflow: {rule}", FP32)
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        cast_to_match,
+        widened_and_cast_back,
+        lambda x, w: (x > 0).float() @ w,
+        lambda x, w: (F.gelu(x @ w) @ w).sin(),
+        lambda x, w: (x @ w).max(-1).values,
+        lambda x, w: torch.einsum("bi,ij", x, w),
+    ],
+)
+def test_lookalikes_are_lowered(program):
+    assert first_matrix_op(program).dtype == BF16
+
+
+def test_a_vocabulary_is_no_router():
+    assert first_matrix_op(lambda x, w: (x @ w).argmax(-1), columns=4096).dtype == BF16
+
+
+@pytest.mark.parametrize("policy", ["autocast", Policy().with_rule(op="matmul", role="low")])
+def test_a_users_rule_or_an_autocast_policy_comes_first(policy):
+    assert first_matrix_op(lambda x, w: (x @ w).sin(), policy=policy).dtype == BF16

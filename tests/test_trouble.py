@@ -1,0 +1,40 @@
+"""Programs on which autocast crashes or goes wrong meet their pass mark."""
+
+import pytest
+import torch
+
+from tests.support import compiled, error
+from tests.support.trouble import BEYOND_STATIC_FP16, CASES
+
+# Nothing may be lowered in the first four. Dynamo does not capture a frame that calls an RNN.
+EXACT = ("fp32_island_backward", "rope_matmul", "rope_guarded", "router_topk")
+UNCAPTURED = ("lstm", "gru_float_state")
+
+
+def run(case, wrap):
+    program, args = case()
+    mode = getattr(case, "mode", "forward")
+    with torch.set_grad_enabled(mode != "no_grad"):
+        out = wrap(program)(*args)
+    if mode != "backward":
+        return [out]
+    leaves = [*program.parameters()] if isinstance(program, torch.nn.Module) else []
+    leaves += [arg for arg in args if arg.requires_grad]
+    return [out, *torch.autograd.grad(out.sum(), leaves)]
+
+
+@pytest.mark.parametrize("inner", ["aot_eager", "inductor"])
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [(name, "bf16") for name in CASES]
+    + [(name, "fp16") for name in CASES if name not in BEYOND_STATIC_FP16],
+)
+def test_case_meets_its_pass_mark(name, dtype, inner):
+    want = run(CASES[name], lambda program: program)
+    got = run(CASES[name], lambda program: compiled(program, dtype=dtype, inner=inner))
+    assert [t.dtype for t in got] == [t.dtype for t in want]
+    worst = max(map(error, got, want))
+    assert all(t.isfinite().all() for t in got)
+    assert worst < (1e-4 if name in EXACT else 2e-2)
+    if name not in EXACT + UNCAPTURED:
+        assert worst > 1e-5, "nothing was lowered"

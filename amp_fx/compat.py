@@ -151,16 +151,23 @@ def new_fake_mode() -> FakeTensorMode:
     return FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv(duck_shape=False))
 
 
-def to_fake(mode: FakeTensorMode, tensor: torch.Tensor, *, dynamic: bool = False) -> torch.Tensor:
-    """`tensor` as a value of `mode`. If `dynamic`, every size becomes a symbol of its own."""
-    from torch.fx.experimental.symbolic_shapes import DimDynamic, StatelessSymbolicContext
-
+def to_fake(mode: FakeTensorMode, tensor: torch.Tensor) -> torch.Tensor:
     if isinstance(tensor, FakeTensor) and tensor.fake_mode is mode:
         return tensor
-    if not dynamic:
-        return mode.from_tensor(tensor, static_shapes=True)
-    sizes: Any = StatelessSymbolicContext(dynamic_sizes=[DimDynamic.DYNAMIC] * tensor.dim())
-    return mode.from_tensor(tensor.detach(), static_shapes=False, symbolic_context=sizes)
+    return mode.from_tensor(tensor, static_shapes=True)
+
+
+def fake_with_symbolic_sizes(
+    mode: FakeTensorMode, like: torch.Tensor, sizes: Sequence[int]
+) -> torch.Tensor:
+    """A value of `mode` in which each size above 1 is a symbol of its own."""
+    from torch.fx.experimental.symbolic_shapes import DimDynamic, StatelessSymbolicContext
+
+    order = sorted(range(like.dim()), key=lambda dim: -like.stride(dim))
+    with FakeTensorMode():
+        tensor = torch.empty_permuted(sizes, order, dtype=like.dtype, device=like.device)
+    context: Any = StatelessSymbolicContext(dynamic_sizes=[DimDynamic.DYNAMIC] * like.dim())
+    return mode.from_tensor(tensor, static_shapes=False, symbolic_context=context)
 
 
 def fake_copy(mode: FakeTensorMode, module: nn.Module) -> nn.Module:
@@ -175,12 +182,6 @@ def faking(mode: FakeTensorMode) -> Iterator[None]:
 
     with torch._guards.tracing(None), mode, enable_python_dispatcher():
         yield
-
-
-def keeping_size_one_symbolic() -> contextlib.AbstractContextManager[Any]:
-    import torch.fx.experimental._config as config
-
-    return config.patch(backed_size_oblivious=True)
 
 
 def trace_ops(

@@ -10,7 +10,7 @@ from torch import fx
 from amp_fx import compat
 from amp_fx.errors import AmpFxWarning, OptionError
 from amp_fx.options import Options
-from amp_fx.passes import examples, pipeline
+from amp_fx.passes import examples, pipeline, scripting
 from amp_fx.passes.plan import Plan
 
 
@@ -35,6 +35,7 @@ def rewrite(gm: fx.GraphModule, args: Sequence[Any], **options: Any) -> fx.Graph
     examples.ensure(result, args)
     for message in pipeline.run(result, parsed).warnings:
         warnings.warn(f"amp_fx: {message}", AmpFxWarning, stacklevel=2)
+    scripting.make_scriptable(result)
     return result
 
 

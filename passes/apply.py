@@ -59,6 +59,11 @@ class _Rewriter:
         node.args, node.kwargs = fx.map_arg((node.args, node.kwargs), given.__getitem__)
         if decision.mask is not None:
             self._fit_mask(step, decision.mask)
+        if decision.fold:
+            assert step.first is not None
+            rows = self._emit(lambda x: x.contiguous(), step.first, source=node, before=node)
+            self._dtype[rows] = self._dtype[step.first]
+            node.update_arg(0, rows)
 
     def _cast(self, arg: fx.Node, dtype: torch.dtype, reader: fx.Node) -> fx.Node:
         value, decision = self._value[arg], self._plan[arg]
@@ -134,12 +139,12 @@ class _Rewriter:
         traced = examples.value_of(node)
         if decision.stored is None or not isinstance(traced, torch.Tensor):
             return node
+        if decision.separate_bias:
+            bias = step.argument(2, "bias")
+            _set_argument(node, 2, "bias", None)
+            value = self._then(value, node, lambda product, bias: product + bias, bias)
         if decision.relayout:
-            value = self._emit(
-                lambda v: layout.restore(v, traced), node, source=node, before=node.next
-            )
-            if value is not node:
-                self._note(value, decision.result, node)
+            value = self._then(value, node, lambda v: layout.restore(v, traced))
         if decision.stored != decision.result:
             value = self._emit_cast(value, decision.stored, node, before=value.next)
         elif node in self._casts and decision.stored == torch.float32 and self._is_bypassable(step):
@@ -199,6 +204,13 @@ class _Rewriter:
             previous.meta[examples.key_of(source) or examples.OURS] = None
         return fx.node.map_aggregate(result, lambda proxy: getattr(proxy, "node", None))
 
+    def _then(
+        self, value: fx.Node, node: fx.Node, body: Callable[..., Any], *others: fx.Node
+    ) -> fx.Node:
+        """Pass `value`, which stands for `node`, through `body`, which keeps shape and dtype."""
+        result = self._emit(body, value, *others, source=node, before=value.next)
+        return value if result is value else self._note(result, self._plan[node].result, node)
+
     def _note(self, node: fx.Node, dtype: torch.dtype | None, like: fx.Node) -> fx.Node:
         self._like[node] = like
         if dtype is not None:
@@ -232,7 +244,7 @@ def _inherit(node: fx.Node, source: fx.Node) -> None:
     node.meta.update({key: source.meta[key] for key in _INHERITED if key in source.meta})
 
 
-def _set_argument(node: fx.Node, position: int, name: str, value: fx.Node) -> None:
+def _set_argument(node: fx.Node, position: int, name: str, value: fx.Node | None) -> None:
     if position < len(node.args):
         node.update_arg(position, value)
     else:

@@ -72,7 +72,7 @@ def ensure(gm: fx.GraphModule, args: Sequence[Any]) -> None:
         # Either a node needs real data, as a wrapped function may, or the args are wrong.
         values = _run_a_copy(gm, args)
         for node in nodes if key == OURS else missing:
-            node.meta[key] = _faked(values[node.name], mode)
+            node.meta[key] = faked(values[node.name], mode)
 
 
 def _run_a_copy(gm: fx.GraphModule, args: Sequence[Any]) -> dict[str, Any]:
@@ -89,7 +89,7 @@ def _run_a_copy(gm: fx.GraphModule, args: Sequence[Any]) -> dict[str, Any]:
     return {node.name: value for node, value in interpreter.env.items()}
 
 
-def _faked(value: Any, mode: compat.FakeTensorMode) -> Any:
+def faked(value: Any, mode: compat.FakeTensorMode) -> Any:
     return compat.pytree.tree_map_only(torch.Tensor, lambda t: compat.to_fake(mode, t), value)
 
 
@@ -105,9 +105,9 @@ def _bind(gm: fx.GraphModule, args: Sequence[Any], mode: compat.FakeTensorMode) 
         if str(node.target).startswith("**"):
             node.meta[OURS] = {}
         elif str(node.target).startswith("*"):
-            node.meta[OURS], given = _faked(tuple(given), mode), []
+            node.meta[OURS], given = faked(tuple(given), mode), []
         elif given or node.args:
-            node.meta[OURS] = _faked(given.pop(0) if given else node.args[0], mode)
+            node.meta[OURS] = faked(given.pop(0) if given else node.args[0], mode)
         else:
             raise OptionError(f"args has no value for the graph's input {node.target!r}.")
     if given:

@@ -4,6 +4,7 @@ A cast turns an expanded or stepped tensor into a dense one. An op may then lay 
 another order, and a later ``.view`` would fail.
 """
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -51,6 +52,29 @@ def may_change(step: Step, recast: Sequence[fx.Node], context: Context) -> bool:
     if step.op in ops.PROMOTING:  # pointwise ops follow the order of strides, which a cast keeps
         return any(compat.known_equal(stride, 0) for t in loose for stride in t.stride())
     return bool(loose)
+
+
+def needs_folding(step: Step, context: Context) -> bool:
+    """Whether a linear layer's input must be made contiguous, to be one matrix with many rows.
+
+    PyTorch makes that copy itself if the weight requires grad. Under no_grad a cast of the weight
+    does not, and it is then copied once for each batch entry of a far slower bmm.
+    """
+    weight = step.argument(1, "weight" if step.op == "linear" else "other")
+    if step.op not in ("linear", "matmul") or step.first is None or not step.node.args:
+        return False
+    rows, matrix = examples.value_of(step.first), examples.value_of(weight)
+    if not compat.is_plain(rows) or matrix.dim() != 2:
+        return False
+    if context.options.policy.mimics_autocast and not matrix.requires_grad:
+        return False  # autocast runs the bmm, whose bits may differ
+    outer = list(range(rows.dim() - 1))
+    if examples.OURS not in step.node.meta:  # in a symbolic_trace graph, a size of 1 may yet grow
+        outer = [dim for dim in outer if not compat.known_equal(rows.shape[dim], 1)]
+    return not all(
+        compat.known_equal(rows.stride(a), rows.stride(b) * rows.shape[b])
+        for a, b in itertools.pairwise(outer)
+    )
 
 
 def restore(value: fx.Proxy, traced: torch.Tensor) -> fx.Proxy:

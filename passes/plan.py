@@ -35,6 +35,8 @@ class Decision:
     view: bool = False
     mutable: bool = False  # its memory is written at some point
     pinned: bool = False  # no reader may bypass the stored value
+    fold: bool = False  # its first operand is made contiguous
+    separate_bias: bool = False  # its bias is added after the product is rounded, as autocast does
     relayout: bool = False  # the traced strides must be put back on its result
 
 
@@ -92,6 +94,8 @@ class _Planner:
         recast = [arg for arg in inputs if self._types[arg].stored != typing.compute]
         if typing.compute and layout.may_change(step, recast, context):
             self._relayout.add(node)
+        fold = choice.role is Role.LOW and layout.needs_folding(step, context)
+        has_bias = step.op == "linear" and step.argument(2, "bias") is not None
         is_item = step.op == ITEM
         parent = self._steps[step.first] if is_item and step.first else step
         return Decision(
@@ -110,6 +114,8 @@ class _Planner:
             view=aliasing.is_view(parent) and self._choices[parent.node].role is not Role.KEEP,
             mutable=group.mutable,
             pinned=group.pinned is not None,
+            fold=fold,
+            separate_bias=fold and has_bias and context.options.policy.mimics_autocast,
             relayout=parent.node in self._relayout,
         )
 

@@ -4,8 +4,7 @@ Each function returns a graph with one placeholder for each of the node's ``all_
 get_attr or call_module node in it names its target from the root of the enclosing module.
 """
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -64,23 +63,38 @@ def simple_layer(step: Step) -> fx.Graph | None:
 
 def with_values(step: Step, mode: compat.FakeTensorMode, opened: Callable[..., bool]) -> fx.Graph:
     """Trace a function or a layer by running it on fake tensors."""
-    node, layer = step.node, step.layer
-    values = [examples.value_of(arg) for arg in node.all_input_nodes]
-    with contextlib.ExitStack() as stack:
-        if examples.key_of(node) == examples.OURS:
-            mode, values = stack.enter_context(_for_any_size(node, values))
-        state: dict[str, torch.Tensor] = {}
-        if layer is not None:
-            layer = compat.fake_copy(mode, layer)
-            state = dict(layer.named_parameters()) | dict(layer.named_buffers())
+    inputs = step.node.all_input_nodes
+    if examples.key_of(step.node) != examples.OURS:
+        return _run(step, mode, [examples.value_of(arg) for arg in inputs], opened)
+    # A symbolic_trace graph runs on inputs of any size, so what is spliced into it must too.
+    # Tracing takes a size of 1 for a constant, so try 2 in its place.
+    mode = compat.new_fake_mode()
+    try:
+        return _run(step, mode, [_of_any_size(arg, mode, least=2) for arg in inputs], opened)
+    except (AssertionError, RuntimeError):  # some size has to be 1
+        return _run(step, mode, [_of_any_size(arg, mode, least=0) for arg in inputs], opened)
 
-        def function(*args: Any, **kwargs: Any) -> Any:
-            if node.op == "call_method":
-                return getattr(args[0], str(node.target))(*args[1:], **kwargs)
-            return (node.target if layer is None else layer)(*args, **kwargs)  # type: ignore[operator]
 
+def _of_any_size(arg: fx.Node, mode: compat.FakeTensorMode, least: int) -> Any:
+    value = examples.value_of(arg)
+    if not isinstance(value, torch.Tensor) or arg.op == "get_attr":
+        return examples.faked(value, mode)
+    return compat.fake_with_symbolic_sizes(mode, value, [max(n, least) for n in value.shape])
+
+
+def _run(
+    step: Step, mode: compat.FakeTensorMode, values: list[Any], opened: Callable[..., bool]
+) -> fx.Graph:
+    node = step.node
+    function: Any = node.target
+    state: dict[str, torch.Tensor] = {}
+    if step.layer is not None:
+        function = compat.fake_copy(mode, step.layer)
+        state = dict(function.named_parameters()) | dict(function.named_buffers())
+    elif node.op == "call_method":
+        function = getattr(torch.Tensor, function)
+    with compat.faking(mode):
         # A layer's weights are passed only so that the tracer knows them as inputs.
-        stack.enter_context(compat.faking(mode))
         graph = compat.trace_ops(
             lambda *inputs: _call(node, function, inputs[: len(values)]),
             [*values, *state.values()],
@@ -91,19 +105,3 @@ def with_values(step: Step, mode: compat.FakeTensorMode, opened: Callable[..., b
     for name, weight in zip(state, graph.find_nodes(op="placeholder")[len(values) :], strict=True):
         weight.op, weight.target = "get_attr", f"{node.target}.{name}"
     return graph
-
-
-@contextlib.contextmanager
-def _for_any_size(
-    node: fx.Node, values: list[Any]
-) -> Iterator[tuple[compat.FakeTensorMode, list[Any]]]:
-    """A symbolic_trace graph runs on inputs of any size, so what is spliced into it must too."""
-    mode = compat.new_fake_mode()
-
-    def symbolic(arg: fx.Node, value: Any) -> Any:
-        if not isinstance(value, torch.Tensor):
-            return value
-        return compat.to_fake(mode, value, dynamic=arg.op != "get_attr")
-
-    with compat.keeping_size_one_symbolic():
-        yield mode, list(map(symbolic, node.all_input_nodes, values))

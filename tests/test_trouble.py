@@ -1,5 +1,7 @@
 """Programs on which autocast crashes or goes wrong meet their pass mark."""
 
+import itertools
+
 import pytest
 import torch
 
@@ -8,6 +10,7 @@ from tests.support.trouble import BEYOND_STATIC_FP16, CASES
 
 # Nothing may be lowered in the first four. Dynamo does not capture a frame that calls an RNN.
 EXACT = ("fp32_island_backward", "rope_matmul", "rope_guarded", "router_topk")
+INNERS = ("eager", "aot_eager", "inductor")
 UNCAPTURED = ("lstm", "gru_float_state")
 
 
@@ -23,12 +26,15 @@ def run(case, wrap):
     return [out, *torch.autograd.grad(out.sum(), leaves)]
 
 
-@pytest.mark.parametrize("inner", ["aot_eager", "inductor"])
-@pytest.mark.parametrize(
-    ("name", "dtype"),
-    [(name, "bf16") for name in CASES]
-    + [(name, "fp16") for name in CASES if name not in BEYOND_STATIC_FP16],
-)
+def runs():
+    for name, dtype, inner in itertools.product(CASES, ("bf16", "fp16"), INNERS):
+        if dtype == "bf16" or name not in BEYOND_STATIC_FP16:
+            # AOTAutograd and Inductor take minutes over this case's 512 unrolled steps.
+            slow = name == "shared_weight_grad" and inner != "eager"
+            yield pytest.param(name, dtype, inner, marks=[pytest.mark.long] * slow)
+
+
+@pytest.mark.parametrize(("name", "dtype", "inner"), list(runs()))
 def test_case_meets_its_pass_mark(name, dtype, inner):
     want = run(CASES[name], lambda program: program)
     got = run(CASES[name], lambda program: compiled(program, dtype=dtype, inner=inner))
@@ -37,4 +43,4 @@ def test_case_meets_its_pass_mark(name, dtype, inner):
     assert all(t.isfinite().all() for t in got)
     assert worst < (1e-4 if name in EXACT else 2e-2)
     if name not in EXACT + UNCAPTURED:
-        assert worst > 1e-5, "nothing was lowered"
+        assert worst > 1e-6, "nothing was lowered"

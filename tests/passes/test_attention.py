@@ -115,8 +115,8 @@ CAUSAL = torch.ones(6, 6, dtype=torch.bool).triu(1)
 def test_the_encoders_fast_path_is_lowered(settings, masks):
     model, x = encoder(**settings).eval(), torch.randn(2, 6, 16)
     with torch.no_grad():
-        got, graphs = rewritten(lambda x: model(x, **masks), x)
-        assert_rounded(got, model(x, **masks))
+        got, graphs = rewritten(lambda x: model(x, is_causal=False, **masks), x)
+        assert_rounded(got, model(x, is_causal=False, **masks))
     assert graphs.dtypes("linear") + graphs.dtypes(SDPA) == [BF16] * 10
     assert torch.backends.mha.get_fastpath_enabled()
 
@@ -167,8 +167,8 @@ def test_the_fused_attention_op_is_lowered(need_weights):
 def test_a_transformer_trains():
     model = nn.Transformer(16, 2, 1, 1, 32, dropout=0.0, activation="gelu", batch_first=True)
     reference, (x, y, probe) = copy.deepcopy(model), torch.randn(3, 2, 6, 16)
-    compiled(model, inner="aot_eager", fullgraph=True)(x, y, tgt_mask=CAUSAL).backward(probe)
-    reference(x, y, tgt_mask=CAUSAL).backward(probe)
+    for program in (compiled(model, inner="aot_eager", fullgraph=True), reference):
+        program(x, y, tgt_mask=CAUSAL, tgt_is_causal=True).backward(probe)
     assert_rounded(*([p.grad for p in m.parameters()] for m in (model, reference)))
 
 

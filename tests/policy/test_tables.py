@@ -202,8 +202,8 @@ def pytorch_lists(lists):
         for name, args, *rest in entries if group != "banned" else ():
             space = {"nn": torch._C._nn, "linalg": torch._C._linalg}.get(group.split("_")[0], torch)
             function = name if group.startswith("methods") else getattr(space, name)
-            if name == "einsum":  # listed with its equation in the place of its arguments
-                args, rest = (args, *rest[0]), []
+            if name == "einsum":  # listed with an equation that does not fit its arguments
+                args, rest = ("ij,jk->ik", *rest[0]), []
             yield name, function, args, rest[0] if rest and isinstance(rest[0], dict) else {}
 
 

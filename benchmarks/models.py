@@ -1,0 +1,122 @@
+"""Time amp_fx beside eager float32, eager autocast and autocast + Inductor."""
+
+import argparse
+import importlib.metadata
+import json
+import os
+import platform
+import statistics
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+if not __package__:  # run as a script
+    sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from amp_fx import OptionError, dtypes
+from amp_fx.policy.hardware import Target
+from benchmarks.measure import OURS, PEER, measure
+from benchmarks.workloads import WORKLOADS, Source
+
+FLOOR = 0.97  # no workload may be slower than this, relative to autocast + Inductor
+HEADER = (
+    f"{'':18}{'--------- ms a step ---------':>32}{'speed-up over':>20}"
+    f"{'error':>18}{'saved MB':>14}{'compile s':>12}\n"
+    f"{'workload':18}{'fp32':>8}{'autocast':>9}{'peer':>7}{'amp_fx':>8}{'peer (quartiles)':>20}"
+    f"{'peer':>9}{'amp_fx':>9}{'peer':>7}{'amp_fx':>7}{'peer':>5}{'amp_fx':>7}"
+)
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--only",
+        nargs="+",
+        choices=WORKLOADS,
+        default=list(WORKLOADS),
+        metavar="NAME",
+        help=f"the workloads to run, out of: {', '.join(WORKLOADS)}",
+    )
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument(
+        "--dtype", choices=["bf16", "fp16"], help="default: the device's autocast dtype"
+    )
+    parser.add_argument("--offline", action="store_true", help="random weights, with no download")
+    parser.add_argument("--layers", type=int, help="default: 4 on a CPU, all on a GPU")
+    parser.add_argument("--rounds", type=int, default=21, help="interleaved timing rounds")
+    parser.add_argument("--no-cost-model", action="store_true", help="pass cost_model=False")
+    parser.add_argument("--warm-cache", action="store_true", help="reuse Inductor's disk cache")
+    parser.add_argument("--json", type=Path, default=Path("models.json"), help="where to write")
+    arguments = parser.parse_args()
+    if arguments.rounds < 2:
+        parser.error("--rounds must be at least 2")
+    if not arguments.json.parent.is_dir():
+        parser.error(f"--json: there is no folder {arguments.json.parent}")
+    return arguments
+
+
+def environment(device: torch.device) -> dict[str, Any]:
+    gpu = torch.cuda.get_device_name(device) if device.type == "cuda" else None
+    packages = ("amp_fx", "torch", "transformers", "timm")
+    return {
+        "hardware": {
+            "cpu": torch.cpu.get_capabilities().get("cpu_name", platform.machine()),
+            "threads": torch.get_num_threads(),
+            "gpu": gpu,
+            "target": str(Target.of(device)),
+        },
+        "versions": {"python": platform.python_version()}
+        | {name: importlib.metadata.version(name) for name in packages},
+    }
+
+
+def row(name: str, measured: dict[str, Any]) -> str:
+    results, ratio = measured["results"], measured["speedup_over"][PEER]
+    peer, ours = results[PEER], results[OURS]
+    return (
+        f"{name:18}{results['eager_fp32']['ms']:8.1f}{results['eager_autocast']['ms']:9.1f}"
+        f"{peer['ms']:7.1f}{ours['ms']:8.1f}"
+        f"{ratio['median']:8.2f} ({ratio['q1']:.2f}-{ratio['q3']:.2f})"
+        f"{peer['error']:9.1e}{ours['error']:9.1e}"
+        f"{peer['saved_bytes'] / 1e6:7.0f}{ours['saved_bytes'] / 1e6:7.0f}"
+        f"{peer['compile_s']:5.0f}{ours['compile_s']:7.0f}"
+    )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    device = torch.device(arguments.device)
+    layers = arguments.layers or (4 if device.type == "cpu" else None)
+    options: dict[str, Any] = {"cost_model": False} if arguments.no_cost_model else {}
+    if arguments.dtype:
+        options["dtype"] = dtypes.parse_half(arguments.dtype, OptionError)
+    dtype = dtypes.name_of(options.get("dtype") or torch.get_autocast_dtype(device.type))
+    settings = {"dtype": dtype, "layers": layers, "cost_model": not arguments.no_cost_model}
+    settings |= {key: getattr(arguments, key) for key in ("offline", "rounds", "warm_cache")}
+    report = environment(device) | {"settings": settings, "workloads": {}}
+
+    # The first compile of a process also sets up the compiler, which no contender should pay for.
+    torch.compile(lambda x: x.sin() + 1)(torch.ones(64, device=device))
+    print(f"{report['hardware']}, {dtype}. The peer is autocast + Inductor.\n{HEADER}")
+    for name in arguments.only:
+        torch.compiler.reset()
+        torch.manual_seed(0)
+        workload = WORKLOADS[name](Source(device, arguments.offline, layers))
+        report["workloads"][name] = measure(workload, device, arguments.rounds, options)
+        print(row(name, report["workloads"][name]), flush=True)
+        ratios = {n: w["speedup_over"][PEER]["median"] for n, w in report["workloads"].items()}
+        report["geometric_mean_speedup"] = statistics.geometric_mean(ratios.values())
+        arguments.json.write_text(json.dumps(report, indent=2) + "\n")
+    slow = [name for name, ratio in ratios.items() if ratio < FLOOR]
+    print(f"Geometric mean over the peer: {report['geometric_mean_speedup']:.2f}")
+    print(f"Below {FLOOR}: {', '.join(slow) or 'none'}")
+
+
+if __name__ == "__main__":
+    parsed = parse_arguments()
+    with tempfile.TemporaryDirectory() as empty:
+        if not parsed.warm_cache:
+            os.environ["TORCHINDUCTOR_CACHE_DIR"] = empty
+        run(parsed)

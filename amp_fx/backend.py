@@ -34,7 +34,7 @@ class Backend:
         mode: str | None = None,
         options: Mapping[str, Any] | None = None,
     ) -> Callable[..., Any]:
-        parsed = Options.parse({"mode": mode} if options is None else options)
+        parsed = Options.parse({"mode": mode, **(options or {})})
         inner, keywords = _inner_backend(parsed)
         if hasattr(inner, "reset") and inner not in self._resettable:
             self._resettable.append(inner)

@@ -26,6 +26,7 @@ TORCH_VERSION = tuple(int(part) for part in torch.__version__.split(".")[:2])
 
 NATIVE_NAMESPACES = (torch._C._VariableFunctions, torch._C._nn, torch._C.TensorBase)
 native_multi_head_attention = torch._native_multi_head_attention
+safe_softmax = torch.ops.aten._safe_softmax  # gives zeros, not NaN, for a row of -inf
 
 
 def qualified_name(op: object) -> str | None:
@@ -116,7 +117,8 @@ def was_written(tensor: torch.Tensor) -> bool:
 
 def size_hint(size: int | torch.SymInt) -> int | None:
     """The size that was seen while tracing, read without a guard. None if it depends on data."""
-    return size.node.hint if isinstance(size, torch.SymInt) else size
+    hint = size.node.hint if isinstance(size, torch.SymInt) else size
+    return None if hint is None else int(hint)
 
 
 def known_equal(a: int | torch.SymInt, b: int | torch.SymInt) -> bool:
@@ -129,12 +131,15 @@ def same_strides(a: torch.Tensor, b: torch.Tensor) -> bool:
     return all(map(known_equal, a.stride(), b.stride()))
 
 
+def without_guards(mode: FakeTensorMode) -> contextlib.AbstractContextManager[Any]:
+    return mode.shape_env.suppress_guards() if mode.shape_env else contextlib.nullcontext()
+
+
 def retyped(value: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """An example value like `value`, in another dtype. Only plain tensors are rebuilt."""
     if not isinstance(value, FakeTensor) or not is_plain(value):
         return value
-    env = value.fake_mode.shape_env
-    with value.fake_mode, env.suppress_guards() if env else contextlib.nullcontext():
+    with value.fake_mode, without_guards(value.fake_mode):
         result = torch.empty_strided(value.shape, value.stride(), dtype=dtype, device=value.device)
     result.requires_grad = value.requires_grad
     return result
@@ -163,7 +168,7 @@ def fake_with_symbolic_sizes(
     """A value of `mode` in which each size above 1 is a symbol of its own."""
     from torch.fx.experimental.symbolic_shapes import DimDynamic, StatelessSymbolicContext
 
-    order = sorted(range(like.dim()), key=lambda dim: -like.stride(dim))
+    order = sorted(range(like.dim()), key=like.stride().__getitem__, reverse=True)
     with FakeTensorMode():
         tensor = torch.empty_permuted(sizes, order, dtype=like.dtype, device=like.device)
     context: Any = StatelessSymbolicContext(dynamic_sizes=[DimDynamic.DYNAMIC] * like.dim())
@@ -269,6 +274,13 @@ def frame_being_compiled() -> tuple[CodeType, Mapping[str, Any], Mapping[str, An
 
     tx = getattr(tls, "current_tx", None)
     return None if tx is None else (tx.f_code, tx.output.local_scope, tx.output.global_scope)
+
+
+def in_compiled_autograd() -> bool:
+    """Whether the graph in hand is a backward pass that compiled autograd captured."""
+    from torch._dynamo import compiled_autograd
+
+    return bool(compiled_autograd.in_compiled_autograd_region)
 
 
 def guard_on(probe: Callable[[], bool], description: str) -> None:

@@ -29,8 +29,6 @@ class Options:
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> "Options":
         """Check what a user passed. A value of None stands for the option's default."""
-        if not isinstance(given, Mapping):
-            raise OptionError(f"options must be a dict, not {given!r}.")
         ours = {k: _READERS[k](v) for k, v in given.items() if k in _READERS and v is not None}
         return cls(
             **ours, inductor=_inductor({k: v for k, v in given.items() if k not in _READERS})

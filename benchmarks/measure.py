@@ -103,7 +103,12 @@ def measure(
 ) -> dict[str, Any]:
     steps = make_steps(workload, device, options)
     first_call = {name: seconds(step, device) for name, step in steps.items()}
-    times = interleaved(steps, device, rounds)
+    # A step's time depends on the heap that the one before it leaves. So the two compiled ones
+    # take turns by themselves, and each follows the other as often as it follows itself.
+    times = interleaved(steps, device, max(2, rounds // 8))
+    speedups = {name: speedup(times, name) for name in steps if name != OURS}
+    times |= interleaved({name: steps[name] for name in (PEER, OURS)}, device, rounds)
+    speedups[PEER] = speedup(times, PEER)
     results: dict[str, dict[str, float]] = {}
     for name, step in steps.items():
         median = statistics.median(times[name])
@@ -116,5 +121,4 @@ def measure(
     reference = steps["eager_fp32"]()
     for name, step in steps.items():
         results[name]["error"] = relative_error(step(), reference)
-    speedups = {name: speedup(times, name) for name in steps if name != OURS}
     return {"training": workload.model.training, "results": results, "speedup_over": speedups}

@@ -46,7 +46,7 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--offline", action="store_true", help="random weights, with no download")
     parser.add_argument("--layers", type=int, help="default: 4 on a CPU, all on a GPU")
-    parser.add_argument("--rounds", type=int, default=21, help="interleaved timing rounds")
+    parser.add_argument("--rounds", type=int, default=24, help="interleaved timing rounds")
     parser.add_argument("--no-cost-model", action="store_true", help="pass cost_model=False")
     parser.add_argument("--warm-cache", action="store_true", help="reuse Inductor's disk cache")
     parser.add_argument("--json", type=Path, default=Path("models.json"), help="where to write")

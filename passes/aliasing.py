@@ -68,9 +68,9 @@ def find(steps: Steps, choices: dict[fx.Node, Choice]) -> Groups:
             for watched in step.floats:
                 groups[watched].pinned = "a hook or an unknown call may watch this tensor"
         uses = sum(steps[user].differentiable for user in node.users)
-        if len(step.results) == 1 and step.differentiable and uses > _MOST_16_BIT_USES:
-            if not choices[node].greedy:
-                groups[node].pinned = "the gradients of its many uses are summed in float32"
+        much_used = len(step.results) == 1 and step.differentiable and uses > _MOST_16_BIT_USES
+        if much_used and not choices[node].greedy:
+            groups[node].pinned = "the gradients of its many uses are summed in float32"
 
     segment = segments(steps)
     for group in dict.fromkeys(groups.values()):
@@ -82,6 +82,7 @@ def find(steps: Steps, choices: dict[fx.Node, Choice]) -> Groups:
                 group.writers
                 and all(steps[w].in_place for w in group.writers)
                 and all(_is_planned(n, steps, choices) for n in (*group.members, *group.writers))
+                and not any(steps[member].op == "detach" for member in group.members)
                 and doubtful.isdisjoint(group.members)
                 and {segment[reader] for reader in readers} == {segment[group.root]}
             )

@@ -18,20 +18,25 @@ _INHERITED = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom", "re
 
 def apply(gm: fx.GraphModule, steps: Steps, plan: Plan) -> dict[fx.Node, torch.dtype]:
     """Rewrite the graph in place, and return the dtype of each floating value in it."""
-    return _Rewriter(gm.graph, steps, plan).run()
+    return _Rewriter(gm, steps, plan).run()
 
 
 class _Rewriter:
-    def __init__(self, graph: fx.Graph, steps: Steps, plan: Plan) -> None:
-        self._graph, self._steps = graph, steps
+    def __init__(self, gm: fx.GraphModule, steps: Steps, plan: Plan) -> None:
+        self._gm, self._graph, self._steps = gm, gm.graph, steps
         self._plan = dict(zip(steps, plan.decisions, strict=True))
         self._traced_args = {node: (node.args, node.kwargs) for node in steps}
         self._first = {node: step.first for node, step in steps.items()}
+        self._same_tensor: dict[fx.Node, fx.Node] = {}  # for nodes that return their input itself
+        for node, step in steps.items():
+            if step.first and (step.in_place or (self._plan[node].view and step.layer is not None)):
+                self._same_tensor[node] = self._same_tensor.get(step.first, step.first)
         self._casts = {node for node, step in steps.items() if is_pure_cast(step)}
         self._segment = aliasing.segments(steps)
         self._value: dict[fx.Node, fx.Node] = {}  # what stands for each traced node
         self._dtype: dict[fx.Node, torch.dtype] = {}
         self._like: dict[fx.Node, fx.Node] = {}  # for a new node, the traced one of its shape
+        self._key: dict[fx.Node, str | None] = {}  # where a helper node's example value goes
         self._shared: dict[tuple[Any, ...], Any] = {}
         self._widened_from: dict[fx.Node, fx.Node] = {}
 
@@ -84,13 +89,12 @@ class _Rewriter:
 
         The cast goes where the value is made, in the same grad mode, unless a write may follow.
         """
-        value, step, decision = self._value[arg], self._steps[arg], self._plan[arg]
-        traced = step.dtype
+        value, traced, decision = self._value[arg], self._steps[arg].dtype, self._plan[arg]
         if traced is None or self._dtype.get(value, traced) == traced:
             return value
+        if (same := self._same_tensor.get(arg)) is not None:
+            return self._as_traced(same, reader)
         base = self._first[arg]
-        if base is not None and (step.in_place or (decision.view and step.layer is not None)):
-            return self._as_traced(base, reader)
         place = reader if decision.mutable else None
 
         def build() -> fx.Node:
@@ -200,8 +204,7 @@ class _Rewriter:
             result = body(*(fx.Proxy(arg, tracer) for arg in args))
         while (previous := previous.next) is not before:
             _inherit(previous, source)
-            # AOTAutograd's cache refuses a method call on a node with no example value.
-            previous.meta[examples.key_of(source) or examples.OURS] = None
+            self._key[previous] = examples.key_of(source)
         return fx.node.map_aggregate(result, lambda proxy: getattr(proxy, "node", None))
 
     def _then(
@@ -232,12 +235,23 @@ class _Rewriter:
         for node in self._graph.nodes:
             key, value = traced.get(self._like.get(node, node), (None, None))
             if key is None:
+                if helper_key := self._key.get(node):
+                    node.meta[helper_key] = self._helper_example(node)
                 continue
             dtype = self._dtype.get(node)
             if dtype is not None and isinstance(value, torch.Tensor) and value.dtype != dtype:
                 value = compat.retyped(value, dtype)
                 node.meta.pop("tensor_meta", None)
             node.meta[key] = value
+
+    def _helper_example(self, node: fx.Node) -> Any:
+        """AOTAutograd's cache refuses a method call on a node that has no example value."""
+        values = [examples.value_of(arg) for arg in node.all_input_nodes]
+        mode = compat.fake_mode_of(values)
+        if mode is None or not all(map(compat.is_plain, values)):
+            return values[0]
+        with compat.without_guards(mode):
+            return examples.evaluate(self._gm, node, mode)
 
 
 def _inherit(node: fx.Node, source: fx.Node) -> None:

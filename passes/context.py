@@ -6,9 +6,9 @@ import torch
 from torch import fx
 
 from amp_fx.options import Options
-from amp_fx.passes import sites
 from amp_fx.passes.identify import Step
 from amp_fx.passes.regions import Region
+from amp_fx.passes.sites import Path, Renames, Site, Sites, path_of, refined_path
 from amp_fx.policy import ops
 from amp_fx.policy.hardware import Target
 
@@ -17,8 +17,8 @@ from amp_fx.policy.hardware import Target
 class Context:
     options: Options
     region: Region  # at the start of the graph
-    sites: sites.Sites
-    renames: sites.Renames = ()  # for a body that was traced for another call site's modules
+    sites: Sites
+    renames: Renames = ()  # for a body that was traced for another call site's modules
     is_subgraph: bool = False
     warnings: dict[str, None] = dataclasses.field(default_factory=dict)  # shared by subgraphs
     targets: dict[torch.device, Target] = dataclasses.field(default_factory=dict)
@@ -36,12 +36,12 @@ class Context:
         """Whether a node may rely on what only the CPU's kernels accept."""
         return device.type == self.target(device).device == "cpu"
 
-    def site(self, step: Step) -> sites.Site:
+    def site(self, step: Step) -> Site:
         uses_weights = step.op in ops.MATRIX or step.op in ops.NORM
-        path = sites.refined_path(step.node) if uses_weights else sites.path_of(step.node)
+        path = refined_path(step.node) if uses_weights else path_of(step.node)
         return self.sites.site(step.node, self.renamed(path))
 
-    def renamed(self, path: sites.Path) -> sites.Path:
+    def renamed(self, path: Path) -> Path:
         for old, new in self.renames:
             if path[: len(old)] == old:
                 return (*new, *path[len(old) :])

@@ -115,7 +115,7 @@ def no_contraction(step: Step, flow: Flow) -> bool:
 # Each rule, with the reason that a plan quotes.
 RULES: dict[Callable[[Step, Flow], bool], str] = {
     angles: "the result is an angle on its way to sin or cos, and 16 bits would lose its phase",
-    router_scores: "the result ranks a few choices, and rounding would change the winner of a near tie",
+    router_scores: "the result ranks a few choices, and rounding would flip a near tie",
     widened_operand: "the program itself widened an operand to float32",
     no_contraction: "this einsum multiplies no matrices, so 16 bits would add error and no speed",
 }

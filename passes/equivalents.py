@@ -1,4 +1,4 @@
-"""Plain-op equivalents of fused ops. They run on fx proxies, so they read no sizes."""
+"""Plain-op equivalents of fused ops. They run on fx proxies."""
 
 import math
 from collections.abc import Callable
@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from amp_fx import compat
+from amp_fx.passes import examples
 
 _KEY_PADDING_MASK = 1  # the other mask types broadcast against the scores as they are
 
@@ -101,8 +102,38 @@ def masked_scores(input: Any, batch1: Any, batch2: Any, *, beta: Any = 1, alpha:
     return (scores if alpha == 1 else scores * alpha) + (input if beta == 1 else input * beta)
 
 
+def attention_with_dropout(
+    query: Any,
+    key: Any,
+    value: Any,
+    attn_mask: Any = None,
+    dropout_p: Any = 0.0,
+    is_causal: bool = False,
+    scale: Any = None,
+    enable_gqa: bool = False,
+) -> Any:
+    """The CPU has no fused kernel for this, and PyTorch's fallback multiplies in float32."""
+    if enable_gqa:
+        key, value = (x.repeat_interleave(query.size(-3) // x.size(-3), -3) for x in (key, value))
+    if scale is None:
+        width = examples.value_of(query.node).shape[-1]
+        scale = (width if isinstance(width, int) else query.size(-1)) ** -0.5
+    scores = torch.matmul(query * scale, key.transpose(-2, -1))
+    if is_causal:
+        ones = query.new_ones((query.size(-2), key.size(-2)), dtype=torch.bool)
+        scores = scores.masked_fill(ones.triu(1), -math.inf)
+    if attn_mask is None:
+        weights = scores.softmax(-1)
+    elif examples.value_of(attn_mask.node).dtype == torch.bool:
+        weights = compat.safe_softmax(scores.masked_fill(attn_mask.logical_not(), -math.inf), -1)
+    else:
+        weights = compat.safe_softmax(scores + attn_mask, -1)
+    return torch.matmul(F.dropout(weights, dropout_p), value)
+
+
 BY_OP: dict[str | None, Callable[..., Any]] = {
     "_native_multi_head_attention": native_multi_head_attention,
     "_transformer_encoder_layer_fwd": transformer_encoder_layer,
     "baddbmm": masked_scores,
+    "scaled_dot_product_attention": attention_with_dropout,
 }

@@ -38,21 +38,30 @@ def inline(gm: fx.GraphModule, context: Context) -> identify.Steps:
     while True:
         steps = identify.identify(gm)
         where, flow = regions.track(gm.graph, context.region), dataflow.Flow(steps)
-        pending = [s for s in steps.values() if s.node not in settled and _wanted(s, flow, context)]
+        pending = [
+            s
+            for s in steps.values()
+            if s.node not in settled and _wanted(s, where[s.node], flow, context)
+        ]
         settled.update(step.node for step in pending)
         done = [_inline(gm, identify.describe(gm, s.node), where[s.node], context) for s in pending]
         if not any(done):
             return steps
 
 
-def _wanted(step: Step, flow: dataflow.Flow, context: Context) -> bool:
+def _wanted(step: Step, region: Region, flow: dataflow.Flow, context: Context) -> bool:
     if step.layer is not None:
         return type(step.layer).__name__ not in ops.MODULE_OPS or isinstance(step.layer, nn.RNNBase)
     if step.device is None or step.in_place or step.op in step.origins:
         return False
     policy = context.options.policy
     if step.op == "baddbmm" and not policy.mimics_autocast:
-        return step.node in flow.attention_scores and step.node.kwargs.get("beta", 1) != 0
+        return step.node in flow.attention_scores and bool(step.node.kwargs.get("beta", 1))
+    if step.op == "scaled_dot_product_attention" and not policy.mimics_autocast:
+        state = region.on("cpu")
+        ours_to_lower = step.dtype == torch.float32 or (state is not None and state.enabled)
+        drops = step.argument(4, "dropout_p") not in (None, 0)
+        return drops and ours_to_lower and context.runs_on_cpu(step.device)
     return _is_open(step.op, step.device, context)
 
 

@@ -5,15 +5,15 @@ the values in float32, and would then come out as zeros or NaN.
 """
 
 import math
+from typing import Any
 
 import torch
-from torch import fx
 
 _SWALLOWS_SCORES = 1e8  # in float32, adding a score to a bias of this size changes nothing
 
 
-def fit(mask: fx.Proxy, dtype: torch.dtype) -> tuple[fx.Proxy, fx.Proxy | None]:
-    """The fitted mask and, where one is needed, a boolean factor for the query's rows."""
+def fit(mask: Any, dtype: torch.dtype) -> tuple[Any, Any]:
+    """Proxies of the fitted mask and, if one is needed, a boolean factor for the query's rows."""
     if dtype == torch.bfloat16:
         finite = mask.clamp(min=torch.finfo(dtype).min)
         return finite.masked_fill(mask == -math.inf, -math.inf).to(dtype), None

@@ -211,6 +211,9 @@ def follows_other(step: Step, groups: Groups, context: Context) -> fx.Node | Non
     other, group = step.argument(1, "other"), groups[step.node]
     if other not in step.floats or step.first not in step.floats or group.mutable or group.pinned:
         return None
+    returned = any(user.op == "output" for member in group.members for user in member.users)
+    if returned and step.node is not group.root:  # the outputs must still share memory
+        return None
     return other if step.dtype in dtypes.MANAGED else None
 
 

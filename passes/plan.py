@@ -32,7 +32,7 @@ class Decision:
     mask: torch.dtype | None = None  # the dtype that attention's mask is fitted to
     result: torch.dtype | None = None  # what the op returns, if that is known
     stored: torch.dtype | None = None  # what its readers get
-    view: bool = False
+    view: bool = False  # it shares the memory of its first argument
     mutable: bool = False  # its memory is written at some point
     pinned: bool = False  # no reader may bypass the stored value
     fold: bool = False  # its first operand is made contiguous
@@ -98,6 +98,7 @@ class _Planner:
         has_bias = step.op == "linear" and step.argument(2, "bias") is not None
         is_item = step.op == ITEM
         parent = self._steps[step.first] if is_item and step.first else step
+        planned_view = aliasing.is_view(parent) and self._choices[parent.node].role is not Role.KEEP
         return Decision(
             name=node.name,
             op=step.op,
@@ -111,7 +112,7 @@ class _Planner:
             mask=mask,
             result=typing.result,
             stored=typing.stored,
-            view=aliasing.is_view(parent) and self._choices[parent.node].role is not Role.KEEP,
+            view=planned_view and node is not group.root,
             mutable=group.mutable,
             pinned=group.pinned is not None,
             fold=fold,

@@ -33,7 +33,7 @@ class Autocast:
 @dataclasses.dataclass(frozen=True)
 class Region:
     devices: tuple[tuple[str, Autocast], ...]
-    custom_fwd: bool = False
+    as_traced: str | None = None  # why nothing here may change, on any device
 
     def on(self, device: str) -> Autocast | None:
         """The state of `device`, or None if it has no autocast."""
@@ -59,8 +59,10 @@ def ambient() -> Region:
         dtype, enabled = torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
         disabled = dtype not in dtypes.HALF if enabled else blocked
         states.append((device, Autocast(dtype, enabled and not disabled, disabled)))
+    if compat.in_compiled_autograd():
+        return Region(tuple(states), "it is a backward op, whose dtype the forward pass decided")
     in_custom_fwd = any(frame.f_code.co_name in _CUSTOM_WRAPPERS for frame in python_stack())
-    return Region(tuple(states), in_custom_fwd)
+    return _custom_fwd(Region(tuple(states))) if in_custom_fwd else Region(tuple(states))
 
 
 def _inside_disabled_block() -> bool:
@@ -105,7 +107,7 @@ def of_bodies(gm: fx.GraphModule, call: fx.Node, region: Region) -> Region:
 
 
 def _custom_fwd(region: Region) -> Region:
-    return dataclasses.replace(region, custom_fwd=True)
+    return dataclasses.replace(region, as_traced="it is in the body of a custom_fwd function")
 
 
 def _in_custom_fwd(node: fx.Node) -> bool:
@@ -117,10 +119,10 @@ def _after(node: fx.Node, region: Region, start: Region, before: dict[fx.Node, R
     args: tuple = node.args
     if node.target is compat.EXIT_AUTOCAST:
         entered = before.get(args[0], start)
-        return dataclasses.replace(entered, custom_fwd=region.custom_fwd)
+        return dataclasses.replace(entered, as_traced=region.as_traced)
     if node.target is compat.ENTER_AUTOCAST:
         return region.entering(args[0], *(args[1:3] or [None]))
-    device, value = args if len(args) == 2 else ("cuda", *args)
+    device, value = args[0] if len(args) == 2 else "cuda", args[-1]
     if (old := region.on(device)) is None:
         return region
     if isinstance(value, fx.Node):  # puts back a state that the graph read earlier

@@ -65,8 +65,8 @@ def untouchable(step: Step, region: Region, context: Context) -> Choice | None:
     state = _autocast(step, region, context)
     if state is None:
         return keep("contract", f"PyTorch has no 16-bit default for device {step.device.type}")
-    if region.custom_fwd:
-        return keep("program", "it is in the body of a custom_fwd function")
+    if region.as_traced:
+        return keep("program", region.as_traced)
     if state.disabled:
         return keep("program", "it is inside autocast(enabled=False)")
     return None
@@ -181,13 +181,13 @@ class Chooser:
             return None
         named = rule is not None and rule.op == step.op
         if (step.is_custom or isinstance(step.node.target, compat.HigherOrderOperator)) and not (
-            named and step.is_custom or step.op in ops.ATTENTION
+            (named and step.is_custom) or step.op in ops.ATTENTION
         ):
             return keep("table", f"no rule names {step.op}")
         has_kernel = step.op in ops.HAS_16_BIT_KERNEL or step.is_custom or listed is Role.LOW
         if choice.role is not Role.FP32 and not has_kernel:
             return keep("contract", f"{step.op} is not known to have 16-bit kernels")
-        if step.in_place and (step.dtype is None and step.op != "setitem" or not has_kernel):
+        if step.in_place and ((step.dtype is None and step.op != "setitem") or not has_kernel):
             return keep("contract", "it writes in place")
         if step.in_place and (choice.role in _LOW_ROLES or step.first not in step.floats):
             return keep("contract", "it writes in place")

@@ -122,9 +122,8 @@ class Sites:
             in_helper = self._own is None and anchor is not None
             return Site(anchor, "", types | _type_names(type(anchor)), in_helper)
         anchor, rest = self._anchor(path)
-        if path[0] == "G[]" and anchor is not None and self._own is not None:
-            if not any(self._names_of(anchor, caller) for caller in self._callers):
-                return self._resolve((), types)
+        if path[0] == "G[]" and self._own is not None and not self._holders(anchor):
+            return self._resolve((), types)
         module = self._gm if anchor is None else anchor
         types |= _type_names(type(anchor))
         parts = []
@@ -188,8 +187,13 @@ class Sites:
 
     def _roots(self, anchor: nn.Module) -> list[nn.Module]:
         """The models that a user may mean: the outermost, and those that were compiled."""
-        holders = [m for m in self._callers if self._names_of(anchor, m)]
+        holders = self._holders(anchor)
         return [*holders[:1], *filter(compat.is_compiled, holders[1:])] or [anchor]
+
+    def _holders(self, module: nn.Module | None) -> list[nn.Module]:
+        if module is None:
+            return []
+        return [caller for caller in self._callers if self._names_of(module, caller)]
 
     def _names_of(self, module: nn.Module, root: nn.Module) -> list[str]:
         key, inner = (id(module), id(root)), _unwrap(module)

@@ -1,7 +1,7 @@
 """Rewrite the bodies of higher-order ops: checkpoint, cond, autograd.Function and the others.
 
-One body can serve call sites that differ in autocast state or in the rules that match. Each distinct
-result becomes a body of its own, with an identifier of its own.
+One body can serve call sites that differ in autocast state or in the rules that match. Each
+distinct result becomes a body of its own, with an identifier of its own.
 """
 
 import dataclasses

@@ -26,6 +26,8 @@ def with_proxies(node: fx.Node, function: Callable[..., Any]) -> fx.Graph:
     graph = fx.Graph()
     tracer = fx.proxy.GraphAppendingTracer(graph)
     proxies = [fx.Proxy(graph.placeholder(arg.name), tracer) for arg in node.all_input_nodes]
+    for proxy, arg in zip(proxies, node.all_input_nodes, strict=True):
+        proxy.node.meta[examples.OURS] = examples.value_of(arg)
     graph.output(tracer.create_arg(_call(node, function, proxies)))
     return graph
 

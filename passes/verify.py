@@ -21,9 +21,10 @@ def verify(gm: fx.GraphModule, steps: Steps, plan: Plan, dtype: dict[fx.Node, to
             traced = {steps[arg].dtype for arg in steps[node].floats} - {None}
             if found != traced:
                 _fail(node, f"returns {found} where the traced graph returns {traced}")
-        elif decisions[node].role is Role.LOW and steps[node].op in ops.MATRIX - ops.ATTENTION:
-            if found != {decisions[node].dtype}:
-                _fail(node, f"is planned in {decisions[node].dtype} but gets {found}")
+        elif decisions[node].role is Role.LOW and steps[node].op not in ops.ATTENTION | ops.NORM:
+            planned = decisions[node].dtype
+            if found != {planned}:
+                _fail(node, f"is planned in {planned} but gets {found}")
 
 
 def _fail(node: fx.Node, fault: str) -> None:

@@ -125,7 +125,8 @@ from torch._dynamo.utils import counters
 torch.manual_seed(0)
 model, x = torch.nn.TransformerEncoderLayer(8, 2, 8, dropout=0.0), torch.randn(4, 2, 8)
 assert "amp_fx" not in sys.modules
-program = torch.compile(model, backend="amp_fx", options={"cost_model": False, "policy": sys.argv[1]})
+options = {"cost_model": False, "policy": sys.argv[1]}
+program = torch.compile(model, backend="amp_fx", options=options)
 out = program(x)
 out.sum().backward()
 with torch.autocast("cpu"), torch.no_grad():

@@ -11,7 +11,17 @@ from torch.nn.attention.flex_attention import flex_attention
 
 from amp_fx import Policy
 from amp_fx.policy.tables import BUILT_IN
-from tests.support import BF16, FP16, FP32, Kernels, assert_rounded, compiled, error, rewritten
+from tests.support import (
+    BF16,
+    FP16,
+    FP32,
+    Kernels,
+    assert_rounded,
+    compiled,
+    error,
+    matrix_dtypes,
+    rewritten,
+)
 
 SDPA = "scaled_dot_product_attention"
 
@@ -59,6 +69,29 @@ def test_mixed_operands_and_a_float32_mask_under_every_table(policy):
     got, graphs = rewritten(program, *args, policy=policy)
     assert_rounded(got, program(*args))
     assert graphs.dtypes(SDPA) == [BF16]
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(
+    "keywords",
+    [
+        {"is_causal": True, "enable_gqa": True},
+        {"attn_mask": left_padded(-math.inf), "scale": 0.3},
+        {"attn_mask": left_padded(-math.inf).isfinite()},
+        {"attn_mask": left_padded(torch.finfo(FP32).min)},
+    ],
+)
+def test_attention_with_dropout_multiplies_in_16_bits_on_the_cpu(keywords, dynamic):
+    def program(q, kv):
+        return F.scaled_dot_product_attention(q, kv, kv, dropout_p=0.25, **keywords)
+
+    args = torch.randn(2, 4, 6, 8), torch.randn(2, 2 if "enable_gqa" in keywords else 4, 6, 8)
+    attend, results = compiled(program, dynamic=dynamic), []
+    for function in (attend, program):
+        torch.manual_seed(0)
+        results.append(function(*args))
+    assert_rounded(*results)
+    assert matrix_dtypes(attend, *args) == [BF16, BF16]
 
 
 def test_operands_of_three_dtypes_under_ambient_autocast():
@@ -162,6 +195,15 @@ def test_the_fused_attention_op_is_lowered(need_weights):
         got, graphs = rewritten(lambda x: program(x)[: 1 + need_weights], x)
         assert_rounded(got, program(x)[: 1 + need_weights])
     assert graphs.dtypes("linear") == [BF16, BF16]
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_the_encoder_is_lowered_in_inference_mode(training):
+    model, x = encoder().train(training), torch.randn(2, 6, 16)
+    with torch.inference_mode():
+        got, graphs = rewritten(model, x)
+        assert_rounded(got, model(x))
+    assert graphs.dtypes("linear") == [BF16] * 8
 
 
 def test_a_transformer_trains():

@@ -127,6 +127,13 @@ def test_the_backward_of_a_disabled_block_stays_float32_under_ambient_autocast(i
     assert torch._functorch.config.backward_pass_autocast == "same_as_forward"
 
 
+def test_compiled_autograd_leaves_the_backward_of_float32_work_alone():
+    x, w = torch.randn(8, 8), torch.randn(8, 8, requires_grad=True)
+    with torch._dynamo.compiled_autograd._enable(lambda gm: compiled(gm)):
+        (x @ w).backward(x)
+    assert error(w.grad, x.t() @ x) < 1e-6
+
+
 def test_uncaptured_code_gets_stock_autocast():
     @torch.compiler.disable
     def hidden(x):

@@ -1,0 +1,38 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test test-long lint bench docs
+
+demo: $(VENV)/.core
+	$(BIN)/python examples/demo.py
+
+test: lint
+	$(BIN)/pytest -n auto --maxprocesses 4
+
+test-long: $(VENV)/.dev
+	$(BIN)/pytest -n 2 -m long
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.dev
+	$(BIN)/python benchmarks/models.py
+
+docs: $(VENV)/.core
+	$(BIN)/python docs/generate_ops.py > docs/ops.md
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+# NumPy is not needed, but torch warns on import without it.
+$(VENV)/.core: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable . numpy
+	touch $@
+
+$(VENV)/.dev: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[test,lint]'
+	touch $@

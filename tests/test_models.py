@@ -1,0 +1,142 @@
+"""Real architectures through Inductor: mostly 16-bit, and as accurate as autocast.
+
+CI runs them small, with random weights. `make test-long` runs them pretrained.
+"""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from torch.utils.flop_counter import flop_registry
+
+from examples.gpt import GPT, batches, loss_of
+from tests.support import BF16, Kernels, compiled, error
+
+SMALL = {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+SMALL_TEXT = SMALL | {"vocab_size": 256}
+MODELS = {
+    "bert": (
+        "google-bert/bert-base-uncased",
+        transformers.BertForMaskedLM,
+        SMALL_TEXT | {"intermediate_size": 128},
+    ),
+    "gpt2": ("openai-community/gpt2", transformers.GPT2LMHeadModel, SMALL_TEXT),
+    "smollm2": (
+        "HuggingFaceTB/SmolLM2-135M",
+        transformers.LlamaForCausalLM,
+        SMALL_TEXT | {"intermediate_size": 128},
+    ),
+    "t5": (
+        "google-t5/t5-small",
+        transformers.T5ForConditionalGeneration,
+        {"d_model": 64, "num_layers": 1, "num_heads": 2, "d_ff": 128, "vocab_size": 256},
+    ),
+    "vit": (
+        "google/vit-base-patch16-224",
+        transformers.ViTForImageClassification,
+        SMALL | {"intermediate_size": 128, "num_labels": 64},
+    ),
+    "resnet": (
+        "microsoft/resnet-50",
+        transformers.ResNetForImageClassification,
+        {"depths": [2], "hidden_sizes": [64], "num_labels": 64},
+    ),
+}
+TEXT = (
+    "The lighthouse keeper climbed the stairs each evening, lit the lamp, and wrote the weather in "
+    "a book that nobody else would ever read. In winter the supply boat came only once a month, and "
+    "he learned to bake bread, mend nets and tell one gull from another by the sound of its call."
+)
+
+
+class MatrixWork(Kernels):
+    """The share of matrix FLOPs whose operands are 16-bit."""
+
+    low = total = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        out = func(*args, **(kwargs or {}))
+        packet = getattr(func, "overloadpacket", None)
+        if "scaled_dot_product" in func.__name__ and "backward" not in func.__name__:
+            flops = 4 * args[0].numel() * args[1].shape[-2]
+        elif packet in flop_registry:
+            flops = flop_registry[packet](*args, out_val=out)
+        else:
+            return out
+        self.total += flops
+        self.low += flops * (args[0].dtype == BF16)
+        return out
+
+
+def build(name, pretrained):
+    """The model, and seven batches of inputs."""
+    checkpoint, kind, small = MODELS[name]
+    if pretrained:
+        model = kind.from_pretrained(checkpoint, dtype=torch.float32).eval()
+    else:
+        model = kind(kind.config_class(**small)).eval()
+    if name in ("vit", "resnet"):
+        noise = torch.randn(7, 2, 3, 14, 14)  # enlarged to be smooth, as photographs are
+        return model, [{"pixel_values": F.interpolate(x, 224, mode="bicubic")} for x in noise]
+    tokens = torch.tensor(list(TEXT.encode()))
+    if pretrained:
+        tokens = torch.tensor(transformers.AutoTokenizer.from_pretrained(checkpoint).encode(TEXT))
+    names = ["input_ids", "decoder_input_ids"] if name == "t5" else ["input_ids"]
+    mask = {"attention_mask": (torch.arange(28) < torch.tensor([[28], [20]])).long()}
+    texts = (tokens.roll(shift)[:56].view(2, 28) for shift in range(7))
+    return model, [dict.fromkeys(names, text) | mask for text in texts]
+
+
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    "pretrained", [False, pytest.param(True, marks=pytest.mark.long)], ids=["small", "pretrained"]
+)
+def test_outputs_and_gradients_are_as_accurate_as_autocasts(name, pretrained):
+    model, inputs = build(name, pretrained)
+    weights = list(model.parameters())
+
+    def forward(batch):
+        return model(**batch).logits
+
+    def step(program, batch):
+        logits = program(batch).float()
+        rows = logits.flatten(0, -2)
+        return logits, torch.autograd.grad(F.cross_entropy(rows, torch.arange(len(rows))), weights)
+
+    def error_over_autocasts(batch):
+        results = [step(f, batch) for f in (program, torch.autocast("cpu")(forward), forward)]
+        return [
+            error(got, want) / error(peer, want) for got, peer, want in zip(*results, strict=True)
+        ]
+
+    # A few tokens dominate one batch's gradient error, so a single ratio is mostly chance.
+    program = compiled(forward, inner="inductor")
+    ratios = torch.tensor([error_over_autocasts(batch) for batch in inputs])
+    with MatrixWork() as work:
+        step(program, inputs[0])
+    print(
+        f"{name}: 16-bit share {work.low / work.total:.3f}, ratios {ratios.t().sort()[0].tolist()}"
+    )
+    assert work.low / work.total >= 0.9
+    assert ratios.median(0).values.max() <= 1.1
+
+
+def test_a_small_gpts_loss_curve_follows_float32s_for_200_steps():
+    start = GPT(width=64, heads=2, depth=1, context=32)
+
+    def train(wrap):
+        model = copy.deepcopy(start)
+        program, optimizer = wrap(model), torch.optim.AdamW(model.parameters(), 2e-3)
+        for batch in batches(200, 8, 32):
+            loss = loss_of(program(batch[:, :-1]), batch)
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            yield loss.item()
+
+    want = torch.tensor(list(train(lambda model: model)))
+    got = torch.tensor(list(train(lambda model: compiled(model, inner="inductor"))))
+    assert want[-10:].mean() < want[0] / 2
+    assert 1e-5 < ((got - want).abs() / want).max() < 1e-2

@@ -46,7 +46,7 @@ MODELS = {
 }
 TEXT = (
     "The lighthouse keeper climbed the stairs each evening, lit the lamp, and wrote the weather in "
-    "a book that nobody else would ever read. In winter the supply boat came only once a month, and "
+    "a log that nobody else would ever read. In winter the supply boat came just once a month, and "
     "he learned to bake bread, mend nets and tell one gull from another by the sound of its call."
 )
 

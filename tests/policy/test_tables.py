@@ -106,7 +106,7 @@ class Shapeless(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         name = func.__name__.partition(".")[0]
-        if name.startswith(("cudnn_convolution", "_mps_convolution", "grid_sampler_2d")):
+        if name.startswith(("_convolution", "cudnn_conv", "_mps_conv", "grid_sampler_2d")):
             return torch.empty_like(args[0])
         if name == "_thnn_fused_gru_cell":
             return torch.empty_like(args[0]), torch.empty_like(args[0])

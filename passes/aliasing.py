@@ -39,7 +39,7 @@ def is_view(step: Step) -> bool:
     """Whether a node only re-presents its first argument, so that it has that value's dtype."""
     if step.in_place or step.first not in step.floats:
         return False
-    if step.op in ops.VIEW or step.op in ops.VIEW_OR_COPY:
+    if step.op in ops.ANY_VIEW:
         return True
     # Such as dropout in eval mode, which returns its input.
     return step.op in ops.HAS_16_BIT_KERNEL and step.op not in ops.MATRIX and shares_input(step)

@@ -95,7 +95,7 @@ def widened_operand(step: Step, flow: Flow) -> bool:
     mask = step.argument(3, "attn_mask") if step.op in ops.ATTENTION else None
     for operand in step.floats:
         source = flow.steps[operand]
-        while source.op in ops.VIEW | ops.VIEW_OR_COPY | {ITEM} and source.first is not None:
+        while (source.op in ops.ANY_VIEW or source.op == ITEM) and source.first is not None:
             source = flow.steps[source.first]
         if operand is not mask and states_float32(source):
             return True

@@ -51,7 +51,7 @@ def inline(gm: fx.GraphModule, context: Context) -> identify.Steps:
 
 def _wanted(step: Step, region: Region, flow: dataflow.Flow, context: Context) -> bool:
     if step.layer is not None:
-        return type(step.layer).__name__ not in ops.MODULE_OPS or isinstance(step.layer, nn.RNNBase)
+        return type(step.layer).__name__ not in ops.MODULE_OPS
     if step.device is None or step.in_place or step.op in step.origins:
         return False
     policy = context.options.policy
@@ -104,9 +104,9 @@ def _trace(step: Step, mode: compat.FakeTensorMode, context: Context) -> fx.Grap
     if layer is not None:
         if compat.has_hooks(layer):
             raise NotImplementedError("it has hooks, which must still run")
-        if not type(layer).__module__.startswith("torch.nn.modules") or isinstance(
-            layer, nn.RNNBase
-        ):
+        if isinstance(layer, nn.RNNBase):
+            raise NotImplementedError("it runs as one recurrent op")
+        if not type(layer).__module__.startswith("torch.nn.modules"):
             raise NotImplementedError("it is no plain torch.nn layer")
         if not isinstance(layer, _COMPOSITE_LAYERS):
             return tracing.simple_layer(step)

@@ -112,7 +112,7 @@ class Chooser:
         self._policy = context.options.policy
         self._flow = dataflow.Flow(steps)
         self._by_autocast: set[fx.Node] = set()  # traced as 16-bit only because autocast was on
-        self._weights: set[fx.Node] = set()  # parameters, and views and casts of them
+        self._weights: set[fx.Node] = set()  # parameters, and views of them
 
     def choose(self, step: Step, region: Region) -> Choice:
         self._note_provenance(step, region)
@@ -147,7 +147,7 @@ class Chooser:
         if is_input and step.results:
             if isinstance(step.results[0], torch.nn.Parameter) or sites.owner_of(node) is not None:
                 self._weights.add(node)
-        elif step.op in ops.VIEW | ops.VIEW_OR_COPY | {ITEM} and step.first in self._weights:
+        elif (step.op in ops.ANY_VIEW or step.op == ITEM) and step.first in self._weights:
             self._weights.add(node)
         if step.dtype in dtypes.HALF and step.op not in ops.CAST and step.device is not None:
             state = region.on(step.device.type)
@@ -187,9 +187,8 @@ class Chooser:
         has_kernel = step.op in ops.HAS_16_BIT_KERNEL or step.is_custom or listed is Role.LOW
         if choice.role is not Role.FP32 and not has_kernel:
             return keep("contract", f"{step.op} is not known to have 16-bit kernels")
-        if step.in_place and ((step.dtype is None and step.op != "setitem") or not has_kernel):
-            return keep("contract", "it writes in place")
-        if step.in_place and (choice.role in _LOW_ROLES or step.first not in step.floats):
+        follows_destination = has_kernel and choice.role not in _LOW_ROLES
+        if step.in_place and not (follows_destination and step.first in step.floats):
             return keep("contract", "it writes in place")
         if step.written and not step.in_place and step.op not in ops.NORM:
             return keep("contract", "it writes to an input")

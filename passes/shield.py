@@ -16,7 +16,7 @@ from amp_fx.passes.plan import Plan
 from amp_fx.passes.regions import Region
 from amp_fx.policy import Role, ops
 
-_UNAFFECTED = ops.VIEW | ops.VIEW_OR_COPY | ops.CAST | ops.METADATA | {ITEM}
+_UNAFFECTED = ops.ANY_VIEW | ops.CAST | ops.METADATA | {ITEM}
 
 
 def shield(

@@ -113,7 +113,8 @@ def check(source, policy, training, ambient):
         assert matrix_dtypes(run, program)[0] != torch.float32
 
 
-def sweep(examples):
+@pytest.mark.parametrize("examples", [200, pytest.param(2000, marks=pytest.mark.long)])
+def test_random_programs(examples):
     inputs = given(
         sources(), st.sampled_from(POLICIES), st.booleans(), st.sampled_from([False, False, True])
     )
@@ -125,8 +126,3 @@ def sweep(examples):
         suppress_health_check=list(HealthCheck),
     )
     fixed(inputs(check))()
-
-
-@pytest.mark.parametrize("examples", [150, pytest.param(2000, marks=pytest.mark.long)])
-def test_random_programs(examples):
-    sweep(examples)

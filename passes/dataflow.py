@@ -54,13 +54,13 @@ class Flow:
 
 
 def _selects(step: Step) -> bool:
-    if step.op in ("max", "min"):  # only the indices are a choice
+    if step.op in ("max", "min", "sort"):  # only the indices are a choice
         return any(
             user.users and not examples.tensors_of(user)[0].is_floating_point()
             for user in step.node.users
             if len(step.results) == 2 and examples.tensors_of(user)
         )
-    return step.op in ("topk", "argmax", "argmin", "sort", "argsort")
+    return step.op in ("topk", "argmax", "argmin", "argsort")
 
 
 def states_float32(step: Step) -> bool:

@@ -127,7 +127,7 @@ class _Planner:
         as_stored = {arg: self._types[arg].stored or FP32 for arg in step.floats}
         compute = typing.compute
         if compute is None:
-            return (as_stored if self._takes_any_dtype(step) else {}), None
+            return {arg: as_stored[arg] for arg in self._of_any_dtype(step)}, None
         if aliasing.is_view(step):
             return as_stored, None
         if step.op in ops.NORM and set(as_stored.values()) != {compute}:
@@ -149,13 +149,16 @@ class _Planner:
             return inputs | {mask: FP32}, None
         return inputs | {mask: FP32}, compute
 
-    def _takes_any_dtype(self, step: Step) -> bool:
-        if step.op == ITEM or step.op in ops.METADATA:
-            return True
-        if narrow.follows_other(step, self._groups, self._context):
-            return True
+    def _of_any_dtype(self, step: Step) -> list[fx.Node]:
+        """The inputs of a kept node that need not be cast back."""
+        follows = narrow.follows_other(step, self._groups, self._context)
+        if step.op == ITEM or step.op in ops.METADATA or follows:
+            return step.floats
         # A cast that was traced as a no-op returns its input, which must then be the traced one.
-        return is_pure_cast(step) and step.dtype != self._steps[step.floats[0]].dtype
+        # So must the y of x.type_as(y), which names the dtype.
+        if is_pure_cast(step) and step.dtype != self._steps[step.floats[0]].dtype:
+            return step.floats[:1]
+        return []
 
     def _reason(self, step: Step, choice: Choice, typing: Typing) -> str:
         if step.node.op == "output":

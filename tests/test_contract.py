@@ -1,5 +1,6 @@
 """Rounding changes, meaning does not: dtypes, aliasing, mutation, hooks and strides."""
 
+import contextlib
 import copy
 
 import pytest
@@ -262,6 +263,16 @@ def test_a_cast_or_a_dtype_argument_fixes_the_dtype(x, w):
     got, graphs = rewritten(program, x, w, policy=policy)
     assert_rounded(got, program(x, w))
     assert (graphs.dtypes("mul"), graphs.dtypes("softmax")) == ([FP16], [FP32])
+
+
+@pytest.mark.parametrize("ambient", [False, True])
+def test_type_as_gives_the_traced_dtype_of_its_argument(ambient, x, w):
+    def program(x, w):
+        scores = x @ w
+        return x.half().type_as(scores), (scores * 2).float().softmax(-1).type_as(scores * 2) @ w
+
+    with torch.autocast("cpu") if ambient else contextlib.nullcontext():
+        assert_rounded(compiled(program, dtype=FP16)(x, w), program(x, w), 5e-2)
 
 
 def test_a_rule_cannot_cause_a_dtype_error(x, w):

@@ -58,9 +58,13 @@ def _lower_keys(table: dict[str, Any]) -> dict[str, Any]:
 
 
 def _parse(document: dict[str, Any]) -> tuple[str, tuple[Rule, ...]]:
+    if not document:
+        raise PolicyError("The file is empty.")
     document = _lower_keys(document)
     version = document.get("version", VERSION)
-    if type(version) is not int or version != VERSION:
+    if type(version) is not int:
+        raise PolicyError(f"version must be a whole number with no quotes, not {version!r}.")
+    if version != VERSION:
         raise PolicyError(
             f"Its format version is {version!r}; this amp_fx reads version {VERSION}."
         )

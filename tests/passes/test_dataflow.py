@@ -49,6 +49,7 @@ def test_a_rule_keeps_matrix_work_in_float32(rule, program):
         lambda x, w: (x > 0).float() @ w,
         lambda x, w: (F.gelu(x @ w) @ w).sin(),
         lambda x, w: (x @ w).max(-1).values,
+        lambda x, w: (x @ w).sort().values,
         lambda x, w: torch.einsum("bi,ij", x, w),
     ],
 )

@@ -75,8 +75,10 @@ def test_files_as_people_save_them(tmp_path, text, encoding):
         (CLEAN.replace("default", "policy.toml"), "extend each other"),
         (CLEAN.replace('"linear"', "linear"), "Not a valid TOML file.*line 5"),
         (CLEAN + "#" * 2**20, "over 1 MB"),
+        (CLEAN.replace("= 1", '= "1"'), "whole number"),
+        ("", "is empty"),
     ],
-    ids=range(11),
+    ids=range(13),
 )
 def test_a_bad_file_is_named_with_its_fault(tmp_path, text, message):
     with pytest.raises(PolicyError, match=message) as raised:

@@ -91,7 +91,9 @@ def test_a_rule_holds_under_ambient_autocast_in_forward_and_backward(inner):
         assert out.dtype == BF16
         out.sum().backward()
 
-    assert warm_matrix_dtypes(step) == [BF16, FP32, FP32, FP32, BF16]
+    ran = warm_matrix_dtypes(step)
+    assert ran[:2] == [BF16, FP32]
+    assert sorted(ran[2:], key=str) == [BF16, FP32, FP32]  # Inductor reorders the backward
 
 
 def test_nothing_is_rounded_between_fp32_nodes_and_the_plan_names_the_rounded_output():

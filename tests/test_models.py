@@ -71,21 +71,22 @@ class MatrixWork(Kernels):
 
 
 def build(name, pretrained):
-    """The model, and seven batches of inputs."""
+    """The model, and batches of inputs."""
+    count = 49 if pretrained and name in ("bert", "gpt2", "t5") else 7  # the others are slow
     checkpoint, kind, small = MODELS[name]
     if pretrained:
         model = kind.from_pretrained(checkpoint, dtype=torch.float32).eval()
     else:
         model = kind(kind.config_class(**small)).eval()
     if name in ("vit", "resnet"):
-        noise = torch.randn(7, 2, 3, 14, 14)  # enlarged to be smooth, as photographs are
+        noise = torch.randn(count, 2, 3, 14, 14)  # enlarged to be smooth, as photographs are
         return model, [{"pixel_values": F.interpolate(x, 224, mode="bicubic")} for x in noise]
     tokens = torch.tensor(list(TEXT.encode()))
     if pretrained:
         tokens = torch.tensor(transformers.AutoTokenizer.from_pretrained(checkpoint).encode(TEXT))
     names = ["input_ids", "decoder_input_ids"] if name == "t5" else ["input_ids"]
     mask = {"attention_mask": (torch.arange(28) < torch.tensor([[28], [20]])).long()}
-    texts = (tokens.roll(shift)[:56].view(2, 28) for shift in range(7))
+    texts = (tokens.roll(shift)[:56].view(2, 28) for shift in range(count))
     return model, [dict.fromkeys(names, text) | mask for text in texts]
 
 
@@ -116,9 +117,8 @@ def test_outputs_and_gradients_are_as_accurate_as_autocasts(name, pretrained):
     ratios = torch.tensor([error_over_autocasts(batch) for batch in inputs])
     with MatrixWork() as work:
         step(program, inputs[0])
-    print(
-        f"{name}: 16-bit share {work.low / work.total:.3f}, ratios {ratios.t().sort()[0].tolist()}"
-    )
+    spread = ratios.quantile(torch.tensor([0.0, 0.5, 1.0]), 0).t().round(decimals=2)
+    print(f"{name}: 16-bit share {work.low / work.total:.3f}, least, median, most {spread.numpy()}")
     assert work.low / work.total >= 0.9
     assert ratios.median(0).values.max() <= 1.1
 

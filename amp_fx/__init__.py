@@ -1,5 +1,8 @@
 """The mixed-precision backend for ``torch.compile``: ``torch.compile(model, backend="amp_fx")``."""
 
+import importlib
+from typing import Any
+
 from amp_fx.errors import AmpFxError, AmpFxWarning, OptionError, PolicyError
 from amp_fx.policy import Policy, Role, Rule
 from amp_fx.standalone import plan_of, rewrite
@@ -15,3 +18,13 @@ __all__ = [
     "plan_of",
     "rewrite",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("explain", "collect", "Report", "CoverageError"):
+        return getattr(importlib.import_module("amp_fx.report"), name)
+    if name in ("tune", "TuneResult", "TuneError"):
+        return getattr(importlib.import_module("amp_fx.tuning"), name)
+    if name == "triton_kernels":
+        return importlib.import_module("amp_fx.triton_kernels")
+    raise AttributeError(f"module 'amp_fx' has no attribute {name!r}")

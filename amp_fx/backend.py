@@ -4,15 +4,12 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import fx
 
-from amp_fx import compat
-from amp_fx.errors import AmpFxWarning, OptionError
+from amp_fx import compat, inner
+from amp_fx.errors import AmpFxWarning
 from amp_fx.options import Options
 from amp_fx.passes import pipeline
-from amp_fx.passes.plan import Plan
-from amp_fx.policy import Role
 
 _FREEZING = (
     "options={'freezing': True} alone freezes nothing, because Dynamo reads the global setting "
@@ -39,14 +36,14 @@ class Backend:
     ) -> Callable[..., Any]:
         parsed = Options.parse({"mode": mode, **(options or {})})
         plan = pipeline.run(gm, parsed)
-        inner, keywords = _inner_backend(parsed, _needed_config(plan, example_inputs))
-        if hasattr(inner, "reset") and inner not in self._resettable:
-            self._resettable.append(inner)
+        compiler, keywords = inner.build(parsed, plan, example_inputs)
+        if hasattr(compiler, "reset") and compiler not in self._resettable:
+            self._resettable.append(compiler)
         if parsed.inductor.get("freezing") and not compat.freezing_is_on():
             self._warn_once([_FREEZING])
         self._warn_once(plan.warnings)
         with compat.backward_without_autocast():
-            return inner(gm, example_inputs, **keywords)
+            return compiler(gm, example_inputs, **keywords)
 
     def reset(self) -> None:
         """Called by ``torch.compiler.reset()``."""
@@ -59,26 +56,6 @@ class Backend:
             if message not in self._warned:
                 self._warned.add(message)
                 warnings.warn(f"amp_fx: {message}", AmpFxWarning, stacklevel=2)
-
-
-def _needed_config(plan: Plan, inputs: Sequence[Any]) -> dict[str, Any]:
-    """Inductor (2.11 to 2.14) fuses a cast into its CPU flex_attention kernel, and then raises."""
-    on_cpu = all(t.device.type == "cpu" for t in inputs if isinstance(t, torch.Tensor))
-    has_flex = any(d.op == "flex_attention" and d.role is not Role.KEEP for d in plan.walk())
-    return {"epilogue_fusion": False} if on_cpu and has_flex else {}
-
-
-def _inner_backend(
-    options: Options, config: dict[str, Any]
-) -> tuple[compat.Compiler, dict[str, Any]]:
-    """The inner backend and its keywords, which are those that ``torch.compile`` would pass."""
-    if options.inner == "inductor":
-        try:
-            return compat.inductor(options.mode, {**options.inductor, **config}), {}
-        except RuntimeError as error:  # a value of the wrong type
-            raise OptionError(f"Inductor refuses an option: {error}.") from None
-    keywords = {"mode": options.mode != "default" and options.mode, "options": options.inductor}
-    return compat.lookup_backend(options.inner), {k: v for k, v in keywords.items() if v}
 
 
 amp_fx = Backend()

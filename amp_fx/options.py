@@ -26,6 +26,11 @@ class Options:
     mode: str | None = None
     inductor: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
+    @property
+    def times_kernels(self) -> bool:
+        """Whether kernels other than the stock ones may run where they win a timing."""
+        return self.kernels == "auto" and self.cost_model and self.inner == "inductor"
+
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> "Options":
         """Check what a user passed. A value of None stands for the option's default."""
@@ -52,14 +57,6 @@ def _cost_model(value: object) -> bool:
     if not isinstance(value, bool):
         raise OptionError(unknown("cost_model", value, ["True", "False"]))
     return value
-
-
-def _kernels(value: object) -> str:
-    if value == "triton":
-        raise OptionError(
-            "kernels='triton': this version has no Triton kernels of its own to force."
-        )
-    return _one_of("kernels", value, ["auto", "inductor"])
 
 
 def _inner(value: Any) -> str | compat.Compiler:
@@ -93,7 +90,7 @@ _READERS: dict[str, Any] = {
     "dtype": lambda value: dtypes.parse_half(value, OptionError),
     "policy": _policy,
     "cost_model": _cost_model,
-    "kernels": _kernels,
+    "kernels": lambda value: _one_of("kernels", value, ["auto", "triton", "inductor"]),
     "target": Target.parse,
     "inner": _inner,
     "mode": lambda value: _one_of("mode", value, compat.inductor_mode_names()),

@@ -1,5 +1,6 @@
 """The rewrite without ``torch.compile``."""
 
+import dataclasses
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -21,7 +22,7 @@ def rewrite(gm: fx.GraphModule, args: Sequence[Any], **options: Any) -> fx.Graph
     `args` are example inputs, which are left as they are. `options` are those
     of the backend. Nothing is compiled, so `inner`, `mode` and Inductor's options have no effect.
     """
-    parsed = Options.parse(options)
+    parsed = dataclasses.replace(Options.parse(options), inner="eager")
     if not isinstance(gm, fx.GraphModule):
         raise OptionError(
             f"rewrite needs a torch.fx.GraphModule, not {type(gm).__name__}. Pass "

@@ -7,8 +7,8 @@ import weakref
 from torch import fx
 
 from amp_fx.options import Options
+from amp_fx.passes import cpu, gpu, low_inputs, regions
 from amp_fx.passes import plan as planning
-from amp_fx.passes import regions
 from amp_fx.passes.apply import apply
 from amp_fx.passes.context import Context
 from amp_fx.passes.inline import inline
@@ -38,5 +38,7 @@ def _rewrite(subgraphs: Subgraphs, gm: fx.GraphModule, context: Context) -> Plan
     bodies = subgraphs.rewrite(gm, steps, where, context, functools.partial(_rewrite, subgraphs))
     shield(gm, steps, where, plan, context.is_subgraph)
     verify(gm, steps, plan, dtypes)
+    for choose in (low_inputs.lower, gpu.choose, cpu.choose):
+        plan = choose(gm, steps, plan, context)
     gm.recompile()
     return dataclasses.replace(plan, subgraphs=bodies)

@@ -1,12 +1,14 @@
 """The plan: for each node a role, a dtype, the rule that decided, and why. Immutable data."""
 
 import dataclasses
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import fx
 
 from amp_fx import dtypes
-from amp_fx.passes import aliasing, examples, layout, narrow, roles
+from amp_fx.passes import aliasing, cost_model, examples, layout, narrow, roles
 from amp_fx.passes.context import Context, source_line
 from amp_fx.passes.identify import ITEM, Step, Steps
 from amp_fx.passes.narrow import FP32, Typing
@@ -27,6 +29,10 @@ class Decision:
     dtype: torch.dtype | None  # what the node computes in
     rule: str
     reason: str
+    flops: int = 0  # of a matrix op's forward pass, at the traced sizes
+    seconds: float = 0.0  # a matrix op's estimated time as planned, with its casts and backward
+    kernel: str = ""  # one of amp_fx's kernels, or "" for the stock lowering
+    kernel_reason: str = ""  # why, if the node had a choice
     # The rest tells `apply` what to do.
     inputs: tuple[tuple[str, torch.dtype], ...] = ()  # an input that is not here arrives as traced
     mask: torch.dtype | None = None  # the dtype that attention's mask is fitted to
@@ -50,6 +56,14 @@ class Plan:
         """The decisions of this graph, then those of its subgraphs."""
         return [*self.decisions, *(d for _, plan in self.subgraphs for d in plan.walk())]
 
+    def changed(self, changes: Mapping[str, Mapping[str, Any]]) -> "Plan":
+        """A copy in which the decisions of these nodes have these fields."""
+        decisions = (
+            dataclasses.replace(d, **changes[d.name]) if d.name in changes else d
+            for d in self.decisions
+        )
+        return dataclasses.replace(self, decisions=tuple(decisions))
+
     def __str__(self) -> str:
         shown = [d for d in self.walk() if d.dtype is not None and d.op not in (None, ITEM)]
         rows = [("node", "module", "role", "dtype", "reason")]
@@ -66,6 +80,8 @@ class _Planner:
     def __init__(self, steps: Steps, regions: dict[fx.Node, Region], context: Context) -> None:
         self._steps, self._context = steps, context
         self._choices = roles.assign(steps, regions, context)
+        self._costs = cost_model.CostModel(steps, context)
+        self._choices = self._costs.weigh(self._choices)
         self._groups = aliasing.find(steps, self._choices)
         for node, step in steps.items():
             self._choices[node] = self._with_aliasing(step, self._choices[node])
@@ -108,6 +124,8 @@ class _Planner:
             dtype=typing.compute or typing.result,
             rule=choice.rule,
             reason=self._reason(step, choice, typing),
+            flops=self._costs.flops(step),
+            seconds=self._costs.seconds(step, typing.compute or step.dtype),
             inputs=tuple((arg.name, dtype) for arg, dtype in inputs.items()),
             mask=mask,
             result=typing.result,

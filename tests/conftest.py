@@ -8,6 +8,15 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 
 
+@pytest.fixture(autouse=True, scope="session")
+def private_cache(tmp_path_factory):
+    """Keeps timings taken beside other tests out of the user's cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        if "AMP_FX_CACHE_DIR" not in os.environ:
+            patch.setenv("AMP_FX_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(autouse=True)
 def fresh_compiler():
     torch.manual_seed(0)

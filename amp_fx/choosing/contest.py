@@ -1,0 +1,159 @@
+"""One contest: check each candidate against the stock kernel, time them, and keep the winner."""
+
+import collections
+import contextlib
+import dataclasses
+import math
+import threading
+import time
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from amp_fx import compat
+from amp_fx.choosing import cache
+from amp_fx.errors import AmpFxWarning
+
+STOCK = "stock"
+Kernel = Callable[..., Any]
+
+_MARGIN = 0.97  # a candidate must beat the stock kernel by more than the noise
+_ROUNDS = (3, 25)  # at least, at most
+_SECONDS = 0.15  # for one contest, once it has had its least number of rounds
+_ALLOWANCE, _WINDOW = 12.0, 60.0  # contests take at most so many of the last so many seconds
+
+_lock = threading.RLock()
+_spent: collections.deque[tuple[float, float]] = collections.deque()  # (when it ended, seconds)
+
+
+@dataclasses.dataclass(frozen=True)
+class Verdict:
+    name: str
+    reason: str
+
+
+def size_class(size: int, limit: int | None = None) -> int:
+    """The nearest power of two, which stands for all sizes around it."""
+    nearest = 1 << round(math.log2(max(size, 1)))
+    return nearest if limit is None else min(nearest, limit)
+
+
+def fastest(
+    kind: str,
+    shape_class: str,
+    device: torch.device,
+    candidates: Mapping[str, Kernel],
+    make_inputs: Callable[[], Sequence[Any]],
+    *,
+    tolerance: float,
+) -> Verdict:
+    """The fastest of `candidates` whose results agree with those of ``candidates[STOCK]``.
+
+    Each is called with the real tensors of ``make_inputs()`` and returns tensors in any nesting.
+    They agree if each relative L2 distance is within `tolerance`. Nothing is called where the
+    verdict for `shape_class` is cached. Grad mode is off, and the random state is put back.
+    """
+    if len(candidates) == 1:
+        return Verdict(STOCK, "no other kernel applies")
+    if torch.are_deterministic_algorithms_enabled():
+        return Verdict(STOCK, "nothing is timed under torch.use_deterministic_algorithms(True)")
+    key = cache.key(kind, shape_class, device, list(candidates))
+    with _lock:
+        entry = cache.read(key)
+        if entry and entry.get("name") in list(candidates) and isinstance(entry.get("reason"), str):
+            return Verdict(entry["name"], entry["reason"])
+        if _recently_spent() > _ALLOWANCE:
+            return Verdict(STOCK, "the time allowed for timing kernels had run out")
+        try:
+            with _on_the_device(device):
+                verdict = _hold(kind, device, candidates, make_inputs(), tolerance)
+        except torch.OutOfMemoryError:
+            return Verdict(STOCK, "the device had no memory to spare for timing kernels")
+        cache.write(key, dataclasses.asdict(verdict))
+        return verdict
+
+
+def _recently_spent() -> float:
+    while _spent and _spent[0][0] < time.monotonic() - _WINDOW:
+        _spent.popleft()
+    return sum(seconds for _, seconds in _spent)
+
+
+@contextlib.contextmanager
+def _on_the_device(device: torch.device) -> Iterator[None]:
+    from amp_fx.compat.lowering import real_tensors
+
+    start, gpus = time.monotonic(), [device] if device.type == "cuda" else []
+    try:
+        with real_tensors(), torch.random.fork_rng(gpus), torch.no_grad():
+            yield
+    finally:
+        _spent.append((time.monotonic(), time.monotonic() - start))
+
+
+def _hold(
+    kind: str,
+    device: torch.device,
+    candidates: Mapping[str, Kernel],
+    inputs: Sequence[Any],
+    tolerance: float,
+) -> Verdict:
+    expected = candidates[STOCK](*inputs)
+    sound, dropped = {STOCK: candidates[STOCK]}, ""
+    for name, kernel in candidates.items():
+        if name == STOCK:
+            continue
+        if fault := _fault(kernel, inputs, expected, tolerance):
+            message = f"amp_fx: the {kind} kernel {name!r} is not used, because it {fault}"
+            warnings.warn(message, AmpFxWarning, stacklevel=2)
+            dropped += f"; {name} was dropped, because it {fault}"
+        else:
+            sound[name] = kernel
+    times = _time(sound, inputs, device)
+    winner = min(times, key=lambda name: times[name] * (_MARGIN if name == STOCK else 1))
+    figures = ", ".join(f"{name} {seconds * 1e3:.3g} ms" for name, seconds in times.items())
+    return Verdict(winner, f"timed on this device: {figures}{dropped}")
+
+
+def _fault(kernel: Kernel, inputs: Sequence[Any], expected: Any, tolerance: float) -> str | None:
+    try:
+        result = kernel(*inputs)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # compilers and drivers raise types of their own
+        return f"raised {type(error).__name__}: {str(error).strip()[:300]}"
+    found, wanted = (compat.pytree.tree_leaves(value) for value in (result, expected))
+    if [_signature(t) for t in found] != [_signature(t) for t in wanted]:
+        return "returned other shapes or dtypes than the stock kernel"
+    for got, want in zip(found, wanted, strict=True):
+        if isinstance(want, torch.Tensor):
+            distance, size = (got.float() - want.float()).norm(), want.float().norm()
+            if not distance <= tolerance * size:
+                return f"differed from the stock kernel by {distance / size:.2g}"
+    return None
+
+
+def _signature(value: Any) -> Any:
+    return (value.shape, value.dtype) if isinstance(value, torch.Tensor) else type(value)
+
+
+def _time(
+    kernels: Mapping[str, Kernel], inputs: Sequence[Any], device: torch.device
+) -> dict[str, float]:
+    """The best time of each, taking turns. Noise only ever adds time."""
+    synchronize = torch.get_device_module(device).synchronize
+    calls = 1 if device.type == "cpu" else 10  # a GPU's queue hides the time of a launch
+    best, end = dict.fromkeys(kernels, math.inf), time.perf_counter() + _SECONDS
+    for done in range(_ROUNDS[1]):
+        if done >= _ROUNDS[0] and time.perf_counter() > end:
+            break
+        for name, kernel in kernels.items():
+            synchronize(device)
+            start = time.perf_counter()
+            for _ in range(calls):
+                kernel(*inputs)
+            synchronize(device)
+            best[name] = min(best[name], (time.perf_counter() - start) / calls)
+    return best

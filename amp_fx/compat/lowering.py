@@ -1,0 +1,54 @@
+"""Inductor's hooks for graph passes, and running real tensors in the middle of a compile."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._inductor import config
+from torch._inductor.custom_graph_pass import CustomGraphPass
+
+
+def setting(name: str) -> Any:
+    """The global value of an Inductor setting."""
+    return getattr(config, name)
+
+
+@dataclasses.dataclass(frozen=True)
+class GraphPasses(CustomGraphPass):
+    """A user's passes, then ours, as the one pass that a hook takes."""
+
+    theirs: Sequence[Callable[[fx.Graph], None]]
+    ours: Sequence[Callable[[fx.Graph], None]]
+    key: str
+
+    def __call__(self, graph: fx.Graph) -> None:
+        for run in (*self.theirs, *self.ours):
+            run(graph)
+
+    def uuid(self) -> Any:
+        """None turns caching off, as a user's pass without an id does by itself."""
+        ids = [run.uuid() if isinstance(run, CustomGraphPass) else None for run in self.theirs]
+        return None if None in ids else (*ids, self.key)
+
+
+@contextlib.contextmanager
+def real_tensors() -> Iterator[None]:
+    """Leave the fake mode, the tracers and the dispatch modes of the compile in progress."""
+    from torch._dispatch.python import no_python_dispatcher
+    from torch._subclasses.fake_tensor import unset_fake_temporarily
+    from torch.utils._python_dispatch import _disable_current_modes
+
+    with (
+        torch._guards.tracing(None),
+        unset_fake_temporarily(),
+        _disable_current_modes(),
+        no_python_dispatcher(),
+        torch._C.DisableTorchFunction(),
+        torch._C._DisableAutocast(),
+        torch._C._DisableFuncTorch(),
+        torch.inference_mode(False),
+    ):
+        yield

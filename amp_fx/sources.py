@@ -1,0 +1,28 @@
+"""Where amp_fx keeps what it caches, and the hash of its own code that goes into the keys."""
+
+import functools
+import hashlib
+import importlib.util
+import os
+from pathlib import Path
+
+_PACKAGES = ("amp_fx.passes", "amp_fx.triton_kernels", "amp_fx.cpu_kernels")
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("AMP_FX_CACHE_DIR"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "amp_fx")
+
+
+@functools.cache
+def digest() -> str:
+    """AOTAutograd's and Inductor's own keys leave out a custom op's backward and our passes."""
+    found = hashlib.sha256()
+    for package in _PACKAGES:
+        spec = importlib.util.find_spec(package)
+        assert spec is not None and spec.origin is not None
+        for file in sorted(Path(spec.origin).parent.rglob("*")):
+            if file.suffix in (".py", ".cpp", ".h"):
+                found.update(file.read_bytes())
+    return found.hexdigest()[:16]

@@ -1,0 +1,1 @@
+"""The search for the fastest policy within an error budget."""

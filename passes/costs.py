@@ -1,0 +1,88 @@
+"""The FLOPs and bytes of a node, as SymPy expressions of the graph's symbolic sizes."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import sympy
+import torch
+
+from amp_fx.compat.sizes import expression_of
+from amp_fx.passes import examples
+from amp_fx.passes.identify import Step
+from amp_fx.policy import ops
+
+_WITH_ADDEND = ("addmm", "_addmm_activation", "addmv", "baddbmm", "addbmm")
+
+
+class Sizes:
+    """Turns sizes into expressions, and expressions into the values seen while tracing."""
+
+    def __init__(self) -> None:
+        self._hints: dict[sympy.Symbol, int] = {}
+
+    def product(self, shape: Iterable[int | torch.SymInt]) -> sympy.Expr:
+        return sympy.Mul(*(expression_of(size, self._hints) for size in shape))
+
+    def hint(self, expression: sympy.Expr) -> int | None:
+        """None if it depends on data."""
+        value = expression.xreplace(self._hints) if expression.free_symbols else expression
+        return None if getattr(value, "free_symbols", None) else int(value)
+
+
+def operands(step: Step) -> list[torch.Tensor]:
+    """The floating tensors of a call, in the order of its arguments, then a layer's weights."""
+    nodes: list[Any] = []
+    torch.fx.map_arg((step.node.args, step.node.kwargs), nodes.append)
+    found = [t for node in nodes if node in step.floats for t in examples.tensors_of(node)]
+    return found + list(step.layer.parameters() if step.layer is not None else ())
+
+
+def traffic(step: Step, sizes: Sizes) -> sympy.Expr:
+    """The bytes that a node reads and writes, as traced."""
+    tensors = (*operands(step), *step.results)
+    return sympy.Add(*(sizes.product(t.shape) * t.element_size() for t in tensors))
+
+
+def flops(step: Step, sizes: Sizes) -> sympy.Expr:
+    """Two for each multiply-add of a matrix op's forward pass. Zero for any other op."""
+    if step.op not in ops.MATRIX | ops.ATTENTION or not step.results:
+        return sympy.S.Zero
+    given, result = operands(step), step.results[0]
+    if len(given) < 2:
+        return sympy.S.Zero
+    outputs = sizes.product(result.shape)
+    if step.op in ops.ATTENTION:
+        query, key = given[:2]
+        return 2 * (sizes.product(query.shape) + outputs) * sizes.product(key.shape[-2:-1])
+    if step.op in ops.CONVOLUTION:
+        transposed = "transpose" in step.op or step.argument(6, "transposed") is True
+        each = given[0] if transposed else result
+        return 2 * sizes.product(each.shape) * sizes.product(given[1].shape[1:])
+    if step.op in ("einsum", "tensordot", "chain_matmul", "linalg_multi_dot"):
+        return _contraction(step, given, outputs, sizes)
+    left = given[-2] if step.op in _WITH_ADDEND else given[0]
+    depth = (*left.shape[:1], *left.shape[-1:]) if step.op == "addbmm" else left.shape[-1:]
+    return 2 * outputs * sizes.product(depth)
+
+
+def _contraction(
+    step: Step, given: list[torch.Tensor], outputs: sympy.Expr, sizes: Sizes
+) -> sympy.Expr:
+    equation = step.node.args[0] if step.node.args else None
+    if len(given) == 2 and isinstance(equation, str):
+        terms, _, kept = equation.replace(" ", "").partition("->")
+        summed = {}
+        for term, tensor in zip(terms.split(","), given, strict=False):
+            head, _, tail = term.partition("...")
+            named = (
+                *zip(head, tensor.shape, strict=False),
+                *zip(tail[::-1], tensor.shape[::-1], strict=False),
+            )
+            summed |= {c: size for c, size in named if terms.count(c) > 1 and c not in kept}
+        return 2 * outputs * sizes.product(summed.values())
+    if len(given) == 2:  # each operand is its kept sizes times the summed ones
+        both = math.prod(sizes.product(t.shape) for t in given)
+        return 2 * sympy.sqrt(both * outputs)
+    rows = sizes.product(given[0].shape[:-1])  # a chain, multiplied from the left
+    return 2 * rows * sympy.Add(*(sizes.product(t.shape) for t in given[1:]))

@@ -1,14 +1,16 @@
 """With policy="autocast", forward values equal torch.autocast's bit for bit."""
 
+import itertools
+
 import pytest
 import torch
 import torch.nn.functional as F
-import torchvision
 import transformers
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from tests.support import BF16, FP16, compiled, error, matrix_dtypes
+from tests.support.slices import long
 
 
 def language_model(name, **shape):
@@ -47,7 +49,10 @@ PROGRAMS = {
     "bert": lambda: language_model("bert", intermediate_size=64),
     "gpt2": lambda: language_model("gpt2"),
     "llama": lambda: language_model("llama", intermediate_size=64),
-    "resnet": lambda: (torchvision.models.resnet18(), torch.randn(2, 3, 32, 32)),
+    "resnet": lambda: (
+        pytest.importorskip("torchvision").models.resnet18(),
+        torch.randn(2, 3, 32, 32),
+    ),
     "attention": lambda: attention(need_weights=False),
     "attention_weights": attention,
     "lstm_cell": lambda: cell(nn.LSTMCell),
@@ -59,8 +64,20 @@ PROGRAMS = {
 }
 
 
-@pytest.mark.parametrize(("dtype", "grad"), [(BF16, True), (BF16, False), (FP16, True)])
-@pytest.mark.parametrize("name", PROGRAMS)
+def cases():
+    """A whole model runs in one setting by default."""
+    settings = [(BF16, True), (BF16, False), (FP16, True)]
+    default = {
+        "bert": settings[2],
+        "gpt2": settings[1],
+        "llama": settings[0],
+        "resnet": settings[0],
+    }
+    for name, setting in itertools.product(PROGRAMS, settings):
+        yield (name, *setting) if default.get(name, setting) == setting else long(name, *setting)
+
+
+@pytest.mark.parametrize(("name", "dtype", "grad"), list(cases()))
 def test_forward_values_equal_autocasts(name, dtype, grad):
     program, x = PROGRAMS[name]()
     with torch.set_grad_enabled(grad):

@@ -1,6 +1,6 @@
 """Real architectures through Inductor: mostly 16-bit, and as accurate as autocast.
 
-CI runs them small, with random weights. `make test-long` runs them pretrained.
+CI runs two of them small, with random weights. `make test-long` runs the rest, and all pretrained.
 """
 
 import copy
@@ -13,6 +13,7 @@ from torch.utils.flop_counter import flop_registry
 
 from examples.gpt import GPT, batches, loss_of
 from tests.support import BF16, Kernels, compiled, error
+from tests.support.slices import long
 
 SMALL = {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
 SMALL_TEXT = SMALL | {"vocab_size": 256}
@@ -90,12 +91,13 @@ def build(name, pretrained):
     return model, [dict.fromkeys(names, text) | mask for text in texts]
 
 
-@pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize(
-    "pretrained", [False, pytest.param(True, marks=pytest.mark.long)], ids=["small", "pretrained"]
+    ("name", "size"),
+    [(name, "small") if name in ("smollm2", "resnet") else long(name, "small") for name in MODELS]
+    + [long(name, "pretrained") for name in MODELS],
 )
-def test_outputs_and_gradients_are_as_accurate_as_autocasts(name, pretrained):
-    model, inputs = build(name, pretrained)
+def test_outputs_and_gradients_are_as_accurate_as_autocasts(name, size):
+    model, inputs = build(name, size == "pretrained")
     weights = list(model.parameters())
 
     def forward(batch):

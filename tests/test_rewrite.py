@@ -5,12 +5,12 @@ import io
 
 import pytest
 import torch
-import torchvision
 from torch import fx, nn
 
 import amp_fx
 from amp_fx import AmpFxWarning, OptionError, Policy
 from tests.support import BF16, FP32, assert_rounded, error, matrix_dtypes
+from tests.support.slices import long
 
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
 
@@ -116,9 +116,13 @@ def test_train_and_eval_still_switch_dropout_and_batch_norm():
 
 
 def vit():
-    model = torchvision.models.vit_b_16()
+    model = pytest.importorskip("torchvision").models.vit_b_16()
     nn.init.normal_(model.heads.head.weight, std=0.02)  # it starts as zeros
     return model, (3, 224, 224)
+
+
+def resnet():
+    return pytest.importorskip("torchvision").models.resnet18(), (3, 64, 64)
 
 
 def encoder():
@@ -126,9 +130,16 @@ def encoder():
     return nn.Sequential(nn.Linear(16, 16), nn.TransformerEncoder(layer, 2)), (5, 16)
 
 
-@pytest.mark.parametrize("policy", ["default", "autocast"])
 @pytest.mark.parametrize(
-    "build", [vit, encoder, lambda: (torchvision.models.resnet18(), (3, 64, 64))]
+    ("build", "policy"),
+    [
+        (encoder, "default"),
+        (encoder, "autocast"),
+        (resnet, "default"),
+        long(resnet, "autocast"),
+        long(vit, "default"),
+        long(vit, "autocast"),
+    ],
 )
 def test_traced_models_take_other_sizes_and_pass_torchscript(build, policy):
     model, shape = build()

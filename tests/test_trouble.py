@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tests.support import compiled, error
+from tests.support.slices import seeded
 from tests.support.trouble import BEYOND_STATIC_FP16, CASES
 
 # Nothing may be lowered in the first four. Dynamo does not capture a frame that calls an RNN.
@@ -26,11 +27,19 @@ def run(case, wrap):
     return [out, *torch.autograd.grad(out.sum(), leaves)]
 
 
+def is_default(name, dtype, inner):
+    """Every case runs eagerly. Compiling each of them again is left to `make test-long`."""
+    if name == "shared_weight_grad":  # 512 unrolled steps
+        return (dtype, inner) == ("bf16", "eager")
+    if inner == "aot_eager":
+        return dtype == "bf16" and getattr(CASES[name], "mode", None) == "backward"
+    return inner == "eager" or (dtype == "bf16" and name in seeded(CASES, 4))
+
+
 def runs():
     for name, dtype, inner in itertools.product(CASES, ("bf16", "fp16"), INNERS):
         if dtype == "bf16" or name not in BEYOND_STATIC_FP16:
-            # AOTAutograd and Inductor take minutes over this case's 512 unrolled steps.
-            slow = name == "shared_weight_grad" and inner != "eager"
+            slow = not is_default(name, dtype, inner)
             yield pytest.param(name, dtype, inner, marks=[pytest.mark.long] * slow)
 
 

@@ -22,6 +22,7 @@ from tests.support import (
     matrix_dtypes,
     rewritten,
 )
+from tests.support.slices import long, sliced
 
 SDPA = "scaled_dot_product_attention"
 
@@ -104,7 +105,7 @@ def test_operands_of_three_dtypes_under_ambient_autocast():
     assert graphs.dtypes(SDPA) == [BF16]
 
 
-@pytest.mark.parametrize("policy", BUILT_IN)
+@pytest.mark.parametrize("policy", sliced(BUILT_IN, {"default", "autocast", "autocast-cuda"}))
 @pytest.mark.parametrize("need_weights", [False, True])
 def test_multihead_attention_is_lowered_inside(policy, need_weights):
     layer, x, memory = nn.MultiheadAttention(16, 2), torch.randn(6, 2, 16), torch.randn(6, 2, 16)
@@ -154,7 +155,7 @@ def test_the_encoders_fast_path_is_lowered(settings, masks):
     assert torch.backends.mha.get_fastpath_enabled()
 
 
-@pytest.mark.parametrize("policy", ["default", "autocast"])
+@pytest.mark.parametrize("policy", ["default", long("autocast")])
 def test_the_encoders_fast_path_runs_under_autocast_and_inductor(policy):
     model, x = encoder().eval(), torch.randn(2, 6, 16)
     with torch.no_grad():

@@ -1,11 +1,11 @@
 """Which follow nodes run in 16 bits, and the norms."""
 
 import copy
+import itertools
 
 import pytest
 import torch
 import torch.nn.functional as F
-import torchvision
 from torch import nn
 
 from tests.support import (
@@ -20,6 +20,7 @@ from tests.support import (
     error,
     rewritten,
 )
+from tests.support.slices import long
 
 
 def between_matmuls(middle, **options):
@@ -84,7 +85,8 @@ def test_a_long_sum_is_kept_in_float32():
 
 
 def test_a_resnets_stream_is_stored_in_16_bits():
-    _, graphs = rewritten(torchvision.models.resnet18(), torch.randn(2, 3, 32, 32))
+    model = pytest.importorskip("torchvision").models.resnet18()
+    _, graphs = rewritten(model, torch.randn(2, 3, 32, 32))
     assert graphs.dtypes("conv2d") == [BF16] * 20
     assert graphs.dtypes("add")[-1] == FP32  # pooled, not convolved
     assert graphs.dtypes("batch_norm").count(BF16) == 19
@@ -105,9 +107,16 @@ def around(norm):
     return nn.Sequential(nn.Conv1d(8, 8, 1, bias=False), norm, nn.Conv1d(8, 8, 1))
 
 
-@pytest.mark.parametrize("inner", ["eager", "aot_eager", "inductor"])
-@pytest.mark.parametrize("dtype", [BF16, FP16])
-@pytest.mark.parametrize("name", NORMS)
+def norm_cases():
+    for name, dtype in itertools.product(NORMS, (BF16, FP16)):
+        yield name, dtype, "eager"
+        yield (pytest.param if dtype == BF16 else long)(name, dtype, "aot_eager")
+        yield (pytest.param if (name, dtype) == ("group_norm", FP16) else long)(
+            name, dtype, "inductor"
+        )
+
+
+@pytest.mark.parametrize(("name", "dtype", "inner"), list(norm_cases()))
 def test_norms_train_with_float32_weights_and_statistics(name, dtype, inner):
     model, x, probe = around(NORMS[name]()), torch.randn(4, 8, 16) + 1, torch.randn(4, 8, 16)
     reference, buffers = copy.deepcopy(model), list(model.buffers())

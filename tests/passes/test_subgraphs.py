@@ -1,4 +1,5 @@
 import copy
+import itertools
 
 import pytest
 import torch
@@ -7,6 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 from amp_fx import Policy
 from tests.support import BF16, FP32, assert_rounded, compiled, error, matrix_dtypes, rewritten
+from tests.support.slices import long
 
 
 class Checkpointed(nn.Module):
@@ -18,8 +20,14 @@ class Checkpointed(nn.Module):
         return checkpoint(self.block, x, use_reentrant=False)
 
 
-@pytest.mark.parametrize("ambient", [False, True])
-@pytest.mark.parametrize("inner", ["eager", "aot_eager", "inductor"])
+@pytest.mark.parametrize(
+    ("inner", "ambient"),
+    [
+        *itertools.product(("eager", "aot_eager"), (False, True)),
+        long("inductor", False),
+        ("inductor", True),
+    ],
+)
 def test_a_checkpointed_block_follows_the_policy_when_it_is_recomputed(inner, ambient):
     model, x = Checkpointed(), torch.randn(4, 8)
     reference = copy.deepcopy(model)
@@ -47,7 +55,7 @@ def test_the_enclosing_autocast_state_reaches_a_subgraph():
     assert_rounded(got[1], model(x))
 
 
-@pytest.mark.parametrize("inner", ["eager", "inductor"])
+@pytest.mark.parametrize("inner", ["eager", "aot_eager", long("inductor")])
 def test_both_branches_of_cond_are_lowered(inner):
     def program(flag, x):
         return torch.cond(flag, lambda x: x @ x, lambda x: (x @ x.t()).relu(), (x,))
@@ -62,7 +70,7 @@ def region(x, w):
     return x @ w
 
 
-@pytest.mark.parametrize("inner", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("inner", ["aot_eager", long("inductor")])
 def test_one_region_serves_call_sites_in_different_states(inner):
     def program(x, w):
         low = region(x, w)
@@ -86,7 +94,7 @@ class Regional(nn.Module):
         return self.fc(x)
 
 
-@pytest.mark.parametrize("block", range(3))
+@pytest.mark.parametrize("block", [long(0), 1, long(2)])
 def test_a_rule_for_one_block_reaches_only_that_blocks_region(block):
     model, x = nn.Sequential(*(Regional() for _ in range(3))), torch.randn(4, 8, requires_grad=True)
     policy = Policy().with_rule(module=f"{block}.fc", role="fp32")

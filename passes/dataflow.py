@@ -1,6 +1,7 @@
 """Dataflow rules: matrix work that must stay float32 for where its values come from or go.
 
 Each rule is a function that says whether it holds for a node that the table marks low.
+`residual_write` is the one that asks for less: only the node's result must be float32.
 """
 
 import functools
@@ -20,6 +21,9 @@ RULE_KEY = "amp_fx_rule"  # on a rewritten node: the rule that decided it
 _MOVES = ops.EXACT | ops.CAST | {ITEM, "index", "repeat_interleave"}
 _SCALES = _MOVES | {"add", "sub", "rsub", "mul", "div"}
 _RANKS = _SCALES | {"softmax", "log_softmax", "sigmoid", "softplus", "sqrt", "tanh", "dropout"}
+_PASSES_ON = ops.ANY_VIEW | ops.CAST | {ITEM, "clone", "dropout"}
+_NORMALIZES = {"layer_norm", "rms_norm", "pow", "square", "mean", "var", "var_mean", "std"}
+_NORMALIZES |= {"norm", "linalg_vector_norm", "normalize"}
 _MOST_EXPERTS = 512  # above this, the scores are a vocabulary's, and the matmul is too dear
 _CAST_CALL = re.compile(r"\.(?:to|type|type_as)\(|\.float\(\)")
 _FLOAT32_CALL = re.compile(r"\.(?:to|type)\([^()]*\btorch\.float(?:32)?\b|\.float\(\)")
@@ -51,6 +55,36 @@ class Flow:
     @functools.cached_property
     def attention_scores(self) -> set[fx.Node]:
         return self._reaching(lambda step: step.op == "softmax", _SCALES)
+
+    @functools.cached_property
+    def residual_terms(self) -> set[fx.Node]:
+        """The terms of the sums that a norm reads or, as from a block, that leave the graph."""
+        read: set[fx.Node] = set()
+        terms: set[fx.Node] = set()
+        for step in reversed(self.steps.values()):
+            if step.in_place and step.first in read:
+                read.add(step.node)
+            if step.op in _NORMALIZES or step.node.op == "output":
+                read.update(step.floats)
+            elif step.node in read and step.op in _PASSES_ON | {"add", "mul", "div"}:
+                whole = [arg for arg in step.floats if _is_activation(arg, step)]
+                if step.op == "add" and len(whole) == 2:
+                    terms.update(whole)
+                elif step.op not in _PASSES_ON and len(whole) != 1:  # a gate, not a scale or bias
+                    continue
+                passed = step.floats[:1] if step.op in _PASSES_ON else whole
+                read.update(passed)
+                if step.node in terms:
+                    terms.update(passed)
+        return terms
+
+
+def _is_activation(arg: fx.Node, reader: Step) -> bool:
+    """Whether an operand of a pointwise op has its result's size, as no bias or scale has."""
+    value, result = examples.value_of(arg), examples.value_of(reader.node)
+    if not isinstance(value, torch.Tensor) or not isinstance(result, torch.Tensor):
+        return False
+    return value.dim() == result.dim() and all(map(compat.known_equal, value.shape, result.shape))
 
 
 def _selects(step: Step) -> bool:
@@ -111,6 +145,12 @@ def no_contraction(step: Step, flow: Flow) -> bool:
     shared = {index for index in set().union(*terms) if sum(index in t for t in terms) > 1}
     return not (shared - set(output) if arrow else shared)
 
+
+def residual_write(step: Step, flow: Flow) -> bool:
+    return step.node in flow.residual_terms
+
+
+RESIDUAL_WRITE = "the result is added to a residual stream, whose values can pass float16's range"
 
 # Each rule, with the reason that a plan quotes.
 RULES: dict[Callable[[Step, Flow], bool], str] = {

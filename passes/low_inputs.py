@@ -1,11 +1,48 @@
-"""The `low_inputs` role: 16-bit operands with a float32 result."""
+"""The `low_inputs` role: 16-bit operands with a float32 result.
+
+`apply` rounds the operands and widens them again, which is right on every device and is plain
+ATen. On CUDA this step drops the widening, so that the product runs on tensor cores.
+"""
+
+import operator
+from typing import Any
 
 from torch import fx
 
+from amp_fx import sources
+from amp_fx.passes import wide_matmul
 from amp_fx.passes.context import Context
-from amp_fx.passes.identify import Steps
+from amp_fx.passes.identify import Step, Steps
 from amp_fx.passes.plan import Plan
+from amp_fx.policy import Role
+
+_ON_TENSOR_CORES = {
+    "kernel": "wide_matmul",
+    "kernel_reason": "cuBLAS multiplies the 16-bit operands and writes float32, through out_dtype",
+}
 
 
 def lower(gm: fx.GraphModule, steps: Steps, plan: Plan, context: Context) -> Plan:
-    return plan
+    changes = {}
+    for step, decision in zip(steps.values(), plan.decisions, strict=True):
+        if decision.role is Role.LOW_INPUTS and wide_matmul.serves(step, decision.dtype, context):
+            _use_op(gm.graph, step)
+            changes[decision.name] = _ON_TENSOR_CORES
+    return plan.changed(changes) if changes else plan
+
+
+def _use_op(graph: fx.Graph, step: Step) -> None:
+    """The node itself stays, as the last of the new calls, so that the plan still names it."""
+    node, found = step.node, wide_matmul.operands(step)
+    assert found is not None
+    target: Any = wide_matmul.OP
+    args: Any = (found.left.args[0], found.right.args[0], step.op == "linear", sources.digest())
+    if found.addend is not None:  # Inductor fuses the sum into whatever reads it
+        with graph.inserting_before(node):
+            product = graph.create_node("call_function", target, args, name=f"{node.name}_product")
+        product.meta.update(node.meta)
+        target, args = operator.add, (product, found.addend)
+    node.op, node.target, node.args, node.kwargs = "call_function", target, args, {}
+    for widened in {found.left, found.right}:
+        if not widened.users:
+            graph.erase_node(widened)

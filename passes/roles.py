@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from amp_fx import compat, dtypes
-from amp_fx.passes import dataflow, examples, sites
+from amp_fx.passes import dataflow, examples, sites, wide_matmul
 from amp_fx.passes.context import Context
 from amp_fx.passes.identify import ITEM, Step, Steps
 from amp_fx.passes.regions import Autocast, Region
@@ -138,8 +138,20 @@ class Chooser:
         if refusal := self._refusal(step, choice, listed, rule):
             return refusal
         if choice.role in _LOW_ROLES:
-            return self._lowered(step, region, choice, by_rule=rule is not None)
+            choice = self._lowered(step, region, choice, by_rule=rule is not None)
+        if self._needs_wide_result(step, choice):
+            rule_name, reason = "dataflow: residual_write", dataflow.RESIDUAL_WRITE
+            return Choice(Role.LOW_INPUTS, rule_name, reason, choice.dtype)
         return choice
+
+    def _needs_wide_result(self, step: Step, choice: Choice) -> bool:
+        """Whether a float32 result prevents an overflow, and keeps the node on tensor cores."""
+        return (
+            (choice.role, choice.rule, choice.dtype) == (Role.LOW, "table", torch.float16)
+            and not self._policy.mimics_autocast
+            and wide_matmul.serves(step, choice.dtype, self._context)
+            and dataflow.residual_write(step, self._flow)
+        )
 
     def _note_provenance(self, step: Step, region: Region) -> None:
         node = step.node

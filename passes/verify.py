@@ -25,6 +25,8 @@ def verify(gm: fx.GraphModule, steps: Steps, plan: Plan, dtype: dict[fx.Node, to
             planned = decisions[node].dtype
             if found != {planned}:
                 _fail(node, f"is planned in {planned} but gets {found}")
+        elif decisions[node].role is Role.LOW_INPUTS and found - {torch.float32}:
+            _fail(node, f"is planned with a float32 result but gets {found}")
 
 
 def _fail(node: fx.Node, fault: str) -> None:

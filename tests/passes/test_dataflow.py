@@ -64,3 +64,42 @@ def test_a_vocabulary_is_no_router():
 @pytest.mark.parametrize("policy", ["autocast", Policy().with_rule(op="matmul", role="low")])
 def test_a_users_rule_or_an_autocast_policy_comes_first(policy):
     assert first_matrix_op(lambda x, w: (x @ w).sin(), policy=policy).dtype == BF16
+
+
+def added_in_place(x, w):
+    stream = x.clone()
+    stream += x @ w
+    return F.layer_norm(stream, (8,))
+
+
+@pytest.mark.parametrize(
+    ("role", "program"),
+    [
+        ("low_inputs", lambda x, w: F.layer_norm(x + F.dropout(x @ w + w[0]), (8,))),
+        ("low_inputs", lambda x, w: (x + (x @ w).view(4, 8) * 0.2).float().pow(2).mean(-1)),
+        ("low_inputs", lambda x, w: x @ w + x.tanh() + x),
+        ("low_inputs", added_in_place),
+        ("low", lambda x, w: F.layer_norm(x @ w + w[0], (8,))),
+        ("low", lambda x, w: (x @ w + x).softmax(-1)),
+        ("low", lambda x, w: (x @ w) * x + x),
+        ("low", lambda x, w: x + F.gelu(x @ w)),
+    ],
+)
+def test_an_fp16_write_into_a_residual_stream_is_not_rounded(role, program):
+    assert first_matrix_op(program, dtype="fp16", target="cuda:sm_90").role == role
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"dtype": "bf16"},
+        {"target": "cpu"},
+        {"target": "mps"},
+        {"policy": "autocast"},
+        {"policy": Policy().with_rule(op="matmul", role="low")},
+    ],
+    ids=str,
+)
+def test_a_residual_write_is_low_where_more_is_needless_slow_or_unwanted(options):
+    options = {"dtype": "fp16", "target": "cuda:sm_90"} | options
+    assert first_matrix_op(lambda x, w: x + x @ w, **options).role == "low"

@@ -9,7 +9,7 @@ from torch import fx
 from amp_fx import compat, inner
 from amp_fx.errors import AmpFxWarning
 from amp_fx.options import Options
-from amp_fx.passes import pipeline
+from amp_fx.report import log, record
 
 _FREEZING = (
     "options={'freezing': True} alone freezes nothing, because Dynamo reads the global setting "
@@ -35,15 +35,16 @@ class Backend:
         options: Mapping[str, Any] | None = None,
     ) -> Callable[..., Any]:
         parsed = Options.parse({"mode": mode, **(options or {})})
-        plan = pipeline.run(gm, parsed)
-        compiler, keywords = inner.build(parsed, plan, example_inputs)
+        made = record.rewrite(gm, example_inputs, parsed)
+        log.compiled(made)
+        compiler, keywords = inner.build(parsed, made.plan, example_inputs)
         if hasattr(compiler, "reset") and compiler not in self._resettable:
             self._resettable.append(compiler)
         if parsed.inductor.get("freezing") and not compat.freezing_is_on():
             self._warn_once([_FREEZING])
-        self._warn_once(plan.warnings)
+        self._warn_once(made.plan.warnings)
         with compat.backward_without_autocast():
-            return compiler(gm, example_inputs, **keywords)
+            return record.observable(compiler(gm, example_inputs, **keywords), made)
 
     def reset(self) -> None:
         """Called by ``torch.compiler.reset()``."""

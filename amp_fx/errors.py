@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable
+from typing import Any
 
 _MOST_CHOICES_LISTED = 12
 
@@ -16,6 +17,17 @@ class OptionError(AmpFxError, ValueError):
 
 class PolicyError(AmpFxError, ValueError):
     """A policy, a rule or a policy file is not valid."""
+
+
+class CoverageError(AmpFxError):
+    """Too little of the matrix work ran in 16 bits. `report` is the `Report` that shows why."""
+
+    def __init__(self, message: str, report: Any = None) -> None:
+        super().__init__(message)
+        self.report = report
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), self.args  # a report holds graphs, which cannot be pickled
 
 
 class AmpFxWarning(UserWarning):

@@ -1,0 +1,63 @@
+"""The code that Inductor generates, and the nodes that went into each kernel."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import torch._functorch.config
+import torch._inductor.config
+from torch._inductor import debug
+from torch._inductor.graph import GraphLowering
+from torch._inductor.virtualized import V
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """One forward or backward graph, as Inductor compiled it."""
+
+    code: str
+    is_backward: bool
+    launches: tuple[tuple[str, frozenset[str]], ...]  # a kernel, and the names of its source nodes
+
+
+@contextlib.contextmanager
+def generated() -> Iterator[list[Program]]:
+    """Collects what the compiles in the block generate, backward graphs included."""
+    programs: list[Program] = []
+    known = debug._inductor_triton_kernel_to_post_grad_node_info
+
+    def save(code: str) -> None:
+        nodes = {node.name: node for node in V.graph.graph.nodes}
+        launches = tuple(
+            (
+                kernel.rpartition(":")[0] or kernel,
+                frozenset(s for name in names if name in nodes for s in _sources(nodes[name])),
+            )
+            for kernel, names in debug._inductor_triton_kernel_to_post_grad_node_info.items()
+        )
+        programs.append(Program(code, V.graph.is_backward, launches))
+        debug._inductor_triton_kernel_to_post_grad_node_info.clear()
+
+    settings = {"trace.provenance_tracking_level": 1, "fx_graph_cache": False}
+    with (
+        torch._inductor.config.patch(settings | {"fx_graph_remote_cache": False}),
+        torch._functorch.config.patch(
+            enable_autograd_cache=False, force_non_lazy_backward_lowering=True
+        ),
+        mock.patch.object(GraphLowering, "save_output_code", save),
+        mock.patch.dict(known, clear=True),
+    ):
+        yield programs
+
+
+def _sources(node: Any) -> set[str]:
+    """The nodes of the graph that Inductor was given which a lowered node came from."""
+    found, pending = set(), list(node.meta.get("from_node") or ())
+    while pending:
+        source = pending.pop()
+        pending += source.from_node
+        if not source.from_node:
+            found.add(source.name)
+    return found

@@ -1,0 +1,154 @@
+"""Turn the record of a compile into the graphs of a report."""
+
+import collections
+import math
+from collections.abc import Iterable, Iterator, Mapping
+
+from torch import fx
+
+from amp_fx import dtypes
+from amp_fx.passes.identify import ITEM
+from amp_fx.passes.plan import Decision, Plan
+from amp_fx.policy import ops
+from amp_fx.report.data import Cast, Graph, Node
+from amp_fx.report.record import Record
+from amp_fx.report.snapshot import Entry, Snapshot, Value
+
+Modules = tuple[fx.GraphModule, fx.GraphModule]
+
+_PLUMBING = ops.ANY_VIEW | ops.METADATA | {ITEM}
+_ENDS = {"placeholder": "input", "get_attr": "input", "output": "output"}
+
+
+def graphs(
+    record: Record,
+    name: str,
+    calls: int = 1,
+    served: Iterable[str] = (),
+    modules: Modules | None = None,
+) -> Iterator[Graph]:
+    """The graph, then its subgraphs, which are named ``<name>/<attribute>``."""
+
+    def walk(
+        name: str, plan: Plan, before: Snapshot, after: Snapshot, calls: int, own: Modules | None
+    ) -> Iterator[Graph]:
+        builder = _Builder(name, plan, before, after)
+        nodes = tuple(map(builder.node, plan.decisions))
+        casts = tuple(builder.casts())
+        yield Graph(name, record.function, calls, tuple(served), nodes, casts, (before, after), own)
+        uses = collections.Counter(body for node in nodes for body in node.bodies)
+        for attribute, body in plan.subgraphs:
+            traced = attribute if attribute in before.bodies else attribute.split("_variant_")[0]
+            yield from walk(
+                f"{name}/{attribute}",
+                body,
+                before.bodies[traced],
+                after.bodies[attribute],
+                calls * uses[f"{name}/{attribute}"],
+                own and (getattr(own[0], traced), getattr(own[1], attribute)),
+            )
+
+    return walk(name, record.plan, record.before, record.after, calls, modules)
+
+
+class _Builder:
+    def __init__(self, name: str, plan: Plan, before: Snapshot, after: Snapshot) -> None:
+        self._name, self._before, self._after = name, before.entries, after.entries
+        self._bodies = after.bodies
+        self._planned = {decision.name for decision in plan.decisions}
+        self._sources = {key: entry.inputs for key, entry in self._after.items()}
+        self._users: dict[str, list[str]] = collections.defaultdict(list)
+        for key, entry in self._after.items():
+            for arg in entry.inputs:
+                self._users[arg].append(key)
+
+    def node(self, decision: Decision) -> Node:
+        entries = self._after if decision.name in self._after else self._before
+        # An inlined node that the rewrite dropped again is in neither graph.
+        entry = entries.get(decision.name) or Entry("call_function", "", (), (), (), None)
+        given = [entries[arg] for arg in entry.inputs]
+        arrive = [dtype for _, dtype in decision.inputs]
+        arrive = arrive or [value.dtype for arg in given for value in arg.values]
+        results = [value.dtype for value in entry.values]
+        if decision.result is not None and len(results) <= 1:
+            results = [decision.result]
+        dtype = decision.dtype or next(iter(results), None)
+        bodies = [a.target for a in given if a.kind == "get_attr" and a.target in self._bodies]
+        computes = decision.op not in _PLUMBING and dtype is not None and dtype.is_floating_point
+        return Node(
+            name=decision.name,
+            op=_ENDS.get(entry.kind) or decision.op or _target_name(entry),
+            module=decision.module,
+            source=decision.source,
+            role=str(decision.role),
+            dtype=dtypes.name_of(dtype) if dtype else None,
+            rule=decision.rule,
+            reason=decision.reason,
+            dtypes_in=tuple(map(dtypes.name_of, arrive)),
+            dtypes_out=tuple(map(dtypes.name_of, results)),
+            shape=entry.values[0].shape if entry.values else None,
+            inputs=self._inputs(decision.name),
+            kind=_ENDS.get(entry.kind) or ("compute" if computes or bodies else "plumbing"),
+            module_type=_module_type(entry),
+            flops=decision.flops,
+            seconds=decision.seconds,
+            kernel=decision.kernel,
+            kernel_reason=decision.kernel_reason,
+            bodies=tuple(f"{self._name}/{body}" for body in bodies),
+        )
+
+    def _inputs(self, name: str) -> tuple[str, ...]:
+        traced = self._before.get(name)
+        if traced is not None and self._planned.issuperset(traced.inputs):
+            return traced.inputs
+        return self._nearest(name, self._sources)
+
+    def _nearest(self, name: str, edges: Mapping[str, Iterable[str]]) -> tuple[str, ...]:
+        """The planned nodes that are next along `edges`, past those that the rewrite added."""
+        found: dict[str, None] = {}
+        for other in edges.get(name, ()):
+            reached = (other,) if other in self._planned else self._nearest(other, edges)
+            found |= dict.fromkeys(reached)
+        return tuple(found)
+
+    def casts(self) -> Iterator[Cast]:
+        for name, entry in self._after.items():
+            source = None if name in self._planned else self._converted(entry)
+            given = self._after[source].values if source else ()
+            if source and given and entry.values and given[0].dtype != entry.values[0].dtype:
+                origins = (source,) if source in self._planned else self._inputs(source)
+                yield Cast(
+                    name,
+                    next(iter(origins), source),
+                    self._nearest(name, self._users),
+                    dtypes.name_of(given[0].dtype),
+                    dtypes.name_of(entry.values[0].dtype),
+                    _bytes(given[0]) + _bytes(entry.values[0]),
+                )
+
+    def _converted(self, entry: Entry) -> str | None:
+        """The input of a cast, or of one result of an op that casts a list of tensors."""
+        if entry.kind == "call_method" and entry.target == "to":
+            return entry.inputs[0]
+        if _target_name(entry) == "getitem" and len(entry.inputs) == 1:
+            call, index = self._after[entry.inputs[0]], entry.arguments[0][1]
+            tensors = next(iter(call.arguments[0]), None)
+            if "cast" in str(call.target) and isinstance(tensors, list | tuple):
+                return str(tensors[index])
+        return None
+
+
+def _bytes(value: Value) -> int:
+    return math.prod(size or 0 for size in value.shape) * value.dtype.itemsize
+
+
+def _target_name(entry: Entry) -> str:
+    target = entry.target
+    return target if isinstance(target, str) else getattr(target, "__name__", type(target).__name__)
+
+
+def _module_type(entry: Entry) -> str:
+    if not entry.module_stack:
+        return ""
+    _, kind = next(reversed(list(entry.module_stack.values())))
+    return kind.rpartition(".")[2] if isinstance(kind, str) else kind.__name__

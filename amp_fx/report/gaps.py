@@ -1,0 +1,92 @@
+"""Code that Dynamo did not capture: where it is, why, and what to do about it."""
+
+import dataclasses
+import re
+from collections.abc import Iterable
+from types import FrameType
+
+from torch import nn
+
+from amp_fx.compat import capture
+from amp_fx.report import stack
+from amp_fx.report.data import Gap
+
+_AUTOCAST = "keep torch.autocast around the call, which covers code outside the graphs"
+_ADVICE = {
+    "graph break": (
+        "Values cross a break in float32. Remove its cause; fullgraph=True gives Dynamo's advice."
+    ),
+    "skipped function": f'Remove the cause, which TORCH_LOGS="graph_breaks" shows, or {_AUTOCAST}.',
+    "disabled function": f"Remove torch.compiler.disable, or {_AUTOCAST}.",
+    "recurrent layer": f"To run it in 16 bits, {_AUTOCAST}.",
+}
+_LIMIT = "Raise torch._dynamo.config.recompile_limit, or pass dynamic=True if sizes change."
+_RESUME = re.compile(r"^(?:torch_dynamo_resume_in_)+|_at_\d+$")
+
+
+def function_name(name: str) -> str:
+    """The user's name for a function that Dynamo resumed."""
+    return _RESUME.sub("", name)
+
+
+def _gap(kind: str, source: str, cause: str, module: str = "") -> Gap:
+    return Gap(kind, source, cause, _LIMIT if "recompile limit" in cause else _ADVICE[kind], module)
+
+
+def _cause(stop: capture.Stop) -> str:
+    """Dynamo's messages have a title, then an explanation, then hints."""
+    title = stop.message.strip().partition("\n")[0]
+    if title.startswith("generic_jump"):
+        title = "a branch on a tensor's value"
+    explanation = re.search(r"Explanation: (.*?)(?:\. |\.?$)", stop.message, re.MULTILINE)
+    text = f"{title}: {explanation[1]}" if explanation else title
+    return re.sub(r" at 0x[0-9a-f]+", "", text)[:240]
+
+
+def of_stop(stop: capture.Stop) -> Gap | None:
+    """None for a stop inside torch's own code, which follows from one in the user's."""
+    lines = [f"{file}:{line}" for file, line in stop.stack if stack.is_users(file)]
+    if not lines:
+        return None
+    if stop.skipped:
+        cause = f"{function_name(stop.skipped)} runs eagerly: {_cause(stop)}"
+        return _gap("skipped function", lines[-1], cause)
+    return _gap("graph break", lines[-1], _cause(stop))
+
+
+def of_eager_work(frames: list[FrameType], modules: list[nn.Module], name: str) -> Gap:
+    """Why the matrix op that `frames`, up to the compiled call, are running is in no graph."""
+    users = [frame for frame in frames if stack.is_users(frame.f_code.co_filename)]
+    source = f"{users[0].f_code.co_filename}:{users[0].f_lineno}" if users else ""
+    if modules and isinstance(modules[0], nn.RNNBase):
+        cause = f"Dynamo does not trace nn.{type(modules[0]).__name__}"
+        return _gap("recurrent layer", source, cause, name)
+    if any(map(capture.disables_dynamo, frames)):
+        return _gap("disabled function", source, "it runs under torch.compiler.disable", name)
+    for frame in users:
+        if stop := capture.why_skipped(frame.f_code):
+            skipped = of_stop(stop)
+            assert skipped is not None
+            return dataclasses.replace(skipped, module=name)
+        if capture.is_generated(frame.f_code):
+            if frame is users[0]:
+                return _gap("graph break", source, "this call runs between two graphs", name)
+            break
+    function = function_name(users[0].f_code.co_name) if users else "this code"
+    return _gap("skipped function", source, f"{function} runs eagerly", name)
+
+
+def merged(work: Iterable[Gap], stops: Iterable[capture.Stop]) -> tuple[Gap, ...]:
+    """The places with matrix work, the largest first, then the other stops, each place once."""
+    found = sorted(work, key=lambda gap: (-gap.flops, gap.source, gap.module))
+    known = {gap.source for gap in found}
+    others: dict[str, Gap] = {}
+    for gap in filter(None, map(of_stop, stops)):
+        if gap.source not in known:
+            others.setdefault(gap.source, gap)
+    return (*found, *sorted(others.values(), key=_by_place))
+
+
+def _by_place(gap: Gap) -> tuple[str, int]:
+    file, _, line = gap.source.rpartition(":")
+    return file, int(line)

@@ -1,0 +1,54 @@
+"""The kernels that Inductor generates for a graph, and the casts that each one absorbs."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from torch import fx
+
+from amp_fx import compat, inner
+from amp_fx.options import Options
+from amp_fx.passes.plan import Plan
+from amp_fx.report.data import Cast, Graph, Kernel
+
+if TYPE_CHECKING:
+    from amp_fx.compat.provenance import Program
+
+
+def generate(
+    gm: fx.GraphModule, inputs: Sequence[Any], options: Options, plan: Plan
+) -> list["Program"]:
+    """Compile a rewritten graph as the backend would. Nothing runs it."""
+    from amp_fx.compat import provenance
+
+    compiler, keywords = inner.build(options, plan, inputs)
+    with provenance.generated() as programs, compat.backward_without_autocast():
+        compiler(compat.clone_graph_module(gm), inputs, **keywords)
+    return programs
+
+
+def attach(graph: Graph, programs: Sequence["Program"]) -> Graph:
+    """A subgraph gets only the kernels that name one of its nodes."""
+    is_body = "/" in graph.name
+    kernels = []
+    for program in sorted(programs, key=lambda program: program.is_backward):
+        for name, sources in program.launches:
+            nodes = tuple(node.name for node in graph.nodes if node.name in sources)
+            casts = tuple(cast.name for cast in graph.casts if cast.name in sources)
+            if nodes or casts or not is_body:
+                kernels.append(Kernel(name, _phase(program), nodes, casts))
+    return dataclasses.replace(
+        graph,
+        kernels=tuple(kernels),
+        casts=tuple(_placed(cast, kernels) for cast in graph.casts),
+        generated={} if is_body else {_phase(program): program.code for program in programs},
+    )
+
+
+def _placed(cast: Cast, kernels: Sequence[Kernel]) -> Cast:
+    found = [kernel.name for kernel in kernels if cast.name in kernel.casts]
+    return dataclasses.replace(cast, kernels=tuple(dict.fromkeys(found)))
+
+
+def _phase(program: "Program") -> str:
+    return "backward" if program.is_backward else "forward"

@@ -1,0 +1,56 @@
+"""Plans during a normal compile: in ``TORCH_TRACE``, and where ``AMP_FX_LOG`` says."""
+
+import functools
+import itertools
+import os
+import sys
+import warnings
+from pathlib import Path
+
+import torch
+
+from amp_fx.compat import capture
+from amp_fx.errors import AmpFxError, AmpFxWarning
+from amp_fx.report import build, gaps, text
+from amp_fx.report.record import Record
+from amp_fx.report.report import SUFFIXES, Report
+
+VARIABLE = "AMP_FX_LOG"
+_OFF, _ON = ("", "0", "false", "no", "off"), ("1", "true", "yes", "on")
+_numbers = itertools.count()
+
+
+def compiled(record: Record) -> None:
+    """Nothing is built unless one of the two is on."""
+    name = f"graph_{next(_numbers)}"
+
+    @functools.cache
+    def report() -> Report:
+        return Report(
+            graphs=tuple(build.graphs(record, name)),
+            uncaptured=gaps.merged((), filter(None, [record.ends_at])),
+            warnings=record.plan.warnings,
+        )
+
+    capture.trace_artifact("amp_fx_plan", "string", lambda: report().to_text(fold=False))
+    setting = os.environ.get(VARIABLE, "").strip()
+    if setting.lower() in _ON:
+        lead = f"[amp_fx rank {_rank()} {name}] "
+        lines = text.summary(report()).removeprefix("amp_fx: ").splitlines()
+        sys.stderr.write("".join(f"{lead}{line}\n" for line in lines if line))
+    elif setting.lower() not in _OFF:
+        folder = Path(os.path.expanduser(setting), f"rank_{_rank()}")
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            for suffix in SUFFIXES:
+                report().save(folder / f"{name}{suffix}")
+        except (OSError, AmpFxError) as error:  # a full disk must not stop a training run
+            message = f"amp_fx: {VARIABLE}={setting} cannot be written to. {error}"
+            warnings.warn(message, AmpFxWarning, stacklevel=2)
+
+
+def _rank() -> int:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_rank()
+    given = os.environ.get("RANK", "")
+    return int(given) if given.isdecimal() else 0

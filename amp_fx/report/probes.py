@@ -1,0 +1,238 @@
+"""Measure the values and gradients of graphs as they run: first in float32, then as planned."""
+
+import collections
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import fx
+
+from amp_fx import compat
+from amp_fx.compat import capture
+from amp_fx.passes.dataflow import RULE_KEY
+from amp_fx.report.data import Stats
+
+SAMPLE = 1 << 15  # elements kept of each float32 value, so that memory does not grow with the batch
+_MASK = 1e38  # float32's minimum stands for -inf in masks
+_UNINITIALISED = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
+
+Key = tuple[Hashable, str, str]  # the compile, the path of a subgraph in it, and the node
+
+
+@dataclasses.dataclass(frozen=True)
+class Fault:
+    key: Key
+    phase: str
+    what: str  # "NaN" or "infinite"
+    dtype: torch.dtype
+    in_float32: float | None  # the largest magnitude there; not finite if it fails there too
+    arrives: bool = False  # a gradient that was not finite before this node
+    call: int = 0
+
+
+@dataclasses.dataclass(frozen=True)
+class _Reference:
+    shape: torch.Size
+    sample: torch.Tensor
+    largest: float
+    infinite: int
+    is_finite: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class _Site:
+    key: Key
+    like: str  # the node of the float32 graph that holds the same value
+    inputs: tuple[str, ...]
+    names_infinity: bool
+    is_input: bool
+    is_uninitialised: bool
+
+
+class Probes:
+    def __init__(self) -> None:
+        self.is_reference = True
+        self.stats: dict[tuple[Key, str], Stats] = {}  # by node and phase, the worst of all calls
+        self.fault: Fault | None = None
+        self.saw_backward = False
+        self._references: dict[tuple[Key, str, int], _Reference] = {}
+        self._calls: collections.Counter[Key] = collections.Counter()
+        self._infinite: dict[Key, bool] = {}
+        self._failing_in_float32: set[tuple[Key, int]] = set()
+        self._handles: list[Any] = []
+        self._hooked: set[Any] = set()
+
+    def next_run(self) -> None:
+        while self._handles:
+            self._handles.pop().remove()
+        self._hooked.clear()
+        self._calls.clear()
+        self.is_reference = self.saw_backward = False
+
+    def insert(self, gm: fx.GraphModule, owner: Hashable, path: str = "") -> fx.GraphModule:
+        """Put a probe after each node of `gm` and of its subgraphs, in place."""
+        for name, body in gm.named_children():
+            if isinstance(body, fx.GraphModule):
+                self.insert(body, owner, f"{path}/{name}")
+        start = next(node for node in gm.graph.nodes if node.op != "placeholder").prev
+        for node in list(gm.graph.nodes):
+            if node.op != "output":
+                with gm.graph.inserting_after(start if node.op == "placeholder" else node):
+                    probe = gm.graph.call_function(self._probe(_site(node, owner, path)), (node,))
+                start = probe if node.op == "placeholder" else start
+        gm.recompile()
+        return gm
+
+    def _probe(self, site: _Site) -> Callable[[Any], None]:
+        def probe(value: Any) -> None:
+            # Some higher-order ops trace their bodies, and checkpointing runs them again.
+            if capture.has_data(value) and value.is_floating_point() and value.numel():
+                if site.is_uninitialised:
+                    value.detach().zero_()
+                if not capture.in_backward():
+                    self._forward(site, value)
+
+        return probe
+
+    def _forward(self, site: _Site, value: torch.Tensor) -> None:
+        call = self._calls[site.key]
+        self._calls[site.key] += 1
+        stats, reference = self._measure(site, "forward", call, value)
+        if value.grad_fn is not None:
+            self._follow(site, call, value)
+        if self.is_reference or stats is None:
+            return
+        self._infinite[site.key] = stats.nonfinite > 0
+        if stats.nonfinite and self.fault is None and not self._is_mask(site, value, reference):
+            largest = None
+            if reference is not None:
+                largest = reference.largest if reference.is_finite else math.nan
+            self.fault = Fault(site.key, "forward", _what(value), value.dtype, largest, call=call)
+
+    def _is_mask(self, site: _Site, value: torch.Tensor, reference: _Reference | None) -> bool:
+        """Infinities that the program wrote or was given, and that float32 has too."""
+        if value.isnan().any() or (reference and value.isinf().sum() > reference.infinite):
+            return False
+        if site.is_input:
+            return not value.isposinf().any()
+        given = [self._infinite.get((*site.key[:2], name)) for name in site.inputs]
+        is_cast = site.like != site.key[2]
+        return site.names_infinity or is_cast or any(given) or set(given) <= {None}
+
+    def _follow(self, site: _Site, call: int, value: torch.Tensor) -> None:
+        """Hook the gradient of `value`, and the steps of backward that this node added."""
+
+        def on_gradient(gradient: torch.Tensor | None) -> None:
+            if gradient is not None and capture.has_data(gradient):
+                self._measure(site, "backward", call, gradient)
+
+        self._handles.append(value.register_hook(on_gradient))
+        pending: list[Any] = [value.grad_fn]
+        while pending:
+            step = pending.pop()
+            if step is not None and step.next_functions and step not in self._hooked:
+                self._hooked.add(step)
+                hook = functools.partial(self._backward, site, call)
+                self._handles.append(step.register_hook(hook))
+                pending += [earlier for earlier, _ in step.next_functions]
+
+    def _backward(self, site: _Site, call: int, results: Any, given: Any) -> None:
+        self.saw_backward = True
+        if self.fault is not None or (bad := _first_nonfinite(results)) is None:
+            return
+        if self.is_reference:
+            self._failing_in_float32.add((site.key, call))
+            return
+        in_float32 = math.nan if (site.key, call) in self._failing_in_float32 else None
+        arrives = _first_nonfinite(given) is not None
+        self.fault = Fault(site.key, "backward", _what(bad), bad.dtype, in_float32, arrives, call)
+
+    @torch.no_grad()
+    def _measure(
+        self, site: _Site, phase: str, call: int, value: torch.Tensor
+    ) -> tuple[Stats | None, _Reference | None]:
+        with capture.without_modes():
+            flat = value.detach().reshape(-1)
+            flat = flat.float() if flat.element_size() < 2 else flat
+            largest, nonfinite = _range(flat)
+            sample = flat[_positions(len(flat)).to(flat.device)] if len(flat) > SAMPLE else flat
+            sample = sample.to("cpu", torch.float32, copy=True)
+            if self.is_reference:
+                infinite = int((flat.abs() > _MASK).sum()) if nonfinite or largest > _MASK else 0
+                found = _Reference(value.shape, sample, largest, infinite, nonfinite == 0)
+                self._references[site.key, phase, call] = found
+                return None, None
+            reference = self._references.get(((*site.key[:2], site.like), phase, call))
+            if reference is not None and reference.shape != value.shape:
+                reference = None
+            error, underflow = _compare(sample, reference, value.dtype)
+        stats = Stats(error, largest, underflow, nonfinite)
+        self.stats[site.key, phase] = _worst(stats, self.stats.get((site.key, phase), stats))
+        return stats, reference
+
+
+def _site(node: fx.Node, owner: Hashable, path: str) -> _Site:
+    like = node
+    while RULE_KEY not in like.meta and like.target == "to":  # a cast that the rewrite added
+        like = like.all_input_nodes[0]
+    constants = compat.pytree.tree_leaves((node.args, node.kwargs))
+    return _Site(
+        (owner, path, node.name),
+        like.name,
+        tuple(arg.name for arg in node.all_input_nodes),
+        any(isinstance(value, float) and abs(value) > _MASK for value in constants),
+        node.op in ("placeholder", "get_attr"),
+        str(getattr(node.target, "__name__", node.target)).partition(".")[0] in _UNINITIALISED,
+    )
+
+
+@functools.lru_cache(maxsize=64)
+def _positions(count: int) -> torch.Tensor:
+    generator = torch.Generator().manual_seed(0)
+    return torch.randint(count, (SAMPLE,), generator=generator, device="cpu").sort().values
+
+
+def _range(flat: torch.Tensor) -> tuple[float, int]:
+    """The largest finite magnitude, and how many elements are not finite."""
+    largest = max(abs(float(end)) for end in torch.aminmax(flat))
+    if math.isfinite(largest):
+        return largest, 0
+    finite = flat.isfinite()
+    return float(flat.abs().where(finite, 0).max()), len(flat) - int(finite.sum())
+
+
+def _compare(
+    sample: torch.Tensor, reference: _Reference | None, dtype: torch.dtype
+) -> tuple[float | None, float]:
+    want = (sample if reference is None else reference.sample).double()
+    underflow = float(((want != 0) & (want.abs() < torch.finfo(dtype).tiny)).double().mean())
+    if reference is None:
+        return None, underflow
+    counted = want.abs() < _MASK
+    distance = float((sample.double() - want)[counted].norm())
+    size = float(want[counted].norm())
+    if not math.isfinite(distance):
+        return math.inf, underflow
+    return distance / size if size else float(distance > 0), underflow
+
+
+def _worst(a: Stats, b: Stats) -> Stats:
+    errors = [error for error in (a.error, b.error) if error is not None]
+    return Stats(
+        max(errors, default=None),
+        max(a.largest, b.largest),
+        max(a.underflow, b.underflow),
+        max(a.nonfinite, b.nonfinite),
+    )
+
+
+def _first_nonfinite(tensors: Any) -> torch.Tensor | None:
+    real = (t for t in tensors if capture.has_data(t) and t.is_floating_point())
+    return next((t for t in real if not t.isfinite().all()), None)
+
+
+def _what(value: torch.Tensor) -> str:
+    return "NaN" if value.isnan().any() and not value.isinf().any() else "infinite"

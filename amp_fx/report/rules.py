@@ -1,0 +1,65 @@
+"""Rules that decided nothing. Only a view of all the graphs can tell."""
+
+import dataclasses
+import difflib
+from collections.abc import Iterator, Sequence
+
+from amp_fx.policy import Rule
+from amp_fx.report.data import Gap, Graph, Node
+from amp_fx.report.record import Record
+
+
+@dataclasses.dataclass(frozen=True)
+class IdleRule:
+    rule: Rule
+    matched: bool  # it matches nodes, but something that outranks it decided them all
+    note: str
+
+
+def idle(records: Sequence[Record], graphs: Sequence[Graph], gaps: Sequence[Gap]) -> list[IdleRule]:
+    nodes = [node for graph in graphs for node in graph.nodes if node.kind != "input"]
+    deciding = {node.rule for node in nodes}
+    rules = dict.fromkeys(rule for record in records for rule in record.policy.rules)
+    devices = {None, *(device for record in records for device in record.devices)}
+    served = [name for graph in graphs if len(graph.served) > 1 for name in graph.served]
+    found = []
+    for rule in (rule for rule in rules if f"rule: {rule}" not in deciding):
+        winners = [node for node in nodes if rule.device in devices and _matches(rule, node)]
+        if any(f"[{rule}]" in warning for record in records for warning in record.plan.warnings):
+            found.append(IdleRule(rule, True, "It matches only some users of a shared graph."))
+        elif winners:
+            first = max(winners, key=lambda node: node.flops)
+            note = f"Its nodes are decided otherwise, such as {first.name}: {first.reason}."
+            found.append(IdleRule(rule, True, note))
+        elif rule.device not in devices:
+            found.append(IdleRule(rule, False, f"No graph is planned for {rule.device}."))
+        else:
+            names = {*served, *(node.module for node in nodes)}
+            found.append(IdleRule(rule, False, _hint(rule, names, nodes, gaps)))
+    return found
+
+
+def _matches(rule: Rule, node: Node) -> bool:
+    kind = rule.module_type and rule.module_type.rpartition(".")[2]
+    is_of_kind = rule.op in (None, node.op) and kind in (None, node.module_type)
+    return is_of_kind and node.kind != "output" and rule.matches_name(node.module)
+
+
+def _hint(rule: Rule, modules: set[str], nodes: Sequence[Node], gaps: Sequence[Gap]) -> str:
+    if rule.module is not None and not any(map(rule.matches_name, modules)):
+        if any(gap.flops and rule.matches_name(gap.module) for gap in gaps):
+            return "That module runs outside the graphs."
+        names = sorted({name for module in modules for name in _with_ancestors(module)})
+        nearest = [name for name in names if name.endswith(f".{rule.module}")]
+        nearest = nearest or difflib.get_close_matches(rule.module, names, n=1)
+        return f"Did you mean {nearest[0]!r}?" if nearest else "No module that ran has this name."
+    if rule.op is not None:
+        inside = sorted({n.op for n in nodes if n.flops and rule.matches_name(n.module)})
+        return f"The matrix ops there are {', '.join(inside)}." if inside else "No such op ran."
+    return "No module of this type ran there."
+
+
+def _with_ancestors(name: str) -> Iterator[str]:
+    while name:
+        yield name
+        name = name.rpartition(".")[0]

@@ -1,0 +1,68 @@
+"""The totals that a report opens with."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from amp_fx.report.data import HALF, Gap, Graph
+
+
+@dataclasses.dataclass(frozen=True)
+class Kept:
+    """The nodes that stayed in float32, or wider, for one reason."""
+
+    rule: str
+    reason: str
+    nodes: int
+    flops: int
+    ops: tuple[str, ...]
+    modules: tuple[str, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Summary:
+    """Each graph counts once for each time that it ran."""
+
+    flops: int  # forward matrix work, in the graphs and outside them
+    low_flops: int  # the part with 16-bit operands
+    uncaptured_flops: int  # the part outside the graphs that is not 16-bit
+    casts: int
+    cast_bytes: int
+    fp32: tuple[Kept, ...]  # the most matrix work first
+
+    @property
+    def coverage(self) -> float:
+        return self.low_flops / self.flops if self.flops else 0.0
+
+    @classmethod
+    def of(cls, graphs: Sequence[Graph], gaps: Sequence[Gap]) -> "Summary":
+        work = [(n.flops * g.calls, n.dtype in HALF) for g in graphs for n in g.nodes if n.flops]
+        return cls(
+            flops=sum(flops for flops, _ in work) + sum(gap.flops for gap in gaps),
+            low_flops=sum(flops for flops, low in work if low) + sum(g.low_flops for g in gaps),
+            uncaptured_flops=sum(gap.flops - gap.low_flops for gap in gaps),
+            casts=sum(len(graph.casts) * graph.calls for graph in graphs),
+            cast_bytes=sum(cast.bytes * graph.calls for graph in graphs for cast in graph.casts),
+            fp32=_kept(graphs),
+        )
+
+
+def _kept(graphs: Sequence[Graph]) -> tuple[Kept, ...]:
+    groups: dict[tuple[str, str], list] = {}
+    for graph in graphs:
+        for node in graph.nodes:
+            if node.kind == "compute" and node.dtype not in HALF and not node.bodies:
+                # The table's reasons differ only in the op that they name.
+                words = ("the op" if word == node.op else word for word in node.reason.split(" "))
+                reason = " ".join(words) if node.rule == "table" else node.reason
+                groups.setdefault((node.rule, reason), []).append((node, graph.calls))
+    found = [
+        Kept(
+            *key,
+            nodes=len(members),
+            flops=sum(node.flops * calls for node, calls in members),
+            ops=tuple(dict.fromkeys(node.op for node, _ in members)),
+            modules=tuple(dict.fromkeys(node.module for node, _ in members if node.module)),
+        )
+        for key, members in groups.items()
+    ]
+    return tuple(sorted(found, key=lambda kept: (-kept.flops, -kept.nodes)))

@@ -107,6 +107,14 @@ def describe(gm: fx.GraphModule, node: fx.Node) -> Step:
     return dataclasses.replace(step, in_place=in_place, written=tuple(nodes))
 
 
+def op_before_split(node: fx.Node) -> str | None:
+    """For an input, the op that made it, if DDP cut it off from this graph's own larger graph."""
+    calls = node.meta.get("source_fn_stack") if node.op == "placeholder" else None
+    target = calls[-1][1] if calls else None
+    op = ops.from_name(target) if isinstance(target, str) else target and ops.from_callable(target)
+    return op.name if op else None
+
+
 def bodies(gm: fx.GraphModule, node: fx.Node) -> dict[fx.Node, fx.GraphModule]:
     """The subgraphs that a higher-order op runs, by the get_attr nodes that name them."""
     if not isinstance(node.target, compat.HigherOrderOperator):

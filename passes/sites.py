@@ -147,6 +147,12 @@ class Sites:
         # The frame is gone, as when a graph is rewritten some time after Dynamo made it.
         return None, path[3:] if path[1] == "args" else path[2:]
 
+    def is_sharded(self, site: Site) -> bool:
+        """Whether FSDP holds a module's weights, of which the graph may see only a 16-bit copy."""
+        if site.anchor is None:
+            return False
+        return compat.is_fsdp_managed(self._modules(site.anchor).get(site.name, site.anchor))
+
     def name(self, site: Site) -> str:
         """The name in the outermost model."""
         if site.anchor is None:

@@ -9,11 +9,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from torch.utils.flop_counter import flop_registry
 
 from examples.gpt import GPT, batches, loss_of
-from tests.support import BF16, Kernels, compiled, error
+from tests.support import compiled, error
 from tests.support.slices import long
+from tests.support.work import MatrixWork
 
 SMALL = {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
 SMALL_TEXT = SMALL | {"vocab_size": 256}
@@ -50,25 +50,6 @@ TEXT = (
     "a log that nobody else would ever read. In winter the supply boat came just once a month, and "
     "he learned to bake bread, mend nets and tell one gull from another by the sound of its call."
 )
-
-
-class MatrixWork(Kernels):
-    """The share of matrix FLOPs whose operands are 16-bit."""
-
-    low = total = 0
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        out = func(*args, **(kwargs or {}))
-        packet = getattr(func, "overloadpacket", None)
-        if "scaled_dot_product" in func.__name__ and "backward" not in func.__name__:
-            flops = 4 * args[0].numel() * args[1].shape[-2]
-        elif packet in flop_registry:
-            flops = flop_registry[packet](*args, out_val=out)
-        else:
-            return out
-        self.total += flops
-        self.low += flops * (args[0].dtype == BF16)
-        return out
 
 
 def build(name, pretrained):
@@ -120,8 +101,8 @@ def test_outputs_and_gradients_are_as_accurate_as_autocasts(name, size):
     with MatrixWork() as work:
         step(program, inputs[0])
     spread = ratios.quantile(torch.tensor([0.0, 0.5, 1.0]), 0).t().round(decimals=2)
-    print(f"{name}: 16-bit share {work.low / work.total:.3f}, least, median, most {spread.numpy()}")
-    assert work.low / work.total >= 0.9
+    print(f"{name}: 16-bit share {work.share:.3f}, least, median, most {spread.numpy()}")
+    assert work.share >= 0.9
     assert ratios.median(0).values.max() <= 1.1
 
 

@@ -237,6 +237,10 @@ def is_compiled(module: nn.Module) -> bool:
     return "_orig_mod" in module._modules or module._compiled_call_impl is not None
 
 
+def is_fsdp_managed(module: nn.Module) -> bool:
+    return vars(module).get("_is_fsdp_managed_module", False)
+
+
 def clone_graph_module(gm: fx.GraphModule) -> fx.GraphModule:
     """A copy with graphs of its own, which shares the parameters, buffers and layers of `gm`."""
     clone = fx.GraphModule(nn.Module(), fx.Graph(), type(gm).__name__)

@@ -1,0 +1,42 @@
+"""Runs the code blocks of docs/recipes.md."""
+
+import re
+
+import pytest
+import torch
+
+import amp_fx
+from tests.support import ROOT
+
+
+@pytest.fixture
+def options(monkeypatch):
+    """What is added to a recipe's own options, so that it is lowered on any CPU and runs soon."""
+    added = {"cost_model": False, "inner": "eager"}
+    compile_, rewrite = torch.compile, amp_fx.rewrite
+
+    def compile_with_options(*args, **kwargs):
+        if kwargs.get("backend") == "amp_fx":
+            mode = {"mode": kwargs.pop("mode")} if "mode" in kwargs else {}
+            kwargs["options"] = added | mode | (kwargs.get("options") or {})
+        return compile_(*args, **kwargs)
+
+    monkeypatch.setattr(torch, "compile", compile_with_options)
+    monkeypatch.setattr(amp_fx, "rewrite", lambda *args, **given: rewrite(*args, **added | given))
+    return added
+
+
+@pytest.fixture
+def recipe(options, tmp_path):
+    """Runs the block under a heading with the given variables, and returns all its variables."""
+    page = (ROOT / "docs/recipes.md").read_text()
+
+    def run(heading, **variables):
+        section = page.partition(f"\n## {heading}\n")[2].partition("\n## ")[0]
+        (code,) = re.findall(r"```py\n(.*?)```", section, re.DOTALL)
+        (file := tmp_path / "recipe.py").write_text(code)  # Dynamo and amp_fx read source lines
+        scope = {"__name__": "recipe", "torch": torch} | variables
+        exec(compile(code, file, "exec"), scope)
+        return scope
+
+    return run

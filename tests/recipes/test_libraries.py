@@ -1,0 +1,276 @@
+"""The recipes for transformers, accelerate, Lightning and PEFT."""
+
+import copy
+import os
+
+import pytest
+import torch
+import transformers
+from torch import nn
+
+from amp_fx import AmpFxWarning, Policy
+from tests.support import BF16, FP32, Kernels, assert_rounded, error, matrix_dtypes
+from tests.support.slices import long
+from tests.sweeps.architectures import build
+
+FLOAT32_HEAD = Policy().with_rule(module="lm_head", role="fp32")
+BLOCK = 8  # seven linear layers and attention
+
+
+def llama(depth=1):
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4, "vocab_size": 61}
+    config = transformers.LlamaConfig(
+        **sizes, num_key_value_heads=2, num_hidden_layers=depth, eos_token_id=None
+    )
+    return transformers.LlamaForCausalLM(config)
+
+
+def text():
+    tokens = torch.randint(61, (2, 7))
+    return {"input_ids": tokens, "labels": tokens}
+
+
+class Work(Kernels):
+    """Sorts matrix kernels into the head's, which alone sees 61 columns, and the others."""
+
+    def __init__(self):
+        super().__init__()
+        self.head, self.body = [], []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        count = len(self.matrix)
+        out = super().__torch_dispatch__(func, types, args, kwargs)
+        if len(self.matrix) > count:
+            sizes = {size for t in (*args, out) if torch.is_tensor(t) for size in t.shape}
+            if 1 not in args[0].shape:  # rotary angles are an outer product, and stay float32
+                (self.head if 61 in sizes else self.body).append(self.matrix[-1])
+        return out
+
+
+def body_dtypes(function, *args, **kwargs):
+    with Work() as work:
+        function(*args, **kwargs)
+    return work.body
+
+
+def gradients(model, batch):
+    weights = [p for p in model.parameters() if p.requires_grad]
+    return torch.autograd.grad(model(**batch).loss, weights)
+
+
+def updates(model, start):
+    return [a - b for a, b in zip(model.parameters(), start.parameters(), strict=True)]
+
+
+def trained(start, batch, steps):
+    model = copy.deepcopy(start)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for _ in range(steps):
+        optimizer.zero_grad()
+        model(**batch).loss.backward()
+        optimizer.step()
+    return model
+
+
+def assert_trained_by_the_policy(work, model, start, batch):
+    assert (set(work.head), set(work.body)) == ({FP32}, {BF16})
+    assert_rounded(updates(model, start), updates(trained(start, batch, 2), start))
+
+
+@pytest.fixture
+def accelerate(monkeypatch):
+    """accelerate keeps its settings in singletons and in the environment."""
+    accelerate = pytest.importorskip("accelerate")
+    monkeypatch.setattr(os, "environ", os.environ | {"ACCELERATE_USE_CPU": "true"})
+    yield accelerate
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+
+
+@pytest.mark.parametrize(
+    ("bf16", "inner"), [(True, "aot_eager"), (False, "eager"), long(True, "inductor")]
+)
+def test_trainer(bf16, inner, recipe, options, accelerate, tmp_path):
+    options |= {"policy": FLOAT32_HEAD, "inner": inner}
+    model, batch = llama(), text()
+    start = copy.deepcopy(model)
+    settings = {"output_dir": tmp_path, "report_to": [], "use_cpu": True, "disable_tqdm": True}
+    settings |= {"optim": "sgd", "learning_rate": 0.1, "lr_scheduler_type": "constant"}
+    settings |= {"bf16": bf16, "max_steps": 2, "max_grad_norm": 0}
+    dataset = [{"input_ids": row, "labels": row} for row in batch["input_ids"]]
+    with Work() as work:
+        recipe("Trainer", model=model, settings=settings, dataset=dataset)
+    assert_trained_by_the_policy(work, model, start, batch)
+    saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "checkpoint-2")
+    torch.testing.assert_close(saved.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+def test_accelerate(recipe, options, accelerate):
+    options["policy"] = FLOAT32_HEAD
+    model, batch = llama(), text()
+    start, optimizer = copy.deepcopy(model), torch.optim.SGD(model.parameters(), 0.1)
+    with Work() as work:
+        recipe("accelerate", model=model, optimizer=optimizer, batches=[batch] * 2)
+    assert_trained_by_the_policy(work, model, start, batch)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("inner", ["eager", long("inductor")])
+def test_lightning(inner, recipe, options, monkeypatch):
+    lightning = pytest.importorskip("lightning")
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.network = llama()
+
+        def training_step(self, batch):
+            return self.network(**batch).loss
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    options |= {"policy": FLOAT32_HEAD, "inner": inner}
+    module, batch = Module(), text()
+    start = copy.deepcopy(module.network)
+    quiet = ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary")
+    settings = dict.fromkeys(quiet, False) | {"max_epochs": 1, "accelerator": "cpu"}
+    loader = torch.utils.data.DataLoader([batch] * 2, batch_size=None)
+    with Work() as work:
+        recipe("Lightning", module=module, settings=settings, loader=loader)
+    assert_trained_by_the_policy(work, module.network, start, batch)
+
+
+def test_a_bf16_checkpoint_warns_until_it_is_loaded_in_float32(recipe, tmp_path, recwarn):
+    llama().bfloat16().save_pretrained(tmp_path / "model")
+    model = recipe("Loading a checkpoint", name=tmp_path / "model")["model"]
+    assert body_dtypes(model, **text()) == [BF16] * BLOCK
+    assert {p.dtype for p in model.parameters()} == {FP32}
+    assert not [w for w in recwarn if w.category is AmpFxWarning]
+
+    as_saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model")
+    with pytest.warns(AmpFxWarning, match="load the model in float32"):
+        torch.compile(as_saved, backend="amp_fx")(**text())
+
+
+def t5():
+    sizes = {"d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 1, "num_heads": 4}
+    config = transformers.T5Config(**sizes, vocab_size=61, decoder_start_token_id=0)
+    return transformers.T5ForConditionalGeneration(config)
+
+
+def prompt():
+    settings = {"output_logits": True, "return_dict_in_generate": True, "do_sample": False}
+    # Forced tokens, because a random model's near ties would let the two runs part.
+    settings |= {"prefix_allowed_tokens_fn": lambda row, tokens: [len(tokens) + 2]}
+    return {"input_ids": text()["input_ids"], "max_new_tokens": 3} | settings
+
+
+@pytest.mark.parametrize(
+    ("make", "inner"), [long(llama, "eager"), (t5, "eager"), long(llama, "inductor")]
+)
+def test_generating(make, inner, recipe, options):
+    options["inner"] = inner
+    model, inputs = make().eval(), prompt()
+    want = model.generate(**inputs)
+    with Work() as work:
+        got = recipe("Generating", model=model, inputs=inputs)["tokens"]
+    assert_rounded(got.logits, want.logits)
+    assert work.head == [BF16] * 3
+    assert set(work.body) == {BF16}
+
+
+@pytest.mark.parametrize("inner", ["eager", long("inductor")])
+def test_a_16_bit_cache(inner, recipe, options):
+    options["inner"] = inner
+    model, inputs = llama().eval(), prompt()
+    want = model.generate(**inputs)
+    with Work() as work:
+        scope = recipe("A 16-bit KV cache", model=model, inputs=inputs)
+    assert_rounded(scope["tokens"].logits, want.logits)
+    assert {t.dtype for layer in scope["cache"].layers for t in (layer.keys, layer.values)} == {
+        BF16
+    }
+    assert set(work.body) == {BF16}
+
+
+@pytest.mark.long
+def test_a_16_bit_static_cache(recipe, monkeypatch):
+    model, inputs = llama().eval(), prompt()
+    want = model.generate(**inputs)
+
+    class Static(transformers.StaticCache):
+        def __init__(self, config):
+            super().__init__(config, max_cache_len=12)
+
+    monkeypatch.setattr("transformers.DynamicCache", Static)
+    scope = recipe("A 16-bit KV cache", model=model, inputs=inputs)
+    assert isinstance(scope["cache"], Static)
+    assert_rounded(scope["tokens"].logits, want.logits)
+    assert {layer.keys.dtype for layer in scope["cache"].layers} == {BF16}
+
+
+@pytest.mark.parametrize("inner", ["aot_eager", long("inductor")])
+def test_gradient_checkpointing(inner, recipe, options):
+    options["inner"] = inner
+    model, batch = llama(), text()
+    want = gradients(model, batch)
+    with torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=False):
+        recipe("Gradient checkpointing", model=model)
+        assert_rounded(gradients(model, batch), want)
+        ran = body_dtypes(gradients, model, batch)
+    assert set(ran) == {BF16}
+    assert len(ran) > 3 * BLOCK  # forward, two products each in backward, and the recomputation
+
+
+@pytest.mark.parametrize("inner", ["eager", long("inductor")])
+def test_lora(inner, recipe, options):
+    pytest.importorskip("peft")
+    options |= {"inner": inner, "policy": Policy().with_rule(module="*.v_proj.lora_A", role="fp32")}
+    model, batch = recipe("PEFT LoRA", model=llama())["model"], text()
+    for name, weight in model.named_parameters():
+        if "lora_B" in name:  # it starts as zeros
+            nn.init.normal_(weight, std=0.05)
+    assert_rounded(gradients(model, batch), gradients(copy.deepcopy(model), batch))
+    ran = body_dtypes(model, **batch)
+    assert (ran.count(BF16), ran.count(FP32)) == (BLOCK + 3, 1)
+
+
+def test_the_experts_are_lowered_and_their_router_is_not(recipe, options):
+    options["inner"] = "aot_eager"
+    (model, _), batch = build("mixtral"), text()
+    want = gradients(model, batch)
+    recipe("Mixture of experts", model=model)
+    assert_rounded(gradients(model, batch), want)
+    with Work() as work:
+        model(**batch)
+    assert work.calls["grouped_mm_fallback"] == [[BF16, BF16]] * 2
+    assert work.body == [BF16] * 5 + [FP32, BF16]
+
+
+def test_one_of_the_blocks_gets_its_own_policy(recipe):
+    model, tokens = llama(3), text()["input_ids"]
+    want = model(tokens, use_cache=False).logits
+    recipe("Compiling each block", model=model)
+    assert 1e-5 < error(model(tokens, use_cache=False).logits, want) < 2e-2
+    ran = body_dtypes(model, tokens, use_cache=False)
+    assert ran == [BF16] * 5 + [FP32] * 3 + [BF16] * 2 * BLOCK
+
+
+def test_a_rule_for_one_of_the_blocks_that_share_a_graph_warns(options):
+    options["policy"] = Policy().with_rule(module="model.layers.0.*", role="fp32")
+    model = llama(2)
+    for block in model.model.layers:
+        block.compile(backend="amp_fx")
+    with pytest.warns(AmpFxWarning, match="serves several modules"):
+        assert set(body_dtypes(model, **text(), use_cache=False)) == {BF16}
+
+
+def test_a_copy_is_compiled_again(recipe):
+    model, batch = llama(), text()
+    model.compile(backend="amp_fx")
+    assert set(matrix_dtypes(copy.deepcopy(model), **batch)) == {FP32}
+    teacher = recipe("Copying a model", model=model)["teacher"]
+    assert body_dtypes(teacher, **batch) == [BF16] * BLOCK
+    nn.init.zeros_(teacher.lm_head.weight)
+    assert model(**batch).logits.any() and not teacher(**batch).logits.any()

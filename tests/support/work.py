@@ -1,0 +1,28 @@
+"""How much of a program's matrix work really runs in 16 bits."""
+
+from torch.utils.flop_counter import flop_registry
+
+from tests.support import BF16, FP16, Kernels
+
+
+class MatrixWork(Kernels):
+    """Counts matrix FLOPs, and those whose operands are 16-bit."""
+
+    low = total = 0
+
+    @property
+    def share(self):
+        return self.low / self.total
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        out = func(*args, **(kwargs or {}))
+        packet = getattr(func, "overloadpacket", None)
+        if "scaled_dot_product" in func.__name__ and "backward" not in func.__name__:
+            flops = 4 * args[0].numel() * args[1].shape[-2]
+        elif packet in flop_registry:
+            flops = flop_registry[packet](*args, out_val=out)
+        else:
+            return out
+        self.total += flops
+        self.low += flops * (args[0].dtype in (BF16, FP16))
+        return out

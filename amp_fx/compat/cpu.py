@@ -1,0 +1,26 @@
+"""Inductor's C++ build, and the parts of libtorch that the CPU kernels link against."""
+
+import ctypes
+import sys
+from pathlib import Path
+
+import torch
+from torch._inductor import codecache, exc
+
+BUILD_ERRORS = (exc.CppCompileError, exc.InvalidCxxCompiler, OSError)
+_LIBTORCH = Path(torch.__file__).with_name("lib") / "libtorch_cpu.so"
+
+
+def has_tile_product() -> bool:
+    """Whether libtorch exports its thread pool, and oneDNN's tile product behind it."""
+    if sys.platform != "linux" or not torch.backends.mkldnn.is_available():
+        return False
+    library = ctypes.CDLL(str(_LIBTORCH)) if _LIBTORCH.exists() else None
+    names = ("torch_parallel_for", "_ZN2at6native7cpublas14brgemm_releaseEb")
+    return all(hasattr(library, name) for name in names)
+
+
+def build(source: str) -> ctypes.CDLL:
+    library = codecache.CppCodeCache.load(source, "cpu")
+    assert isinstance(library, ctypes.CDLL)
+    return library

@@ -1,0 +1,280 @@
+// softmax(q * k^T * scale + mask) * v in cache-sized blocks, forward and backward. Scores, softmax
+// and all sums are float32. The scratch memory is linear in the number of keys.
+
+namespace {
+
+struct Attention {
+  Int threads, half, batches, heads, key_heads, queries, keys, width, causal;
+  uint64_t seed;
+  double scale, dropout;
+  Tensor q, k, v, mask, out, lse;  // lse is [batch, head, query, 1]
+  Tensor d_out, d_q, d_k, d_v;
+};
+
+constexpr Int QUERY_BLOCK = 48, KEY_BLOCK = 512, SCORE_STRIDE = KEY_BLOCK + 16;
+
+// One query's row of scores within a block of keys.
+class Row {
+ public:
+  INLINE Row(const Attention& p, Int batch, Int head, Int query, Span keys)
+      : visible(p.causal ? std::min(keys.count, query + 1 - keys.begin) : keys.count),
+        scale_(all(p.scale)),
+        mask_(p.mask.data ? p.mask.matrix(batch, head).at(query, keys.begin) : nullptr),
+        mask_is_half_(p.mask.half),
+        drops_(p.dropout > 0),
+        first_key_(keys.begin) {
+    if (!drops_) return;
+    uint64_t state = p.seed + ((batch * p.heads + head) * p.queries + query) * 0x9e3779b97f4a7c15;
+    state = (state ^ state >> 30) * 0xbf58476d1ce4e5b9;  // SplitMix64
+    state = (state ^ state >> 27) * 0x94d049bb133111eb;
+    stream_ = state ^ state >> 31;
+    threshold_ = uint32_t(p.dropout * 4294967296.0);
+    boost_ = 1 / (1 - p.dropout);
+  }
+
+  // The masked scores of 16 keys, from their products.
+  INLINE Vec scores(const float* products, Int j) const {
+    Vec x = _mm512_load_ps(products + j) * scale_;
+    __mmask16 lanes = j + 16 <= visible ? 0xffff : first(visible - j);
+    if (mask_) x += load(mask_ + j * (mask_is_half_ ? 2 : 4), mask_is_half_, lanes);
+    return _mm512_mask_mov_ps(all(-INF), lanes, x);
+  }
+
+  // Dropout hashes the position, so backward finds the same keys without a stored mask.
+  INLINE Vec dropped(Vec x, Int j) const {
+    if (!drops_) return x;
+    using Bits = uint32_t __attribute__((vector_size(64)));
+    Bits bits = Bits{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} + uint32_t(first_key_ + j + stream_);
+    bits = (bits ^ bits >> 16) * 0x7feb352d ^ uint32_t(stream_ >> 32);
+    bits = (bits ^ bits >> 15) * 0x846ca68b;
+    bits = (bits ^ bits >> 16) * 0x9e3779b1;
+    __mmask16 kept = _mm512_cmpge_epu32_mask(__m512i(bits), _mm512_set1_epi32(threshold_));
+    return _mm512_maskz_mul_ps(kept, x, all(boost_));
+  }
+
+  const Int visible;
+
+ private:
+  const Vec scale_;
+  const char* const mask_;
+  const bool mask_is_half_, drops_;
+  const Int first_key_;
+  uint64_t stream_ = 0;
+  uint32_t threshold_ = 0;
+  float boost_ = 1;
+};
+
+INLINE Vec exp_of(Vec x) { return exp2(x * LOG2E); }
+
+// Stores 32 floats as a left operand.
+INLINE void store_words(Word* row, Int j, bool half, Vec low, Vec high) {
+  if (half) return _mm512_store_ps(row + j / 2, rounded_pair(low, high));
+  _mm512_store_ps(row + j, low);
+  _mm512_store_ps(row + j + 16, high);
+}
+
+// c[rows, columns] (+)= a * b, over the panels of b.
+inline void panel_product(bool half, Int rows, Int columns, Int words, Block a, Block b, float* c,
+                          Int c_stride, bool accumulate) {
+  for (Int j = 0; j < columns; j += PANEL)
+    tile_product(half, rows, round_up(std::min(PANEL, columns - j), 16), words, a.data, a.stride,
+                 b.data + j / PANEL * b.stride, c + j, c_stride, accumulate);
+}
+
+inline void store_row(Tensor target, Int row, const float* source, Int count, float factor) {
+  for (Int d = 0; d < count; d += 16)
+    store(target.at(row, d), target.half, first(count - d), _mm512_load_ps(source + d) * factor);
+}
+
+// The keys that a block of queries can see.
+inline Int key_limit(const Attention& p, Span queries) {
+  return p.causal ? std::min(p.keys, queries.begin + queries.count) : p.keys;
+}
+
+void attention_forward(const Attention& p) {
+  const bool half = p.half;
+  const Int per_word = half ? 2 : 1, group = p.heads / p.key_heads, padded = round_up(p.width, 16);
+  const Packed q_shape(half, QUERY_BLOCK, p.width), k_shape(half, p.keys, p.width);
+  const Packed v_shape(half, p.width, p.keys);
+  const Int weight_stride = KEY_BLOCK / per_word + 16;
+
+  // A thread packs the keys of each head that it meets, so tasks are as long as balance allows.
+  const Int blocks = ceil_div(p.queries, QUERY_BLOCK), wanted = p.threads == 1 ? 1 : 8 * p.threads;
+  const Int pieces = std::min(blocks, ceil_div(wanted, p.batches * p.heads));
+  in_parallel(p.threads, p.batches * p.heads * pieces, [&](Tasks& tasks) {
+    Word *q, *k, *v, *weights;
+    float *scores, *sums;
+    own_scratch.split(std::pair(&q, q_shape.left_size()), std::pair(&k, k_shape.right_size()),
+                      std::pair(&v, v_shape.right_size()), std::pair(&sums, QUERY_BLOCK * padded),
+                      std::pair(&scores, QUERY_BLOCK * SCORE_STRIDE),
+                      std::pair(&weights, QUERY_BLOCK * weight_stride));
+    Int packed_head = -1;
+    for (Int task; tasks.next(task);) {
+      const Int batch = task / pieces / p.heads, head = task / pieces % p.heads;
+      if (Int id = batch * p.key_heads + head / group; id != packed_head) {
+        k_shape.right(k, p.k.matrix(batch, head / group), p.keys);
+        v_shape.right(v, p.v.matrix(batch, head / group).transposed(), p.width);
+        packed_head = id;
+      }
+      for (Int block = task % pieces; block < blocks; block += pieces) {
+        const Span queries{block * QUERY_BLOCK, std::min(QUERY_BLOCK, p.queries - block * QUERY_BLOCK)};
+        q_shape.left(q, p.q.matrix(batch, head).from(queries.begin, 0), queries.count);
+        float largest[QUERY_BLOCK], total[QUERY_BLOCK] = {};
+        std::fill_n(largest, QUERY_BLOCK, -INF);
+        for (Int key = 0, limit = key_limit(p, queries); key < limit; key += KEY_BLOCK) {
+          const Span keys{key, std::min(KEY_BLOCK, limit - key)};
+          const Int words = round_up(words_of(keys.count, half), 8), end = round_up(keys.count, 32);
+          panel_product(half, queries.count, keys.count, q_shape.words, {q, q_shape.row_stride()},
+                        block_of_right(k, k_shape, keys, {0, 0}), scores, SCORE_STRIDE, false);
+          float before[QUERY_BLOCK];
+          for (Int i = 0; i < queries.count; i++) {
+            const Row row(p, batch, head, queries.begin + i, keys);
+            float* s = scores + i * SCORE_STRIDE;
+            Vec top = all(before[i] = largest[i]), other = top;
+            for (Int j = 0; j < end; j += 32) {
+              Vec low = row.scores(s, j), high = row.scores(s, j + 16);
+              _mm512_store_ps(s + j, low), _mm512_store_ps(s + j + 16, high);
+              top = _mm512_max_ps(low, top), other = _mm512_max_ps(high, other);
+            }
+            largest[i] = _mm512_reduce_max_ps(_mm512_max_ps(top, other));
+          }
+          for (Int i = 0; i < queries.count; i++) {
+            const Row row(p, batch, head, queries.begin + i, keys);
+            const float* s = scores + i * SCORE_STRIDE;
+            const float shift = largest[i] == -INF ? 0 : largest[i];
+            Vec sum = all(0);
+            for (Int j = 0; j < end; j += 32) {
+              Vec low = exp_of(_mm512_load_ps(s + j) - shift);
+              Vec high = exp_of(_mm512_load_ps(s + j + 16) - shift);
+              sum += low + high;
+              store_words(weights + i * weight_stride, j, half, row.dropped(low, j), row.dropped(high, j + 16));
+            }
+            if (key > 0 && before[i] != largest[i]) {
+              const Vec factor = exp_of(all(before[i] - shift));
+              total[i] *= factor[0];
+              for (float* at = sums + i * padded; at < sums + (i + 1) * padded; at += 16)
+                _mm512_store_ps(at, _mm512_load_ps(at) * factor);
+            }
+            total[i] += _mm512_reduce_add_ps(sum);
+          }
+          panel_product(half, queries.count, p.width, words, {weights, weight_stride},
+                        block_of_right(v, v_shape, {0, 0}, {key / per_word, 0}), sums, padded, key > 0);
+        }
+        const Tensor out = p.out.matrix(batch, head), lse = p.lse.matrix(batch, head);
+        for (Int i = 0; i < queries.count; i++) {
+          const bool masked = total[i] == 0;  // such a row gives zeros, as PyTorch's kernel does
+          store_row(out, queries.begin + i, sums + i * padded, p.width, masked ? 0 : 1 / total[i]);
+          *(float*)lse.at(queries.begin + i) = masked ? 0 : largest[i] + __builtin_logf(total[i]);
+        }
+      }
+    }
+  });
+}
+
+// Stores sums that are laid out as [key / PANEL][width][key % PANEL] as [key][width].
+inline void store_transposed(Tensor target, const float* sums, Int keys, Int width, float factor) {
+  Vec block[16];
+  for (Int j = 0; j < keys; j += 16)
+    for (Int d = 0; d < width; d += 16) {
+      const float* at = sums + (j / PANEL * width + d) * PANEL + j % PANEL;
+      for (int r = 0; r < 16; r++) block[r] = d + r < width ? _mm512_load_ps(at + r * PANEL) : all(0);
+      transpose(block);
+      for (int r = 0; r < std::min<Int>(16, keys - j); r++)
+        store(target.at(j + r, d), target.half, first(width - d), block[r] * factor);
+    }
+}
+
+// The gradients of k and v are summed transposed, so that no block of scores has to be.
+void attention_backward(const Attention& p) {
+  constexpr Int ROWS = 64, COLUMNS = 256, STRIDE = COLUMNS + 16;
+  const bool half = p.half;
+  const Int per_word = half ? 2 : 1, group = p.heads / p.key_heads, padded = round_up(p.width, 16);
+  const Packed rows_shape(half, ROWS, p.width), by_key(half, p.keys, p.width), by_width(half, p.width, p.keys);
+  const Int sums_size = round_up(p.keys, PANEL) * p.width, left_stride = COLUMNS / per_word + 16;
+  in_parallel(p.threads, p.batches * p.key_heads, [&](Tasks& tasks) {
+    Word *k, *v, *k_across, *q, *d_out, *q_across, *d_out_across, *as_left, *as_right;
+    float *weights, *d_scores, *d_q, *d_k, *d_v;
+    const Int across_size = Packed(half, p.width, ROWS).left_size();
+    own_scratch.split(
+        std::pair(&k, by_key.right_size()), std::pair(&v, by_key.right_size()),
+        std::pair(&k_across, by_width.right_size()), std::pair(&q, rows_shape.left_size()),
+        std::pair(&d_out, rows_shape.left_size()), std::pair(&q_across, across_size),
+        std::pair(&d_out_across, across_size), std::pair(&as_left, ROWS * left_stride),
+        std::pair(&as_right, ROWS * COLUMNS), std::pair(&weights, ROWS * STRIDE),
+        std::pair(&d_scores, ROWS * STRIDE), std::pair(&d_q, ROWS * padded),
+        std::pair(&d_k, sums_size), std::pair(&d_v, sums_size));
+    for (Int task; tasks.next(task);) {
+      const Int batch = task / p.key_heads, key_head = task % p.key_heads;
+      by_key.right(k, p.k.matrix(batch, key_head), p.keys);
+      by_key.right(v, p.v.matrix(batch, key_head), p.keys);
+      by_width.right(k_across, p.k.matrix(batch, key_head).transposed(), p.width);
+      std::fill_n(d_k, sums_size, 0), std::fill_n(d_v, sums_size, 0);
+      for (Int head = key_head * group; head < (key_head + 1) * group; head++)
+        for (Int query = 0; query < p.queries; query += ROWS) {
+          const Span queries{query, std::min(ROWS, p.queries - query)};
+          auto rows_of = [&](const Tensor& whole) { return whole.matrix(batch, head).from(query, 0); };
+          const Tensor q_rows = rows_of(p.q), g_rows = rows_of(p.d_out), out_rows = rows_of(p.out);
+          const Packed across(half, p.width, queries.count);
+          rows_shape.left(q, q_rows, queries.count), rows_shape.left(d_out, g_rows, queries.count);
+          across.left(q_across, q_rows.transposed(), p.width);
+          across.left(d_out_across, g_rows.transposed(), p.width);
+          float delta[ROWS];
+          for (Int i = 0; i < queries.count; i++) {
+            Vec sum = all(0);
+            for (Int d = 0; d < p.width; d += 16)
+              sum = fma(load(g_rows.at(i, d), g_rows.half, first(p.width - d)),
+                        load(out_rows.at(i, d), out_rows.half, first(p.width - d)), sum);
+            delta[i] = _mm512_reduce_add_ps(sum);
+          }
+          for (Int key = 0, limit = key_limit(p, queries); key < limit; key += COLUMNS) {
+            const Span keys{key, std::min(COLUMNS, limit - key)};
+            auto with_keys = [&](const Word* a, const Word* b, float* c) {
+              panel_product(half, queries.count, keys.count, rows_shape.words, {a, rows_shape.row_stride()},
+                            block_of_right(b, by_key, keys, {0, 0}), c, STRIDE, false);
+            };
+            with_keys(q, k, weights), with_keys(d_out, v, d_scores);
+            for (Int i = 0; i < queries.count; i++) {
+              const Row row(p, batch, head, query + i, keys);
+              const float lse = rows_of(p.lse).value(i, 0);
+              float *w = weights + i * STRIDE, *d = d_scores + i * STRIDE;
+              auto step = [&](Int j) __attribute__((always_inline)) {
+                Vec weight = exp_of(row.scores(w, j) - lse), kept = row.dropped(weight, j);
+                Vec d_weight = _mm512_maskz_load_ps(first(row.visible - j), d + j);
+                Vec result = kept * d_weight - weight * delta[i];
+                _mm512_store_ps(w + j, kept), _mm512_store_ps(d + j, result);
+                return result;
+              };
+              for (Int j = 0; j < keys.count; j += 32)
+                store_words(as_left + i * left_stride, j, half, step(j), step(j + 16));
+            }
+            panel_product(half, queries.count, p.width, round_up(words_of(keys.count, half), 8),
+                          {as_left, left_stride}, block_of_right(k_across, by_width, {0, 0}, {key / per_word, 0}),
+                          d_q, padded, key > 0);
+            auto over_queries = [&](const Word* a, float* b, float* sums) {
+              const Packed shape(half, keys.count, queries.count);
+              shape.right(as_right, floats(b, STRIDE).transposed(), keys.count);
+              for (Int j = 0; j < keys.count; j += PANEL)
+                tile_product(half, p.width, round_up(std::min(PANEL, keys.count - j), 16), round_up(shape.words, 8),
+                             a, across.row_stride(), as_right + j / PANEL * shape.panel_stride(),
+                             sums + (key + j) * p.width, PANEL, true);
+            };
+            over_queries(d_out_across, weights, d_v), over_queries(q_across, d_scores, d_k);
+          }
+          for (Int i = 0; i < queries.count; i++)
+            store_row(rows_of(p.d_q), i, d_q + i * padded, p.width, p.scale);
+        }
+      store_transposed(p.d_k.matrix(batch, key_head), d_k, p.keys, p.width, p.scale);
+      store_transposed(p.d_v.matrix(batch, key_head), d_v, p.keys, p.width, 1);
+    }
+  });
+}
+
+}  // namespace
+
+extern "C" int amp_fx_attention(const Attention* p) {
+  return guarded([&] { attention_forward(*p); });
+}
+
+extern "C" int amp_fx_attention_backward(const Attention* p) {
+  return guarded([&] { attention_backward(*p); });
+}

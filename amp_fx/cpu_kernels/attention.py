@@ -1,0 +1,114 @@
+"""Attention in blocks, forward and backward. It stands in for PyTorch's CPU flash kernel."""
+
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from amp_fx.cpu_kernels import library
+from amp_fx.cpu_kernels.library import ABSENT, OPS, describe, with_dense_rows
+from amp_fx.errors import AmpFxError
+
+HEADS_INSIDE = (0, 2, 1, 3)  # the order in memory of [batch, head, position, width]
+_LAYOUT = struct.Struct("10q2d60q")
+_SETTINGS = "Tensor? mask, Tensor? seed, float dropout, bool causal, float? scale"
+
+OPS.define(
+    f"cpu_attention(Tensor q, Tensor k, Tensor v, {_SETTINGS}, int[] order) -> (Tensor, Tensor)",
+    tags=(torch.Tag.flexible_layout,),
+)
+OPS.define(
+    "cpu_attention_backward(Tensor d_out, Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, "
+    f"{_SETTINGS}) -> (Tensor, Tensor, Tensor)",
+    tags=(torch.Tag.flexible_layout,),
+)
+
+
+def _empty(like: Tensor, order: Sequence[int]) -> Tensor:
+    return torch.empty_permuted(like.shape, order, dtype=like.dtype, device=like.device)
+
+
+def _results(q: Tensor, order: Sequence[int]) -> tuple[Tensor, Tensor]:
+    batch, heads, queries, _ = q.shape
+    return _empty(q, order), q.new_empty((batch, queries, heads), dtype=torch.float32).mT
+
+
+def _call(
+    name: str,
+    inputs: Sequence[Tensor],
+    results: Sequence[Tensor],
+    mask: Tensor | None,
+    seed: Tensor | None,
+    dropout: float,
+    causal: bool,
+    scale: float | None,
+) -> None:
+    """`inputs` are q, k and v. `results` are the output, its lse and, in backward, gradients."""
+    if not library.available():
+        raise AmpFxError(
+            "This graph was compiled to use oneDNN, which is now off (torch.backends.mkldnn). "
+            "Turn it on again, or call torch.compiler.reset()."
+        )
+    q, k, v = map(with_dense_rows, inputs)
+    batches, heads, queries, width = q.shape
+    if mask is not None:
+        mask = with_dense_rows(mask.expand(*mask.shape[:-1], k.shape[2]))
+        mask = mask.expand(batches, heads, queries, -1)
+    out, lse, *gradients = results
+    library.call(
+        name,
+        _LAYOUT,
+        *(q.dtype is torch.bfloat16, batches, heads, k.shape[1], queries, k.shape[2], width),
+        *(causal, 0 if seed is None else int(seed), width**-0.5 if scale is None else scale),
+        dropout,
+        *(field for t in (q, k, v, mask, out, lse.unsqueeze(-1)) for field in describe(t)),
+        *([field for t in gradients for field in describe(t)] or ABSENT * 4),
+    )
+
+
+def _forward(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    """`mask` is additive, `seed` is needed with dropout, and `order` lays out the output."""
+    *settings, order = rest
+    results = _results(q, order)
+    if q.numel() and k.numel():
+        _call("amp_fx_attention", (q, k, v), results, *settings)
+        return results
+    return results[0].zero_(), results[1].zero_()
+
+
+def _backward(
+    d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, *settings: Any
+) -> tuple[Tensor, ...]:
+    gradients = _backward_fake(d_out, q, k, v)
+    if not (q.numel() and k.numel()):
+        return tuple(gradient.zero_() for gradient in gradients)
+    results = (with_dense_rows(out), lse, with_dense_rows(d_out), *gradients)
+    _call("amp_fx_attention_backward", (q, k, v), results, *settings)
+    return gradients
+
+
+def _backward_fake(d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, ...]:
+    return tuple(_empty(t, HEADS_INSIDE) for t in (q, k, v))
+
+
+def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+    q, k, v, mask, seed, *ctx.settings, _ = inputs
+    ctx.save_for_backward(q, k, v, *output, mask, seed)
+    ctx.mark_non_differentiable(output[1])
+
+
+def _differentiate(ctx: Any, d_out: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    return *attention_backward(d_out, *ctx.saved_tensors, *ctx.settings), *[None] * 6
+
+
+OPS.impl("cpu_attention", _forward, "CPU")
+OPS.impl("cpu_attention_backward", _backward, "CPU")
+torch.library.register_fake("amp_fx::cpu_attention", lambda q, *r: _results(q, r[-1]), lib=OPS)
+torch.library.register_fake("amp_fx::cpu_attention_backward", _backward_fake, lib=OPS)
+torch.library.register_autograd(
+    "amp_fx::cpu_attention", _differentiate, setup_context=_save, lib=OPS
+)
+attention = torch.ops.amp_fx.cpu_attention.default
+attention_backward = torch.ops.amp_fx.cpu_attention_backward.default

@@ -1,0 +1,63 @@
+"""Building the C++ kernels with Inductor's compiler and cache, and calling them."""
+
+import ctypes
+import functools
+import struct
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from amp_fx import compat
+from amp_fx.errors import AmpFxError, AmpFxWarning
+
+DTYPES = (torch.float32, torch.bfloat16)
+ABSENT = (0,) * 6
+OPS = torch.library.Library("amp_fx", "FRAGMENT")
+
+# In the order in which they use each other.
+_FILES = ("runtime", "vectors", "packing", "epilogue", "blocked", "matmul", "attention")
+_NEEDS = {"avx512_bf16", "avx512_bw", "avx512_dq", "avx512_vl"}
+_ZEROS = [(0,) * (4 - rank) for rank in range(5)]
+
+
+@functools.cache
+def _load() -> ctypes.CDLL | None:
+    from amp_fx.compat import cpu
+
+    if not compat.cpu_features() >= _NEEDS or not cpu.has_tile_product():
+        return None
+    source = "\n".join(Path(__file__).with_name(f"{name}.h").read_text() for name in _FILES)
+    try:
+        return cpu.build(source)
+    except cpu.BUILD_ERRORS as error:
+        cause = next((line for line in str(error).splitlines() if "error:" in line), error)
+        message = f"amp_fx: the stock CPU kernels are used, because ours did not build: {cause}"
+        warnings.warn(message, AmpFxWarning, stacklevel=2)
+        return None
+
+
+def available() -> bool:
+    """Whether the kernels can run now. The first call on a machine builds them."""
+    return torch.backends.mkldnn.enabled and _load() is not None
+
+
+def describe(tensor: torch.Tensor | None) -> tuple[int, ...]:
+    """The fields of a ``Tensor`` of vectors.h."""
+    if tensor is None:
+        return ABSENT
+    strides = tensor.stride()
+    return (tensor.data_ptr(), tensor.dtype is torch.bfloat16, *_ZEROS[len(strides)], *strides)
+
+
+def with_dense_rows(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.stride(-1) == 1:
+        return tensor
+    return tensor.new_empty(tensor.shape).copy_(tensor)  # contiguous() keeps a size-1 dim's stride
+
+
+def call(name: str, layout: struct.Struct, *fields: Any) -> None:
+    """Call a kernel with a struct that holds the number of threads, then `fields`."""
+    if getattr(_load(), name)(layout.pack(torch.get_num_threads(), *fields)):
+        raise AmpFxError(f"The CPU kernel {name} could not get memory, or oneDNN refused a tile.")

@@ -1,0 +1,105 @@
+"""``activation(a @ b + bias)``, with the casts of its operands and its result inside the kernel."""
+
+import struct
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from amp_fx.cpu_kernels import library
+from amp_fx.cpu_kernels.library import ABSENT, OPS, describe
+
+# In the order of `Activation` in epilogue.h.
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "none": lambda x: x,
+    "relu": F.relu,
+    "gelu": F.gelu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "silu": F.silu,
+}
+CODES = {name: code for code, name in enumerate(ACTIVATIONS)}
+PANEL = 64
+_MATMUL = struct.Struct("44q")
+_TAGS = (torch.Tag.flexible_layout,)
+
+OPS.define(
+    "cpu_matmul(Tensor a, Tensor b, Tensor? bias, ScalarType compute, ScalarType result, "
+    "str activation, int? packed_columns=None) -> Tensor",
+    tags=_TAGS,
+)
+OPS.define("cpu_pack(Tensor b, ScalarType compute) -> Tensor", tags=_TAGS)
+
+
+def _with_unit_stride(x: Tensor) -> Tensor:
+    return x if 1 in x.stride()[-2:] else library.with_dense_rows(x)
+
+
+def _matmul(
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None,
+    compute: torch.dtype,
+    result: torch.dtype,
+    activation: str,
+    packed_columns: int | None = None,
+) -> Tensor:
+    """`a` and `b` are matrices or equal batches of them. With `packed_columns`, `b` is packed."""
+    *batch, rows, depth = a.shape
+    columns = packed_columns or b.shape[-1]
+    out = a.new_empty((*batch, rows, columns), dtype=result)
+    if not (depth and out.numel() and library.available()):
+        b = unpack(b, depth, columns) if packed_columns else b
+        product = a.to(compute).float() @ b.to(compute).float()
+        return out.copy_(ACTIVATIONS[activation](product if bias is None else product + bias))
+    a, b = _with_unit_stride(a), b.contiguous() if packed_columns else _with_unit_stride(b)
+    bias = None if bias is None else library.with_dense_rows(bias)
+    *head, row_stride, column_stride = describe(b)
+    strides = (1, 0) if packed_columns else (column_stride, row_stride)
+    library.call(
+        "amp_fx_matmul",
+        _MATMUL,
+        *(compute is torch.bfloat16, batch[0] if batch else 1, rows, columns, depth),
+        *(*describe(a), *head, *strides, bool(packed_columns)),
+        *(*describe(out), *ABSENT, *describe(bias), *ABSENT, CODES[activation]),
+    )
+    return out
+
+
+def _matmul_fake(
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None,
+    compute: torch.dtype,
+    result: torch.dtype,
+    activation: str,
+    packed_columns: int | None = None,
+) -> Tensor:
+    return a.new_empty((*a.shape[:-1], packed_columns or b.shape[-1]), dtype=result)
+
+
+def _pack_fake(b: Tensor, compute: torch.dtype) -> Tensor:
+    """[panel, word, column in the panel, element of the word]"""
+    per_word = 4 // compute.itemsize
+    words = -(-b.shape[0] // (16 * per_word)) * 16
+    return b.new_empty((-(-b.shape[1] // PANEL), words, PANEL, per_word), dtype=compute)
+
+
+def _pack(b: Tensor, compute: torch.dtype) -> Tensor:
+    """The right operand as the kernel reads it. Freezing runs this once, at compile time."""
+    panels, words, _, per_word = _pack_fake(b.to("meta"), compute).shape
+    padded = F.pad(b.to(compute), (0, panels * PANEL - b.shape[1], 0, words * per_word - len(b)))
+    split = padded.reshape(words, per_word, panels, PANEL).permute(2, 0, 3, 1)
+    return split.clone(memory_format=torch.contiguous_format)
+
+
+def unpack(packed: Tensor, depth: int, columns: int) -> Tensor:
+    return packed.permute(1, 3, 0, 2).flatten(0, 1).flatten(1)[:depth, :columns]
+
+
+OPS.impl("cpu_matmul", _matmul, "CPU")
+OPS.impl("cpu_pack", _pack, "CPU")
+torch.library.register_fake("amp_fx::cpu_matmul", _matmul_fake, lib=OPS)
+torch.library.register_fake("amp_fx::cpu_pack", _pack_fake, lib=OPS)
+matmul = torch.ops.amp_fx.cpu_matmul.default
+pack = torch.ops.amp_fx.cpu_pack.default

@@ -31,7 +31,7 @@ def inductor_settings(options: Options, plan: Plan, inputs: Sequence[Any]) -> di
     from amp_fx.compat import lowering
 
     devices = {t.device for t in inputs if isinstance(t, torch.Tensor)}
-    added = [kind.additions(plan, options, devices) for kind in (cpu, gpu)]
+    added = [cpu.additions(plan, options, inputs), gpu.additions(plan, options, devices)]
     settings = {name: value for each in added for name, value in each.settings.items()}
     settings |= {name.replace("-", "_"): value for name, value in options.inductor.items()}
 

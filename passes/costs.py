@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Iterable
-from typing import Any
 
 import sympy
 import torch
+from torch import fx
 
 from amp_fx.compat.sizes import expression_of
 from amp_fx.passes import examples
@@ -30,23 +30,29 @@ class Sizes:
         return None if getattr(value, "free_symbols", None) else int(value)
 
 
+def operand_nodes(step: Step) -> list[fx.Node]:
+    """The floating arguments of a matrix op, in order. Attention's mask is no operand."""
+    nodes: list[fx.Node] = []
+    fx.map_arg((step.node.args, step.node.kwargs), nodes.append)
+    return [node for node in nodes if node in step.floats][
+        : 3 if step.op in ops.ATTENTION else None
+    ]
+
+
 def operands(step: Step) -> list[torch.Tensor]:
-    """The floating tensors of a call, in the order of its arguments, then a layer's weights."""
-    nodes: list[Any] = []
-    torch.fx.map_arg((step.node.args, step.node.kwargs), nodes.append)
-    found = [t for node in nodes if node in step.floats for t in examples.tensors_of(node)]
+    found = [t for node in operand_nodes(step) for t in examples.tensors_of(node)]
     return found + list(step.layer.parameters() if step.layer is not None else ())
 
 
-def traffic(step: Step, sizes: Sizes) -> sympy.Expr:
-    """The bytes that a node reads and writes, as traced."""
+def traffic(step: Step, sizes: Sizes, dtype: torch.dtype) -> sympy.Expr:
+    """The bytes that a node reads and writes if all its tensors have `dtype`."""
     tensors = (*operands(step), *step.results)
-    return sympy.Add(*(sizes.product(t.shape) * t.element_size() for t in tensors))
+    return dtype.itemsize * sympy.Add(*(sizes.product(t.shape) for t in tensors))
 
 
 def flops(step: Step, sizes: Sizes) -> sympy.Expr:
     """Two for each multiply-add of a matrix op's forward pass. Zero for any other op."""
-    if step.op not in ops.MATRIX | ops.ATTENTION or not step.results:
+    if step.op not in ops.MATRIX or not step.results:
         return sympy.S.Zero
     given, result = operands(step), step.results[0]
     if len(given) < 2:
@@ -56,14 +62,14 @@ def flops(step: Step, sizes: Sizes) -> sympy.Expr:
         query, key = given[:2]
         return 2 * (sizes.product(query.shape) + outputs) * sizes.product(key.shape[-2:-1])
     if step.op in ops.CONVOLUTION:
-        transposed = "transpose" in step.op or step.argument(6, "transposed") is True
+        transposed = "transpose" in str(step.op) or step.argument(6, "transposed") is True
         each = given[0] if transposed else result
         return 2 * sizes.product(each.shape) * sizes.product(given[1].shape[1:])
     if step.op in ("einsum", "tensordot", "chain_matmul", "linalg_multi_dot"):
         return _contraction(step, given, outputs, sizes)
     left = given[-2] if step.op in _WITH_ADDEND else given[0]
-    depth = (*left.shape[:1], *left.shape[-1:]) if step.op == "addbmm" else left.shape[-1:]
-    return 2 * outputs * sizes.product(depth)
+    summed_batches = left.shape[:1] if step.op == "addbmm" else ()
+    return 2 * outputs * sizes.product([*summed_batches, *left.shape[-1:]])
 
 
 def _contraction(
@@ -72,7 +78,7 @@ def _contraction(
     equation = step.node.args[0] if step.node.args else None
     if len(given) == 2 and isinstance(equation, str):
         terms, _, kept = equation.replace(" ", "").partition("->")
-        summed = {}
+        summed: dict[str, int] = {}
         for term, tensor in zip(terms.split(","), given, strict=False):
             head, _, tail = term.partition("...")
             named = (

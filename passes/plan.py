@@ -81,7 +81,7 @@ class _Planner:
         self._steps, self._context = steps, context
         self._choices = roles.assign(steps, regions, context)
         self._costs = cost_model.CostModel(steps, context)
-        self._choices = self._costs.weigh(self._choices)
+        self._choices = self._costs.weigh(self._choices, regions)
         self._groups = aliasing.find(steps, self._choices)
         for node, step in steps.items():
             self._choices[node] = self._with_aliasing(step, self._choices[node])

@@ -19,7 +19,7 @@ from amp_fx.errors import AmpFxWarning
 STOCK = "stock"
 Kernel = Callable[..., Any]
 
-_MARGIN = 0.97  # a candidate must beat the stock kernel by more than the noise
+_CLOSE = 0.93
 _ROUNDS = (3, 25)  # at least, at most
 _SECONDS = 0.15  # for one contest, once it has had its least number of rounds
 _ALLOWANCE, _WINDOW = 12.0, 60.0  # contests take at most so many of the last so many seconds
@@ -48,12 +48,14 @@ def fastest(
     make_inputs: Callable[[], Sequence[Any]],
     *,
     tolerance: float,
+    favoured: str = STOCK,
 ) -> Verdict:
     """The fastest of `candidates` whose results agree with those of ``candidates[STOCK]``.
 
     Each is called with the real tensors of ``make_inputs()`` and returns tensors in any nesting.
     They agree if each relative L2 distance is within `tolerance`. Nothing is called where the
-    verdict for `shape_class` is cached. Grad mode is off, and the random state is put back.
+    verdict for `shape_class` is cached. A close result goes to `favoured`.
+    Grad mode is off, and the random state is put back.
     """
     if len(candidates) == 1:
         return Verdict(STOCK, "no other kernel applies")
@@ -68,7 +70,7 @@ def fastest(
             return Verdict(STOCK, "the time allowed for timing kernels had run out")
         try:
             with _on_the_device(device):
-                verdict = _hold(kind, device, candidates, make_inputs(), tolerance)
+                verdict = _hold(kind, device, candidates, make_inputs(), tolerance, favoured)
         except torch.OutOfMemoryError:
             return Verdict(STOCK, "the device had no memory to spare for timing kernels")
         cache.write(key, dataclasses.asdict(verdict))
@@ -99,6 +101,7 @@ def _hold(
     candidates: Mapping[str, Kernel],
     inputs: Sequence[Any],
     tolerance: float,
+    favoured: str,
 ) -> Verdict:
     expected = candidates[STOCK](*inputs)
     sound, dropped = {STOCK: candidates[STOCK]}, ""
@@ -112,7 +115,7 @@ def _hold(
         else:
             sound[name] = kernel
     times = _time(sound, inputs, device)
-    winner = min(times, key=lambda name: times[name] * (_MARGIN if name == STOCK else 1))
+    winner = min(times, key=lambda name: times[name] * (_CLOSE if name == favoured else 1))
     figures = ", ".join(f"{name} {seconds * 1e3:.3g} ms" for name, seconds in times.items())
     return Verdict(winner, f"timed on this device: {figures}{dropped}")
 

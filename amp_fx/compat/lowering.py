@@ -2,13 +2,16 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import fx
+from torch._functorch._aot_autograd import descriptors
 from torch._inductor import config
 from torch._inductor.custom_graph_pass import CustomGraphPass
+
+_STATE = (descriptors.ParamAOTInput, descriptors.BufferAOTInput)
 
 
 def setting(name: str) -> Any:
@@ -52,3 +55,24 @@ def real_tensors() -> Iterator[None]:
         torch.inference_mode(False),
     ):
         yield
+
+
+def is_state(placeholder: fx.Node, parameters: Collection[int]) -> bool:
+    """Whether an input of a joint graph is a weight. `parameters` index Dynamo's inputs."""
+    described = placeholder.meta.get("desc")
+    if isinstance(described, descriptors.PlainAOTInput):
+        return described.idx in parameters
+    return isinstance(described, _STATE)
+
+
+def will_be_frozen(placeholder: fx.Node) -> bool:
+    lifted = isinstance(placeholder.meta.get("desc"), _STATE)
+    return lifted and config.freezing and not torch.is_grad_enabled()
+
+
+def arguments(node: fx.Node) -> dict[str, Any]:
+    """The arguments of a call of an ATen op by name, defaults included."""
+    assert isinstance(node.target, torch._ops.OpOverload)
+    declared = node.target._schema.arguments
+    given = dict(zip((a.name for a in declared), node.args, strict=False)) | dict(node.kwargs)
+    return {a.name: given.get(a.name, a.default_value) for a in declared}

@@ -27,7 +27,7 @@ OPS.define(
 
 
 def _empty(like: Tensor, order: Sequence[int]) -> Tensor:
-    return torch.empty_permuted(like.shape, order, dtype=like.dtype, device=like.device)
+    return torch.empty_permuted(like.shape, list(order), dtype=like.dtype, device=like.device)
 
 
 def _results(q: Tensor, order: Sequence[int]) -> tuple[Tensor, Tensor]:

@@ -40,7 +40,7 @@ def _load() -> ctypes.CDLL | None:
 
 def available() -> bool:
     """Whether the kernels can run now. The first call on a machine builds them."""
-    return torch.backends.mkldnn.enabled and _load() is not None
+    return bool(torch.backends.mkldnn.enabled) and _load() is not None
 
 
 def describe(tensor: torch.Tensor | None) -> tuple[int, ...]:

@@ -1,4 +1,4 @@
-"""Which 16-bit types a device computes quickly. A static table: nothing here is timed."""
+"""How fast a device computes in each type. A static table: nothing here is timed."""
 
 import dataclasses
 import os
@@ -13,6 +13,22 @@ from amp_fx.policy import data
 _TABLE = data.read("hardware")
 _NVIDIA = re.compile(r"sm_?(\d{2,3})[a-z]?")
 _AMD = re.compile(r"gfx[0-9a-f]{3,4}")
+
+
+@dataclasses.dataclass(frozen=True)
+class Rates:
+    """FLOPs a second in float32 and in 16 bits, and bytes a second."""
+
+    fp32: float
+    half: float
+    memory: float
+
+    @classmethod
+    def of(cls, row: str) -> "Rates":
+        return cls(*(1e9 * rate for rate in _TABLE["rates"][row]))
+
+
+NOMINAL_RATES = Rates.of("sm_80")  # for estimates where the hardware is not known
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,6 +75,14 @@ class Target:
         else:
             names = _TABLE["exceptions"].get(self.arch or self.device, ["bf16", "fp16"])
         return [dtypes.parse_half(name, OptionError) for name in names]
+
+    def rates(self) -> Rates | None:
+        """None where the table does not know the hardware."""
+        row = self.arch or (_cpu_arch() if self.device == "cpu" else "")
+        if match := _NVIDIA.fullmatch(row):
+            known = [int(name[3:]) for name in _TABLE["rates"] if name.startswith("sm_")]
+            row = f"sm_{max((sm for sm in known if sm <= int(match[1])), default=min(known))}"
+        return Rates.of(row) if row in _TABLE["rates"] else None
 
     def __str__(self) -> str:
         return f"{self.device}:{self.arch}" if self.arch else self.device

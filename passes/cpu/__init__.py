@@ -1,20 +1,45 @@
-"""The choice of kernels on a CPU."""
+"""The choice of kernels on a CPU.
 
-from collections.abc import Collection
+Attention with dropout is chosen in Dynamo's graph, where it is still one node. All else is chosen
+in Inductor's joint graph, where every spelling of a product, forward or backward, is one ATen op.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import fx
 
 from amp_fx.options import Options
 from amp_fx.passes.context import Context
-from amp_fx.passes.identify import Steps
+from amp_fx.passes.cpu import dropout, machine
+from amp_fx.passes.identify import Step, Steps
 from amp_fx.passes.plan import Plan
-from amp_fx.passes.stages import Additions
+from amp_fx.passes.stages import JOINT, Additions, Stage
+from amp_fx.policy import ops
 
 
 def choose(gm: fx.GraphModule, steps: Steps, plan: Plan, context: Context) -> Plan:
-    return plan
+    changes = dropout.choose(gm, steps, plan, context)
+    return plan.changed(changes) if changes else plan
 
 
-def additions(plan: Plan, options: Options, devices: Collection[torch.device]) -> Additions:
-    return Additions()
+def serves_low_inputs(step: Step, dtype: torch.dtype | None, context: Context) -> bool:
+    """Whether a 16-bit product with a float32 result has a kernel at full speed."""
+    is_product = step.op in ops.MATRIX - ops.CONVOLUTION - ops.ATTENTION
+    return is_product and dtype == torch.bfloat16 and machine.has_kernels(step, context)
+
+
+def additions(plan: Plan, options: Options, inputs: Sequence[Any]) -> Additions:
+    has_work = any(decision.op in ops.MATRIX for decision in plan.walk())
+    devices = {t.device.type for t in inputs if isinstance(t, torch.Tensor)}
+    on_cpu = not devices or "cpu" in devices
+    if not (has_work and on_cpu and machine.chooses_kernels(options)):
+        return Additions()
+    from amp_fx.passes.cpu import joint
+
+    setup = machine.Setup.now()
+    parameters = tuple(i for i, t in enumerate(inputs) if isinstance(t, torch.nn.Parameter))
+    rewrite = functools.partial(joint.rewrite, setup=setup, parameters=parameters)
+    return Additions((Stage(JOINT, rewrite, f"{setup} {parameters}"),))

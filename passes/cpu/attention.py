@@ -1,0 +1,125 @@
+"""The kernel of each fused attention, forward and backward: PyTorch's flash kernel, or ours."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from amp_fx import choosing, compat
+from amp_fx.choosing import STOCK, size_class
+from amp_fx.compat import lowering
+from amp_fx.cpu_kernels.attention import HEADS_INSIDE, attention, attention_backward
+from amp_fx.passes import layout
+from amp_fx.passes.cpu import aten_graph as g
+from amp_fx.passes.cpu import samples
+from amp_fx.passes.cpu.aten_graph import aten, value
+from amp_fx.passes.cpu.machine import CPU, Setup
+
+FORWARD = aten._scaled_dot_product_flash_attention_for_cpu.default
+BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+TARGETS = (FORWARD, BACKWARD)
+_MAX_LENGTH = 512  # of a sample
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """A shape class. It is its own sample."""
+
+    dtype: torch.dtype
+    heads: int
+    queries: int
+    keys: int
+    width: int
+    causal: bool
+    masked: bool
+
+    @classmethod
+    def of(cls, q: Tensor, k: Tensor, causal: bool, masked: bool) -> "Problem":
+        batches, heads, queries, width = g.hints(q.shape)
+        lengths = [size_class(n, _MAX_LENGTH) for n in (queries, g.hints(k.shape)[2])]
+        enough = max(2 * torch.get_num_threads(), 2 * _MAX_LENGTH**2 // (lengths[0] * lengths[1]))
+        heads = size_class(batches * heads, enough)
+        return cls(q.dtype, heads, lengths[0], lengths[1], width, causal, masked)
+
+    def inputs(self) -> list[Any]:
+        """q, k, v, the mask and the gradient of the output."""
+        lengths = (self.queries, self.keys, self.keys, self.queries)
+        q, k, v, d_out = (
+            samples.tensor((1, length, self.heads, self.width), self.dtype).transpose(1, 2)
+            for length in lengths
+        )
+        mask = samples.tensor((self.queries, self.keys), self.dtype) if self.masked else None
+        return [q, k, v, mask, d_out]
+
+    def contest(
+        self,
+        kind: str,
+        stock: Callable[..., Any],
+        ours: Callable[..., Any],
+        inputs: Callable[[], list[Any]],
+    ) -> choosing.Verdict:
+        tolerance = 1e-3 if self.dtype == torch.float32 else 3e-2
+        candidates = {STOCK: stock, "amp_fx": ours}
+        return choosing.fastest(kind, repr(self), CPU, candidates, inputs, tolerance=tolerance)
+
+
+def choose(node: fx.Node, setup: Setup) -> choosing.Verdict | None:
+    given = lowering.arguments(node)
+    q, k, v, mask = (given[name] for name in ("query", "key", "value", "attn_mask"))
+    causal, scale = given["is_causal"], given["scale"]
+    if not g.is_supported(q, k, v, *([mask] if mask else [])) or not setup.has_kernels:
+        return None
+    if given["dropout_p"] != 0 or isinstance(scale, fx.Node) or not fits(*map(value, (q, k, v))):
+        return None
+    problem = Problem.of(value(q), value(k), causal, mask is not None)
+    settings = (mask, None, 0.0, causal, scale)
+    replacement: tuple[Any, ...]
+    if node.target is FORWARD:
+        order = layout.dense_order(value(node)[0])
+        if order is None or order[-1] != 3:
+            return None
+        verdict, replacement = _forward_contest(problem), (attention, q, k, v, *settings, order)
+    else:
+        tensors = (given["grad_out"], q, k, v, given["out"], given["logsumexp"])
+        verdict, replacement = _backward_contest(problem), (attention_backward, *tensors, *settings)
+    if verdict.name != STOCK:
+        g.replace(node, g.call(node, *replacement))
+    return verdict
+
+
+def fits(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    """Whether there is one batch size, one width, and whole groups of heads."""
+    if {q.dim(), k.dim(), v.dim()} != {4} or not q.dtype == k.dtype == v.dtype:
+        return False
+    pairs = [
+        *zip(k.shape, v.shape, strict=True),
+        (q.shape[0], k.shape[0]),
+        (q.shape[3], k.shape[3]),
+    ]
+    heads, key_heads = q.shape[1], k.shape[1]
+    grouped = compat.known_equal(heads, key_heads) or compat.known_equal(heads % key_heads, 0)
+    return grouped and all(compat.known_equal(*pair) for pair in pairs)
+
+
+def _forward_contest(p: Problem) -> choosing.Verdict:
+    return p.contest(
+        "attention",
+        lambda q, k, v, mask, _: FORWARD(q, k, v, 0.0, p.causal, attn_mask=mask),
+        lambda q, k, v, mask, _: attention(q, k, v, mask, None, 0.0, p.causal, None, HEADS_INSIDE),
+        p.inputs,
+    )
+
+
+def _backward_contest(p: Problem) -> choosing.Verdict:
+    def inputs() -> list[Any]:
+        q, k, v, mask, d_out = p.inputs()
+        return [mask, d_out, q, k, v, *FORWARD(q, k, v, 0.0, p.causal, attn_mask=mask)]
+
+    return p.contest(
+        "attention backward",
+        lambda mask, *tensors: BACKWARD(*tensors, 0.0, p.causal, attn_mask=mask),
+        lambda mask, *tensors: attention_backward(*tensors, mask, None, 0.0, p.causal, None),
+        inputs,
+    )

@@ -1,0 +1,18 @@
+"""The pass over Inductor's joint graph."""
+
+import logging
+
+from torch import fx
+
+from amp_fx.passes.cpu import aten_graph, attention, matmuls
+from amp_fx.passes.cpu.machine import Setup
+
+log = logging.getLogger("amp_fx.kernels")
+_CHOOSERS = {target: kind.choose for kind in (matmuls, attention) for target in kind.TARGETS}
+
+
+def rewrite(graph: fx.Graph, setup: Setup, parameters: tuple[int, ...]) -> None:
+    aten_graph.mark_weights(graph, parameters)
+    for node in [node for node in graph.nodes if node.target in _CHOOSERS and node.users]:
+        if verdict := _CHOOSERS[node.target](node, setup):
+            log.debug("%s runs on the %s kernel: %s", node.name, verdict.name, verdict.reason)

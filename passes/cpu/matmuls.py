@@ -1,0 +1,183 @@
+"""The kernel of each matrix product: the stock one, oneDNN's linear layer, or ours."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from amp_fx import choosing, compat
+from amp_fx.choosing import STOCK, size_class
+from amp_fx.cpu_kernels import onednn
+from amp_fx.cpu_kernels.matmul import ACTIVATIONS, matmul, pack
+from amp_fx.passes.cpu import activations, samples
+from amp_fx.passes.cpu import aten_graph as g
+from amp_fx.passes.cpu.aten_graph import CONVERT, VIEWS, Operand, aten, value
+from amp_fx.passes.cpu.machine import CPU, Setup
+
+TARGETS = (aten.mm.default, aten.addmm.default, aten.bmm.default)
+BF16, FP32 = torch.bfloat16, torch.float32
+
+_MIN_WORK = 1 << 17  # multiply-adds and elements read: below this, the call is all that costs
+_SAMPLE_WORK, _LARGE = 1 << 29, 1 << 24
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    sizes: tuple[int, ...]  # batches, rows, depth, columns
+    compute: torch.dtype
+    traced: torch.dtype  # what the stock op runs in
+    result: torch.dtype
+    stored: tuple[torch.dtype, torch.dtype]  # the operands' dtypes in memory
+    transposed: tuple[bool, bool]
+    bias: bool
+    activation: str
+    frozen: bool
+    batched: bool
+
+
+def choose(node: fx.Node, setup: Setup) -> choosing.Verdict | None:
+    bias, (first, second) = (node.args[0] if len(node.args) == 3 else None), node.args[-2:]
+    assert isinstance(first, fx.Node) and isinstance(second, fx.Node)
+    if node.kwargs or not g.is_supported(node, first, second) or not _is_row(bias, node):
+        return None
+    *batch, rows, depth = g.hints(value(first).shape)
+    sizes = (math.prod(batch), rows, depth, g.hints(value(node).shape)[-1])
+    if math.prod(sizes) + 8 * sizes[0] * depth * sizes[3] < _MIN_WORK:
+        return None
+
+    traced, operands = value(node).dtype, [Operand(first), Operand(second)]
+    widened = all(operand.is_widened for operand in operands)  # the role low_inputs
+    compute = BF16 if widened else traced
+    if widened:
+        operands = [Operand(operand.uncast()) for operand in operands]
+    frozen = operands[1].is_frozen and not batch and isinstance(value(node).shape[1], int)
+    absorbed = [o.is_cast and o.is_weight and not (frozen and o is operands[1]) for o in operands]
+    other = {BF16: FP32, FP32: BF16}
+    stored = [other[compute] if inside else compute for inside in absorbed]
+    tail, widening = activations.after(node), _widening(node)
+    problem = Problem(
+        sizes=sizes,
+        compute=compute,
+        traced=traced,
+        result=FP32 if widening else value(tail.last).dtype,
+        stored=(stored[0], stored[1]),
+        transposed=(_is_transposed(first), _is_transposed(second)),
+        bias=bias is not None,
+        activation=tail.activation,
+        frozen=frozen,
+        batched=bool(batch),
+    )
+    verdict = _contest(problem, setup)
+    if verdict.name != STOCK:
+        last = widening[-1] if widening else tail.last
+        if verdict.name == "onednn":
+            new = g.call(last, onednn.linear, first, second, bias, tail.activation)
+        else:
+            new = _call_ours(last, operands, bias, problem)
+        for view in widening[:-1] or ([tail.reshape] if tail.reshape else []):
+            assert callable(view.target)
+            new = g.call(last, view.target, new, *view.args[1:])
+        g.replace(last, new)
+    for operand in operands if widened else ():
+        g.erase(operand.node)
+    return verdict
+
+
+def _call_ours(before: fx.Node, operands: list[Operand], bias: Any, p: Problem) -> fx.Node:
+    a, b = (g.absorbing(operand.node) for operand in operands)
+    columns = None
+    if p.frozen:
+        columns, b = value(b).shape[1], g.call(before, pack, b, p.compute)
+    bias = bias and g.absorbing(bias)
+    return g.call(before, matmul, a, b, bias, p.compute, p.result, p.activation, columns)
+
+
+def _is_row(bias: Any, product: fx.Node) -> bool:
+    if bias is None:
+        return True
+    shape = value(bias).shape
+    return len(shape) == 1 and compat.known_equal(shape[0], value(product).shape[1])
+
+
+def _is_transposed(node: fx.Node) -> bool:
+    return g.hints(value(node).stride())[-1] != 1
+
+
+def _widening(product: fx.Node) -> list[fx.Node]:
+    """The views and the cast between a 16-bit product and a float32 output, such as a gradient."""
+    chain = [product]
+    while len(chain[-1].users) == 1 and (chain[-1] is product or chain[-1].target in VIEWS):
+        chain.append(next(iter(chain[-1].users)))
+    cast = chain[-1]
+    if cast.target is not CONVERT or (value(product).dtype, value(cast).dtype) != (BF16, FP32):
+        return []
+    same_layout = compat.same_strides(value(cast), value(g.source(cast)))
+    return chain[1:] if same_layout and _is_returned(cast) else []
+
+
+def _is_returned(node: fx.Node) -> bool:
+    return any(u.op == "output" or (u.target in VIEWS and _is_returned(u)) for u in node.users)
+
+
+def _contest(p: Problem, setup: Setup) -> choosing.Verdict:
+    candidates: dict[str, Callable[..., Tensor]] = {}
+    activate = ACTIVATIONS[p.activation]
+
+    def stock(a: Tensor, b: Tensor, bias: Tensor | None, *_: Any) -> Tensor:
+        a, b = (x.to(p.compute).to(p.traced) for x in (a, b))
+        return activate(a @ b if bias is None else torch.addmm(bias, a, b)).to(p.result)
+
+    def library(a: Tensor, b: Tensor, bias: Tensor | None, _: Any, packed: Tensor | None) -> Tensor:
+        if packed is None:
+            return onednn.linear(a.to(p.compute), b.to(p.compute), bias, p.activation)
+        return onednn.with_weight(a.to(p.compute), packed, bias, p.activation).to(p.result)
+
+    def ours(a: Tensor, b: Tensor, bias: Tensor | None, packed: Tensor | None, _: Any) -> Tensor:
+        right, columns = (b, None) if packed is None else (packed, b.shape[1])
+        return matmul(a, right, bias, p.compute, p.result, p.activation, columns)
+
+    is_linear = not p.batched and p.compute == p.traced and onednn.supports(p.compute)
+    # With freezing, Inductor packs the weight for a library itself.
+    candidates[STOCK] = library if p.frozen and is_linear else stock
+    if is_linear and not p.frozen and p.transposed == (False, True) and p.result == p.compute:
+        candidates["onednn"] = library
+    if setup.has_kernels:
+        candidates["amp_fx"] = ours
+
+    def inputs() -> list[Any]:
+        batches, rows, depth, columns = _sample_sizes(p)
+        batch = (batches,) if p.batched else ()
+        a = samples.matrix((*batch, rows, depth), p.stored[0], p.transposed[0])
+        b = samples.matrix((*batch, depth, columns), p.stored[1], p.transposed[1])
+        bias = samples.matrix((1, columns), p.traced)[0] if p.bias else None
+        if not p.frozen:
+            return [a, b, bias, None, None]
+        return [a, b, bias, pack(b, p.compute), onednn.pack(b, rows) if is_linear else None]
+
+    shape_class = dataclasses.replace(p, sizes=tuple(map(size_class, _sample_sizes(p))))
+    return choosing.fastest(
+        "matmul",
+        repr(shape_class),
+        CPU,
+        candidates,
+        inputs,
+        tolerance=1e-4 if p.compute == p.result == FP32 else 2e-2,
+        # A sample finds its operands in the cache, which hides what a separate cast costs.
+        favoured="amp_fx" if {*p.stored, p.result} != {p.compute} else STOCK,
+    )
+
+
+def _sample_sizes(p: Problem) -> tuple[int, ...]:
+    """A problem that is quick to time, and whose matrices still miss the caches if these do."""
+    batches, *sizes = p.sizes
+    large = p.compute == BF16 and math.prod(sizes) // min(sizes) >= _LARGE
+    while math.prod(sizes) > _SAMPLE_WORK * (32 if large else 1) or (
+        math.prod(sizes) // min(sizes) > 2 * _LARGE
+    ):
+        longest = sizes.index(max(sizes))
+        sizes[longest] = sizes[longest] // 64 * 32
+    most = max(2 * torch.get_num_threads(), _SAMPLE_WORK // 4 // math.prod(sizes))
+    return min(batches, most), *sizes

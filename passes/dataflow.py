@@ -12,7 +12,7 @@ import torch
 from torch import fx
 
 from amp_fx import compat
-from amp_fx.passes import examples
+from amp_fx.passes import examples, identify
 from amp_fx.passes.context import source_line
 from amp_fx.passes.identify import ITEM, Step, Steps
 from amp_fx.policy import ops
@@ -103,9 +103,11 @@ def states_float32(step: Step) -> bool:
     A float32 trace shows ``x.to(y.dtype)`` as a cast to float32 too, so the graph alone tells only
     for ``.float()``. For the other spellings, every cast on the source line must name float32.
     """
-    if step.op not in ops.CAST or step.dtype != torch.float32 or step.first not in step.floats:
+    op = step.op or identify.op_before_split(step.node)
+    casts_a_float = step.first in step.floats or step.node.op == "placeholder"
+    if op not in ops.CAST or step.dtype != torch.float32 or not casts_a_float:
         return False
-    if step.op == "float":
+    if op == "float":
         return True
     _, line = source_line(step.node)
     return 0 < len(_CAST_CALL.findall(line)) == len(_FLOAT32_CALL.findall(line))

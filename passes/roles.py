@@ -215,8 +215,9 @@ class Chooser:
         """The 16-bit types that this node's weights already have."""
         found = [self._steps[arg].dtype for arg in step.floats if arg in self._weights]
         half = [dtype for dtype in dtypes.HALF if dtype in found]
-        if half and step.op in ops.MATRIX:
-            self._context.warn(
+        context = self._context
+        if half and step.op in ops.MATRIX and not context.sites.is_sharded(context.site(step)):
+            context.warn(
                 f"some weights are already {dtypes.name_of(half[0])}, so their matrix work is not "
                 "lowered and they have no float32 master copy. For mixed precision, load the model "
                 "in float32."

@@ -1,0 +1,137 @@
+"""What the search decides about: the nodes that one rule, by module and op, can single out."""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+
+import torch
+
+from amp_fx import dtypes
+from amp_fx.options import Options
+from amp_fx.passes.plan import Decision
+from amp_fx.policy import Policy, Role
+from amp_fx.tuning.graphs import Graphs, Key
+
+LOW_ROLES = (Role.LOW, Role.LOW_INPUTS)
+_LEAST_COST = 0.05  # of a float32 result or of a vetoed node, as a share of the node's own
+_MOST_COST = 0.8  # above this share of float32's cost, low_inputs is not worth its error
+
+
+@dataclasses.dataclass(eq=False)
+class Unit:
+    module: str  # a glob
+    op: str
+    role: Role  # under the policy that the search starts from
+    dtype: torch.dtype | None = None
+    flops: float = 0.0
+    # For each role that the unit may have:
+    seconds: dict[Role, float] = dataclasses.field(default_factory=dict)
+    low_flops: dict[Role, float] = dataclasses.field(default_factory=dict)
+    cost: dict[Role, float] = dataclasses.field(default_factory=dict)  # what the search minimises
+
+    @property
+    def is_low(self) -> bool:
+        return self.role in LOW_ROLES
+
+
+Roles = Mapping[Unit, Role]  # for every unit
+Nodes = dict[Key, list[tuple[Decision, int]]]  # each with the number of times that it ran
+
+
+def _nodes(graphs: Graphs, options: Options, ops: set[str] | None = None) -> Nodes:
+    found: Nodes = defaultdict(list)
+    for graph in graphs.all:
+        decisions = graph.rewritten(options)[1].walk()
+        wanted = ops or {d.op or "" for d in decisions if d.role in LOW_ROLES}
+        for decision in decisions:
+            if decision.flops or decision.op in wanted:
+                found[graph.key(decision)].append((decision, graph.calls))
+    return found
+
+
+def unused_rules(graphs: Graphs) -> Iterator[str]:
+    rules = graphs.options.policy.rules
+    plans = [graph.rewritten(graphs.options)[1] for graph in graphs.all] if rules else []
+    used = {decision.rule for plan in plans for decision in plan.walk()}
+    return (str(rule) for rule in rules if f"rule: {rule}" not in used)
+
+
+def find(graphs: Graphs, options: Options) -> list[Unit]:
+    """Every unit of matrix work or of a lowered op, in the order in which they run."""
+    allowed = _nodes(graphs, graphs.options)
+    units = [_unit(key, nodes) for key, nodes in allowed.items()]
+    ops = {unit.op for unit in units if unit.is_low}
+
+    def planned(role: Role | None) -> Nodes:
+        policy: Policy = options.policy
+        for op in sorted(ops) if role else ():
+            policy = policy.with_rule(op=op, role=role)
+        return _nodes(graphs, dataclasses.replace(options, policy=policy), ops)
+
+    if not ops:
+        own = wide = exact = allowed
+    else:
+        own = planned(None) if options.cost_model else allowed
+        wide, exact = planned(Role.LOW_INPUTS), planned(Role.FP32)
+    for unit in units:
+        key = unit.module, unit.op
+        _price(unit, unit.role, own.get(key, allowed[key]))
+        if not unit.is_low:
+            continue
+        _price(unit, Role.FP32, exact.get(key, allowed[key]))
+        wide_nodes = wide.get(key, [])
+        # A low_inputs rule would also lower a node of this unit that is float32 for a reason.
+        if (
+            unit.role is Role.LOW
+            and wide_nodes
+            and all(d.role in LOW_ROLES for d, _ in allowed[key])
+        ):
+            _price(unit, Role.LOW_INPUTS, wide_nodes)
+        _weigh(unit, options, has_kernel=all(d.kernel for d, _ in wide_nodes))
+    return units
+
+
+def _unit(key: Key, nodes: list[tuple[Decision, int]]) -> Unit:
+    roles = [decision.role for decision, _ in nodes]
+    role = next((role for role in (*LOW_ROLES, Role.FP32) if role in roles), roles[0])
+    dtype = next((d.dtype for d, _ in nodes if d.role in LOW_ROLES), None)
+    return Unit(*key, role, dtype, sum(d.flops * calls for d, calls in nodes))
+
+
+def _price(unit: Unit, role: Role, nodes: list[tuple[Decision, int]]) -> None:
+    unit.seconds[role] = sum(d.seconds * calls for d, calls in nodes)
+    unit.low_flops[role] = sum(d.flops * calls for d, calls in nodes if d.dtype in dtypes.HALF)
+    unit.cost[role] = 0.0
+
+
+def _weigh(unit: Unit, options: Options, has_kernel: bool) -> None:
+    """Time lost or, without the cost model, 16-bit FLOPs lost."""
+    seconds, own = unit.seconds, unit.seconds[unit.role]
+    if options.cost_model:
+        whole = max(seconds[Role.FP32] - own, _LEAST_COST * seconds[Role.FP32], 1e-12)
+        share = (seconds.get(Role.LOW_INPUTS, own) - own) / whole
+        is_fast = seconds.get(Role.LOW_INPUTS, own) < seconds[Role.FP32] and share < _MOST_COST
+    else:
+        whole, share, is_fast = max(unit.flops, 1.0), 0.0, has_kernel
+    unit.cost[Role.FP32] = whole
+    if unit.role is Role.LOW and Role.LOW_INPUTS in seconds:
+        unit.cost[Role.LOW_INPUTS] = whole * max(share, _LEAST_COST)
+        if not is_fast:
+            del unit.cost[Role.LOW_INPUTS]
+
+
+def cost(roles: Roles) -> float:
+    return sum(unit.cost[role] for unit, role in roles.items())
+
+
+def speedup(roles: Roles) -> float:
+    """Of the matrix work, over float32."""
+    seconds = sum(unit.seconds[role] for unit, role in roles.items())
+    exact = sum(unit.seconds.get(Role.FP32, unit.seconds[unit.role]) for unit in roles)
+    return exact / seconds if seconds else 1.0
+
+
+def low_share(roles: Roles) -> float:
+    """Of the matrix FLOPs, those whose kernel reads 16-bit operands."""
+    flops = sum(unit.flops for unit in roles)
+    return sum(unit.low_flops[role] for unit, role in roles.items()) / flops if flops else 0.0

@@ -1,0 +1,182 @@
+"""Run a program on the user's batches, each time from the same state, and score the result."""
+
+import copy
+import dataclasses
+import inspect
+import itertools
+import math
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
+
+import torch
+
+from amp_fx import compat
+from amp_fx.errors import AmpFxError, AmpFxWarning
+from amp_fx.tuning import emulate, metrics
+from amp_fx.tuning.errors import TuneError, cause
+from amp_fx.tuning.state import State
+
+Program = Callable[..., Any]
+_MOST_BYTES_OF_REFERENCES = 2 << 30  # any others are computed again for each trial
+_A_BATCH = "A batch is a tensor, a tuple of arguments or a dict of keyword arguments"
+
+
+class Outcome(NamedTuple):
+    output: Any
+    gradients: dict[object, torch.Tensor]
+
+
+class Score(NamedTuple):
+    error: float  # what the tolerance bounds
+    smooth: float  # the same, or a stand-in where that moves in steps
+
+
+@dataclasses.dataclass(frozen=True)
+class Objective:
+    metric: metrics.Metric
+    loss: Callable[..., torch.Tensor] | None
+    gradient_weight: float  # brings the gradients' error to the scale of the tolerance
+    inputs: Callable[[Any], Any] | None
+
+
+def take(batches: Iterable[Any], most: int) -> list[Any]:
+    if isinstance(batches, torch.Tensor | Mapping | str) or not (
+        isinstance(batches, Iterable) or hasattr(batches, "__getitem__")
+    ):
+        raise TuneError(
+            f"batches must be a list, a DataLoader or another iterable of batches, not "
+            f"{type(batches).__name__}. For one batch, pass [batch]."
+        )
+    # A copy of each at once, because a loader may fill the same tensor again.
+    taken = [_copied(batch) for batch in itertools.islice(batches, most + 1)]
+    if not taken:
+        raise TuneError(f"batches is empty, and tuning needs at least one. {_A_BATCH}.")
+    if len(taken) > most:
+        message = f"amp_fx: tune reads only the first {most} batches. max_batches= sets how many."
+        warnings.warn(message, AmpFxWarning, stacklevel=3)
+    return taken[:most]
+
+
+def _copied(batch: Any) -> Any:
+    """The model may write to its inputs, such as a cache of keys and values."""
+
+    def one(leaf: Any) -> Any:
+        if isinstance(leaf, torch.Tensor):
+            return leaf.detach().clone().requires_grad_(leaf.requires_grad)
+        return copy.deepcopy(leaf) if hasattr(leaf, "__dict__") and not callable(leaf) else leaf
+
+    return compat.pytree.tree_map(one, batch)
+
+
+class Workload:
+    def __init__(self, batches: list[Any], objective: Objective, state: State) -> None:
+        self.batches, self._objective, self.state = batches, objective, state
+        self.devices = {t.device for t in state.tensors}
+        self.slow_dtypes: set[torch.dtype] = set()
+        self.passes = 0
+        self._references: dict[int, Outcome] = {}
+        self._bytes = 0
+
+    def reference(self, program: Program, index: int) -> Outcome:
+        """What the program, which must be as traced, gives for one batch."""
+        if index in self._references:
+            return self._references[index]
+        try:
+            outcome = self._run(program, index, self.state.watching())
+        except AmpFxError:
+            raise
+        except Exception as error:
+            raise TuneError(
+                f"The model fails on batch {index} in float32, with {cause(error)}. {_A_BATCH}, "
+                "and inputs= can pick them out of a batch that holds labels too."
+            ) from error
+        for name, value in zip(("outputs", "gradients"), outcome, strict=True):
+            if not metrics.is_finite(value):
+                raise TuneError(
+                    f"The float32 reference is not finite: its {name} for batch {index} hold NaN "
+                    "or infinity. Fix the model or the batch first."
+                )
+        # An output may be a buffer of the model, which is about to be put back.
+        outcome = compat.pytree.tree_map_only(torch.Tensor, lambda t: t.detach().clone(), outcome)
+        self._bytes += sum(t.numel() * t.element_size() for t in metrics.tensors_in(outcome))
+        if self._bytes <= _MOST_BYTES_OF_REFERENCES or not self._references:
+            self._references[index] = outcome
+        return outcome
+
+    def score(self, program: Program, index: int, want: Outcome) -> Score:
+        got = self._run(program, index, emulate.emulating(self.slow_dtypes))
+        if not metrics.is_finite(got):
+            return Score(math.inf, math.inf)
+        metric = self._objective.metric
+        error = smooth = _distance(metric, got.output, want.output)
+        if metric.smooth is not None:
+            has_floats = bool(metrics.floats_in(want.output))
+            smooth = _distance(metric.smooth, got.output, want.output) if has_floats else error
+        if not want.gradients:
+            return Score(error, smooth)
+        pairs = [(got.gradients.get(k, 0 * g), g) for k, g in want.gradients.items()]
+        of_gradients = metrics.relative_l2(*map(list, zip(*pairs, strict=True)))
+        of_gradients *= self._objective.gradient_weight
+        return Score(max(error, of_gradients), max(smooth, of_gradients))
+
+    def _run(self, program: Program, index: int, hook: AbstractContextManager[Any]) -> Outcome:
+        self.state.restore()
+        self.passes += 1
+        batch, loss = _copied(self.batches[index]), self._objective.loss
+        given = self._objective.inputs(batch) if self._objective.inputs else batch
+        with torch.set_grad_enabled(loss is not None), hook:
+            if isinstance(given, Mapping):
+                output = program(**given)
+            else:
+                output = program(*given) if isinstance(given, tuple | list) else program(given)
+            if loss is None:
+                return Outcome(output, {})
+            gradients = self._gradients(_loss_of(loss, output, batch), batch)
+        return Outcome(
+            compat.pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, output), gradients
+        )
+
+    def _gradients(self, loss: torch.Tensor, batch: Any) -> dict[object, torch.Tensor]:
+        named: dict[object, torch.Tensor] = {id(t): t for t in self.state.tensors}
+        named |= {f"input {n}": t for n, t in enumerate(metrics.tensors_in(batch))}
+        leaves = {key: t for key, t in named.items() if t.requires_grad and t.is_leaf}
+        if not leaves or not loss.requires_grad:
+            raise TuneError("loss= is given, but it depends on nothing that requires a gradient.")
+        found = torch.autograd.grad(loss, list(leaves.values()), allow_unused=True)
+        return {key: g for key, g in zip(leaves, found, strict=True) if g is not None}
+
+
+def _distance(metric: metrics.Metric, got: Any, want: Any) -> float:
+    value = metric.distance(got, want)
+    try:
+        error = float(value)
+    except (TypeError, ValueError, RuntimeError):
+        kind = type(value).__name__
+        shape = f" of shape {tuple(value.shape)}" if hasattr(value, "shape") else ""
+        raise TuneError(f"metric must return one number, not a {kind}{shape}.") from None
+    return math.inf if math.isnan(error) else error
+
+
+def _loss_of(loss: Callable[..., Any], output: Any, batch: Any) -> torch.Tensor:
+    try:
+        value = loss(output, batch) if _needs_batch(loss) else loss(output)
+    except Exception as error:
+        raise TuneError(
+            f"loss fails with {cause(error)}. It is called as loss(output) or, if it needs two "
+            "arguments, as loss(output, batch)."
+        ) from error
+    if not isinstance(value, torch.Tensor) or value.numel() != 1:
+        raise TuneError("loss must return a tensor of one element.")
+    return value
+
+
+def _needs_batch(loss: Callable[..., Any]) -> bool:
+    try:
+        inspect.signature(getattr(loss, "forward", loss)).bind(None)
+    except TypeError:
+        return True
+    except ValueError:  # a built-in such as torch.sum has no signature
+        return False
+    return False

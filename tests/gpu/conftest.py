@@ -1,1 +1,0 @@
-from tests.gpuless.fixtures import device  # noqa: F401

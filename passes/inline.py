@@ -14,6 +14,7 @@ from torch import fx, nn
 from amp_fx import compat
 from amp_fx.passes import dataflow, equivalents, examples, identify, regions, roles, sites, tracing
 from amp_fx.passes.context import Context
+from amp_fx.passes.cpu import dropout
 from amp_fx.passes.identify import Step
 from amp_fx.passes.regions import Region
 from amp_fx.policy import Role, ops
@@ -61,7 +62,8 @@ def _wanted(step: Step, region: Region, flow: dataflow.Flow, context: Context) -
         state = region.on("cpu")
         ours_to_lower = step.dtype == torch.float32 or (state is not None and state.enabled)
         drops = step.argument(4, "dropout_p") not in (None, 0)
-        return drops and ours_to_lower and context.runs_on_cpu(step.device)
+        falls_back = drops and context.runs_on_cpu(step.device)
+        return falls_back and ours_to_lower and not dropout.applies(step, context)
     return _is_open(step.op, step.device, context)
 
 

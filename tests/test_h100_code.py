@@ -1,4 +1,4 @@
-"""What Inductor generates for an H100 from a rewritten block. Interpreted, not run on a GPU."""
+"""What Inductor generates for an H100 from a rewritten model. Interpreted, not run on a GPU."""
 
 import json
 
@@ -6,29 +6,71 @@ import pytest
 
 from tests.support import python
 
-LENGTH = 20  # tokens in a sequence. No weight has a multiple of this many elements.
-
 pytest.importorskip("triton")
 
+TOLERANCES = {"bf16": 2e-2, "fp16": 2e-3}
+MATRICES = {"qkv.weight", "out.weight", "up.weight", "down.weight"}
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [("bf16", 2e-2), ("fp16", 2e-3)])
-def test_activation_casts_are_inside_the_norm_kernels(dtype, tolerance, tmp_path):
-    printed = python(
-        "-m", "tests.gpuless.transformer_block", dtype, LENGTH, TORCHINDUCTOR_CACHE_DIR=tmp_path
-    )
-    report, narrow = json.loads(printed.splitlines()[-1]), f"*{dtype}"
+
+def steps(folder, model, *settings):
+    arguments = ("-m", "tests.gpuless.training_step", model, *map(json.dumps, settings))
+    printed = python(*arguments, TORCHINDUCTOR_CACHE_DIR=folder, CUDA_VISIBLE_DEVICES="")
+    return json.loads(printed.splitlines()[-1])
+
+
+def assert_matches_float32(report, tolerance):
     assert report["devices"] == ["cuda"]
-
-    first, second = (kernel for kernel in report["forward"] if "rsqrt" in kernel["body"])
-    assert narrow in first["writes"]
-    assert narrow in second["writes"]
-    assert narrow in second["reads"]  # attention's result joins the float32 stream in the norm
-    # Any kernel that only casts is a weight's or a bias's: its size is not a multiple of the rows.
-    cast_only = [k for k in report["forward"] if len(k["reads"]) == 1 and "*fp32" in k["reads"]]
-    cast_only = [kernel for kernel in cast_only if "rsqrt" not in kernel["body"]]
-    assert cast_only
-    assert all(kernel["elements"] % LENGTH for kernel in cast_only)
-
-    assert report["launches"] > len(report["forward"])
     assert 1e-5 < report["output_error"] < tolerance
     assert 1e-5 < report["gradient_error"] < tolerance
+
+
+@pytest.mark.parametrize("dtype", ["bf16", pytest.param("fp16", marks=pytest.mark.long)])
+def test_a_training_step_has_its_casts_inside_other_kernels(dtype, tmp_path):
+    settings = [{"dtype": dtype, "kernels": kernels} for kernels in ("inductor", "triton")]
+    stock, ours = steps(tmp_path, "block", *settings)
+    for report in (stock, ours):
+        assert_matches_float32(report, TOLERANCES[dtype])
+        # The one exception is a launch for all the weights and biases.
+        assert [name.startswith("triton_for_") for name in report["cast_only"]] == [True]
+        assert set(report["unrounded"]) >= MATRICES
+
+    first, second = (kernel for kernel in stock["forward"] if "rsqrt" in kernel["body"])
+    assert f"*{dtype}" in first["writes"]
+    assert f"*{dtype}" in second["writes"]
+    assert (f"*{dtype}" in second["reads"]) == (dtype == "bf16")  # an fp16 residual write is fp32
+
+    assert all(name.startswith("triton_") for name in stock["interpreted"])
+    assert [name for name in ours["interpreted"] if not name.startswith("triton_")] == [
+        *("norm_forward", "attention_forward", "norm_forward"),
+        *("norm_backward", "attention_backward_queries", "attention_backward_keys"),
+        "norm_backward",
+    ]
+
+
+@pytest.mark.long
+def test_batch_norm_and_group_norm_get_their_casts_fused(tmp_path):
+    (report,) = steps(tmp_path, "convolutions", {"dtype": "bf16"})
+    assert_matches_float32(report, 0.1)  # rounding flips a few of ReLU's gradients
+    after_norms = [k for k in report["forward"] if "maximum" in k["body"] or "exp(" in k["body"]]
+    assert len(after_norms) == 2
+    for kernel in after_norms:
+        assert "*bf16" in kernel["reads"]
+        assert "*bf16" in kernel["writes"]
+    # The input's cast, and batches of the weights' and their gradients'.
+    assert sum(not name.startswith("triton_for_") for name in report["cast_only"]) <= 2
+
+
+@pytest.mark.long
+def test_gradients_are_rounded_where_a_float32_matmul_is_not_allowed(tmp_path):
+    settings = [{"policy": "autocast"}, {"target": "cuda:gfx942"}]
+    for report in steps(tmp_path, "block", *({"dtype": "bf16", **each} for each in settings)):
+        assert_matches_float32(report, TOLERANCES["bf16"])
+        assert "mm_dtype" not in report["launches"]
+        assert MATRICES.isdisjoint(report["unrounded"])
+
+
+@pytest.mark.long
+def test_the_structure_benchmark_meets_its_targets():
+    report = json.loads(python("benchmarks/gpu_structure.py", "--json", "--only", "gpt"))["gpt"]
+    assert report["amp_fx"]["cast_only_launches"] <= 6 < report["autocast"]["cast_only_launches"]
+    assert report["amp_fx"]["bytes"] <= 0.95 * report["autocast"]["bytes"]

@@ -51,10 +51,11 @@ def from_torch(function):
     return call
 
 
+@functools.cache
 def repair_arithmetic():
     builder = interpreter.InterpreterBuilder
     stock_cast, stock_binary = builder.cast_impl, builder.binary_op
-    stock_patch = interpreter._patch_lang_tensor
+    stock_dot, stock_patch = builder.create_dot, interpreter._patch_lang_tensor
 
     def cast(self, x, kind):
         if is_bf16(x.dtype) or is_bf16(kind):
@@ -76,6 +77,7 @@ def repair_arithmetic():
 
     builder.cast_impl, builder.binary_op = cast, binary
     builder.create_fp_to_fp = lambda self, x, kind, mode: encode(decode(x).data, kind)
+    builder.create_dot = lambda self, a, b, *rest: stock_dot(self, decode(a), decode(b), *rest)
     builder.unary_op = lambda self, x, op: encode(op(decode(x).data), x.dtype)
     builder.get_bf16 = lambda self, value: encode([value], tl.bfloat16)
     interpreter._patch_lang_tensor = patch_tensor
@@ -90,7 +92,8 @@ def launch(self, *args, grid, warmup, **kwargs):
     launches.append(self.__name__)
     scope = interpreter._patch_lang(SimpleNamespace(__globals__={"core": tl.core}))
     try:
-        interpreter.GridExecutor(interpreted(self.fn), self.arg_names, grid)(*args, **kwargs)
+        with np.errstate(all="ignore"):  # a GPU overflows to infinity without a word
+            interpreter.GridExecutor(interpreted(self.fn), self.arg_names, grid)(*args, **kwargs)
     finally:
         scope.restore()
 
@@ -103,8 +106,13 @@ def launch_with_first_config(self, *args, stream, **kwargs):
     self.fn[grid](**dict(zip(names, args, strict=True)), **constants | config.kwargs)
 
 
-def install():
+def call(self, *args, **kwargs):
+    return interpreted(self.fn)(*args, **kwargs)
+
+
+def install(assign=setattr):
+    """With pytest's ``monkeypatch.setattr`` as `assign`, launches are redirected for one test."""
     repair_arithmetic()
-    JITFunction.run = launch
-    JITFunction.__call__ = lambda self, *args, **kwargs: interpreted(self.fn)(*args, **kwargs)
-    CachingAutotuner.run = launch_with_first_config
+    assign(JITFunction, "run", launch)
+    assign(JITFunction, "__call__", call)
+    assign(CachingAutotuner, "run", launch_with_first_config)

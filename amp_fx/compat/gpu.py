@@ -1,0 +1,111 @@
+"""What the GPU kernels and passes need of torch's and Triton's internals.
+
+Inductor and Triton are imported on first use.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._subclasses.fake_tensor import is_fake
+
+
+def has_data(tensor: torch.Tensor) -> bool:
+    """False while an op is traced, or only asked for its result's shape."""
+    return not (tensor.is_meta or is_fake(tensor))
+
+
+def triton_is_interpreted() -> bool:
+    """Whether something has redirected Triton's launches, as an interpreter for tests does."""
+    from triton.runtime.jit import JITFunction
+
+    return JITFunction.run.__module__ != JITFunction.__module__
+
+
+def nvidia_shared_memory(device: torch.device) -> int:
+    """The bytes that one program may use on an NVIDIA card, or 0 for any other device."""
+    if device.type != "cuda" or torch.version.hip or not torch.cuda.is_available():
+        return 0
+    return getattr(torch.cuda.get_device_properties(device), "shared_memory_per_block_optin", 0)
+
+
+def hint(value: Any) -> Any:
+    """What a symbolic number was while tracing, or None if it depends on data. Others stay."""
+    is_symbolic = isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool)
+    return value.node.hint if is_symbolic else value
+
+
+def has_effects(node: fx.Node) -> bool:
+    """Whether a node of a post-grad graph writes, resizes or frees an input."""
+    schema = getattr(node.target, "_schema", None)
+    return (schema is not None and schema.is_mutable) or node.is_impure()
+
+
+def sort_topologically(graph: fx.Graph) -> None:
+    from torch._inductor.pattern_matcher import stable_topological_sort
+
+    stable_topological_sort(graph)
+
+
+def compiled_alone(
+    function: Callable[..., Any], inputs: Sequence[torch.Tensor], max_autotune: bool
+) -> Any:
+    """`function` under Inductor, without Dynamo, which is in the middle of another compile."""
+    from torch._inductor.compile_fx import compile_fx
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    gm = make_fx(function, tracing_mode="fake", pre_dispatch=True)(*inputs)
+    for node in gm.graph.nodes:
+        node.meta.clear()  # these values belong to a fake mode that the compile does not use
+    settings = {"triton.cudagraphs": False, "coordinate_descent_tuning": max_autotune}
+    return compile_fx(gm, list(inputs), config_patches=settings | {"max_autotune": max_autotune})
+
+
+def float32_mm() -> Any:
+    """The op for ``mm(a, b, torch.float32)`` under Inductor's present settings, if one is safe."""
+    from torch._inductor import config, utils
+
+    # The op has one kernel, cuBLAS's, which the C++ wrapper of some versions cannot call.
+    if config.cpp_wrapper or config.triton.native_matmul or not utils.use_aten_gemm_kernels():
+        return None
+    if config.emulate_precision_casts:  # the user wants every rounding that was traced
+        return None
+    if config.max_autotune or config.max_autotune_gemm:
+        return _tuned_float32_mm()
+    return torch.ops.aten.mm.dtype
+
+
+@functools.cache
+def _tuned_float32_mm() -> Any:
+    """``out_dtype`` turns off Inductor's matmul templates, so this op offers them again.
+
+    A template stores its float32 accumulator in the result's dtype. All candidates therefore have
+    the same precision, and the timing decides only the speed.
+    """
+    from torch._inductor import lowering, select_algorithm, utils
+    from torch._inductor.kernel import mm
+    from torch._inductor.virtualized import V
+
+    @torch.library.custom_op("amp_fx::tuned_float32_mm", mutates_args=())
+    def product(a: torch.Tensor, b: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        return torch.mm(a, b, out_dtype=dtype)
+
+    product.register_fake(lambda a, b, dtype: a.new_empty(a.shape[0], b.shape[1], dtype=dtype))
+    op = torch.ops.amp_fx.tuned_float32_mm.default
+
+    def lower(a: Any, b: Any, dtype: torch.dtype) -> Any:
+        *_, layout, a, b = mm.mm_args(a, b, out_dtype=dtype)
+        inputs = mm.MMKernelInputs([a, b], out_dtype=dtype)
+        templates: list[Any] = [mm.aten_mm_dtype]
+        if mm._is_static_problem(layout)[1] and utils.use_triton_template(layout):
+            templates.append(mm.mm_template)
+        overrides = {mm.aten_mm_dtype.uid: {"out_dtype": dtype}}
+        choices = V.choices.get_template_configs(inputs, templates, "mm", kwarg_overrides=overrides)
+        best = select_algorithm.autotune_select_algorithm("mm", choices, inputs.nodes(), layout)
+        return best[0] if isinstance(best, tuple) else best  # a tuple in later versions
+
+    lowering.register_lowering(op, type_promotion_kind=None)(lower)
+    lowering.add_needs_realized_inputs(op)
+    return op

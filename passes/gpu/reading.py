@@ -1,0 +1,156 @@
+"""Reading a graph in which the plan's casts already stand."""
+
+import bisect
+import dataclasses
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import fx
+
+from amp_fx import compat, dtypes
+from amp_fx.compat import gpu
+from amp_fx.passes import aliasing, examples
+from amp_fx.passes.identify import ITEM, Steps
+from amp_fx.passes.plan import Decision, Plan
+from amp_fx.policy import Role, ops
+
+ATTENTION, LAYER_NORM, RMS_NORM = "attention", "layer_norm", "rms_norm"
+
+
+@dataclasses.dataclass
+class Match:
+    """Nodes whose work one of our ops can do."""
+
+    op: str
+    arguments: dict[str, Any]  # the op's, in order, with nodes in the place of tensors
+    core: list[fx.Node]  # the nodes whose roles decide whether the op may run
+    inside: list[fx.Node]  # all that it replaces, of which only the result may be read elsewhere
+    result: fx.Node  # what gives way to its output
+    absorbed: list[fx.Node]  # nodes before it that it reads past, and that others may still read
+    total: fx.Node | None = None  # the residual sum, which is a norm's second output
+    # The casts after the result that the op makes needless, and the views that lead to them.
+    casts: list[fx.Node] = dataclasses.field(default_factory=list)
+    views: list[fx.Node] = dataclasses.field(default_factory=list)
+    turned: tuple[str, ...] = ()  # arguments whose last two dimensions must be swapped
+    hides: bool = False  # the boolean mask marks what is hidden, not what is seen
+    # Numbers that are known only at run time, and whether each divides the scale or multiplies it.
+    factors: list[tuple[fx.Node, bool]] = dataclasses.field(default_factory=list)
+    refusal: str | None = None
+
+    def example(self, name: str) -> Any:
+        """The value that an argument had while tracing."""
+        found = self.arguments[name]
+        value = examples.value_of(found) if isinstance(found, fx.Node) else found
+        if name in self.turned:
+            with compat.without_guards(value.fake_mode):
+                return value.transpose(-2, -1)
+        return gpu.hint(value)
+
+
+class Reader:
+    def __init__(self, gm: fx.GraphModule, steps: Steps, plan: Plan) -> None:
+        self.steps = steps
+        self.plan: dict[fx.Node, Decision] = dict(zip(steps, plan.decisions, strict=True))
+        self.position = {node: index for index, node in enumerate(gm.graph.nodes)}
+        segment, current = aliasing.segments(steps), 0
+        self._barriers = []  # no read may move across these: they write, or change grad mode
+        for node in gm.graph.nodes:
+            if node not in steps or node.target is getattr:  # symbolic_trace records `x.dtype`
+                continue
+            if steps[node].written or segment[node] != current:
+                current = segment[node]
+                self._barriers.append(node)
+
+    def op(self, node: Any) -> str | None:
+        """A traced node's op, or the method that an added node calls."""
+        if not isinstance(node, fx.Node):
+            return None
+        if node in self.steps:
+            is_other = self.steps[node].layer is not None or self.plan[node].kernel
+            return None if is_other else self.steps[node].op
+        return str(node.target) if node.op == "call_method" else None
+
+    def argument(self, node: fx.Node, position: int, name: str, default: Any = None) -> Any:
+        return node.args[position] if position < len(node.args) else node.kwargs.get(name, default)
+
+    def source(self, node: fx.Node) -> Any:
+        return self.argument(node, 0, "input")
+
+    def readers(self, node: fx.Node) -> list[fx.Node]:
+        """Its users, without the checks that torch.export puts before each cast."""
+        return [user for user in node.users if self.op(user) != "_assert_tensor_metadata"]
+
+    def is_cast(self, node: Any) -> bool:
+        if self.op(node) not in ops.CAST or not is_float(self.source(node)):
+            return False
+        return is_float(node) and tensor(node).device == tensor(self.source(node)).device
+
+    def past_casts(self, node: Any, passed: list[fx.Node]) -> Any:
+        while self.is_cast(node):
+            passed.append(node)
+            node = self.source(node)
+        return node
+
+    def past_widening(self, node: Any, passed: list[fx.Node]) -> Any:
+        """What `node` is an exact copy of, where a kernel could read that instead."""
+        while self.is_cast(node) and self.can_bypass(node):
+            if tensor(node).dtype not in (torch.float32, tensor(self.source(node)).dtype):
+                break
+            passed.append(node)
+            node = self.source(node)
+        return node
+
+    def can_bypass(self, node: fx.Node) -> bool:
+        """No hook watches it, and nothing writes to it."""
+        observed = any(user in self.steps and self.steps[user].observes for user in node.users)
+        return not observed and not (node in self.plan and self.plan[node].mutable)
+
+    def base(self, node: fx.Node) -> fx.Node:
+        """The node whose memory this one is a view of."""
+        while self.op(node) in ops.ANY_VIEW | {ITEM} and isinstance(self.source(node), fx.Node):
+            node = self.source(node)
+        return node
+
+    def final_readers(self, node: fx.Node) -> list[fx.Node]:
+        """The nodes that read its memory, directly or through views."""
+        found = []
+        for user in self.readers(node):
+            if self.op(user) in ops.ANY_VIEW | {ITEM}:
+                found += self.final_readers(user)
+            elif self.op(user) not in ops.METADATA:
+                found.append(user)
+        return found
+
+    def is_undisturbed(self, nodes: Collection[fx.Node]) -> bool:
+        """Whether no other node between these writes memory or changes grad mode."""
+        places = [self.position[node] for node in nodes]
+        start, end = (
+            bisect.bisect(self._barriers, place, key=self.position.__getitem__)
+            for place in (min(places), max(places))
+        )
+        return all(barrier in nodes for barrier in self._barriers[start:end])
+
+    def why_kept(self, node: fx.Node) -> str | None:
+        """Why a node must run exactly as traced. One that the program made 16-bit need not."""
+        decision = self.plan[node]
+        is_half = decision.rule == "program" and self.steps[node].dtype in dtypes.HALF
+        if decision.role is Role.KEEP and not is_half:
+            return f"it runs as traced: {decision.reason}"
+        return None
+
+
+def tensor(node: Any) -> Any:
+    """A node's example value if that is a tensor, or None."""
+    value = examples.value_of(node) if isinstance(node, fx.Node) else None
+    return value if isinstance(value, torch.Tensor) else None
+
+
+def is_float(node: Any) -> bool:
+    return tensor(node) is not None and tensor(node).dtype in dtypes.MANAGED
+
+
+def is_number(value: Any) -> bool:
+    """A Python number, or a node that gives one."""
+    value = examples.value_of(value) if isinstance(value, fx.Node) else value
+    return isinstance(value, int | float | torch.SymInt | torch.SymFloat)

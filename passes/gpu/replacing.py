@@ -1,0 +1,112 @@
+"""Put one of our ops in the place of a match."""
+
+import operator
+from typing import Any
+
+import torch
+from torch import fx
+
+from amp_fx import compat, sources, triton_kernels
+from amp_fx.passes import examples, layout
+from amp_fx.passes.gpu.reading import ATTENTION, Match, Reader, tensor
+
+_INHERITED = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom", "recompute")
+_HEADS_SECOND = [0, 2, 1, 3]
+
+
+def replace(gm: fx.GraphModule, found: Match, reader: Reader) -> None:
+    getattr(triton_kernels, found.op)  # importing it registers the op
+    graph, anchor = gm.graph, found.result
+    before, tracer = anchor.prev, fx.proxy.GraphAppendingTracer(graph)
+    known: dict[fx.Node, Any] = {}  # example values that must not be computed by running the op
+    with graph.inserting_before(anchor):
+        arguments = _arguments(found, tracer)
+        op = getattr(torch.ops.amp_fx, found.op).default
+        call = tracer.create_proxy("call_function", op, (*arguments, sources.digest()), {})
+        if found.op == ATTENTION:
+            known[call.node] = tensor(anchor)
+            result = call if _merges_heads(anchor, reader) else layout.restore(call, tensor(anchor))
+            result = result.clone() if _may_be_written(found, reader) else result
+            new = {anchor: result.node}
+        else:
+            new = {}
+            for node in (anchor, *found.views):
+                narrow = compat.retyped(tensor(node), found.arguments["out_dtype"])
+                node.meta[str(examples.key_of(node))] = narrow
+            outputs = [anchor, *filter(None, [found.total])]
+            known[call.node] = [tensor(old) for old in outputs]
+            for index, old in enumerate(outputs):
+                item = tracer.create_proxy("call_function", operator.getitem, (call, index), {})
+                value = tensor(old)
+                is_plain = layout.dense_order(value) == list(range(value.dim()))
+                new[old] = (item if is_plain else layout.restore(item, value)).node
+
+    while (before := before.next) is not anchor:
+        _describe(gm, before, found.core[0], known.get(before))
+        reader.position[before] = reader.position[anchor]
+    _retire(graph, found, reader, new)
+
+
+def _arguments(found: Match, tracer: fx.proxy.GraphAppendingTracer) -> list[Any]:
+    arguments: dict[str, Any] = {
+        name: fx.Proxy(given, tracer) if isinstance(given, fx.Node) else given
+        for name, given in found.arguments.items()
+    }
+    for name in found.turned:
+        arguments[name] = arguments[name].transpose(-2, -1)
+    if found.hides:
+        arguments["attn_mask"] = arguments["attn_mask"].logical_not()
+    for factor, divides in found.factors:
+        combine = operator.truediv if divides else operator.mul
+        arguments["scale"] = combine(arguments["scale"], fx.Proxy(factor, tracer))
+    return list(arguments.values())
+
+
+def _merges_heads(result: fx.Node, reader: Reader) -> bool:
+    """Whether the program only puts heads beside each other, so that no stride can show."""
+    users = reader.readers(result)
+    if len(users) != 1 or reader.op(users[0]) not in ("transpose", "permute"):
+        return False
+    if layout.dense_order(tensor(result)) != [0, 1, 2, 3]:
+        return False
+    return layout.dense_order(tensor(users[0])) == _HEADS_SECOND and all(
+        reader.op(user) in ("contiguous", "reshape", "flatten")
+        and layout.dense_order(tensor(user)) == list(range(tensor(user).dim()))
+        for user in reader.readers(users[0])
+    )
+
+
+def _may_be_written(found: Match, reader: Reader) -> bool:
+    """Attention's backward pass reads its output. That of a matmul, which it replaces, does not."""
+    last = found.core[0]
+    is_returned = any(user.op == "output" for user in reader.final_readers(found.result))
+    exposed = reader.plan[last].mutable or (is_returned and len(found.core) > 1)
+    return exposed and reader.steps[last].differentiable
+
+
+def _describe(gm: fx.GraphModule, node: fx.Node, like: fx.Node, value: Any) -> None:
+    node.meta.update({key: like.meta[key] for key in _INHERITED if key in like.meta})
+    if value is None:
+        mode = compat.fake_mode_of(examples.value_of(like))
+        assert mode is not None
+        with compat.without_guards(mode):
+            value = examples.evaluate(gm, node, mode)
+    node.meta[str(examples.key_of(like))] = value
+
+
+def _retire(graph: fx.Graph, found: Match, reader: Reader, new: dict[fx.Node, fx.Node]) -> None:
+    spare = {*found.inside, *found.absorbed, *found.casts, *new}
+    for node in (*spare, *found.views):
+        for check in set(node.users) - set(reader.readers(node)):
+            graph.erase_node(check)
+    for cast in found.casts:
+        cast.replace_all_uses_with(reader.source(cast))
+    for old, stand_in in new.items():
+        old.replace_all_uses_with(stand_in)
+    while unread := [node for node in spare if not node.users]:
+        for node in unread:
+            spare |= {
+                n for n in node.all_input_nodes if n not in reader.steps and n.op != "get_attr"
+            }
+            spare.remove(node)
+            graph.erase_node(node)

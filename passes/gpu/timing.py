@@ -1,0 +1,179 @@
+"""The contest between one of our kernels and the stock one, on the user's card.
+
+Every doubt goes to the stock kernel, because a timing in isolation cannot see what Inductor would
+have fused across the op.
+"""
+
+import functools
+import math
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx
+
+from amp_fx import choosing, compat, sources, triton_kernels
+from amp_fx.choosing import STOCK, Verdict
+from amp_fx.compat import gpu
+from amp_fx.errors import AmpFxWarning
+from amp_fx.passes.gpu.reading import ATTENTION, LAYER_NORM, Match, Reader, tensor
+from amp_fx.policy import ops
+
+OURS = "triton"
+# Below these, launches from Python take longer than the kernels, so a timing would be noise.
+LEAST_FLOPS, LEAST_ELEMENTS = 1 << 33, 1 << 25
+_TOLERANCE = 2e-2  # two correct bf16 kernels differ by about a quarter of this
+
+
+def contest(found: Match, reader: Reader, mode: str | None) -> Verdict:
+    if reason := _unfit(found, reader):
+        return Verdict(STOCK, reason)
+    getattr(triton_kernels, found.op)  # importing it registers the op
+    given = {name: found.example(name) for name in found.arguments}
+    tensors = {name: value for name, value in given.items() if isinstance(value, Tensor)}
+    settings = {name: value for name, value in given.items() if name not in tensors}
+    if found.op == ATTENTION:
+        settings["scale"] = None  # it changes no time, and the usual one keeps softmax smooth
+    trains = reader.steps[found.core[0]].differentiable
+    learned = [trains and t.requires_grad for t in tensors.values()]
+    tunes = found.op != ATTENTION and (mode or "").startswith("max-autotune")
+
+    def candidate(function: Callable[..., Any]) -> Callable[..., Any]:
+        def forward(*inputs: Tensor) -> list[Tensor]:
+            named = given | settings | dict(zip(tensors, inputs, strict=True))
+            return compat.pytree.tree_leaves(function(found.op, **named))
+
+        # In a graph, attention stays a library call, but a norm is Inductor's to fuse.
+        return _Step(forward, learned, compiles=found.op != ATTENTION, tunes=tunes)
+
+    stock = _stock_attention if found.op == ATTENTION else _stock_norm
+    described = [f"{name} {_shape_class(t)} {t.dtype}" for name, t in tensors.items()]
+    described += [f"{name}={value}" for name, value in settings.items() if name != "eps"]
+    try:
+        return choosing.fastest(
+            found.op,
+            ", ".join([*described, f"gradients {learned}", f"max-autotune {tunes}"]),
+            tensor(found.core[0]).device,
+            {STOCK: candidate(stock), OURS: candidate(_ours)},
+            lambda: [_random_like(t) for t in tensors.values()],
+            tolerance=_TOLERANCE,
+        )
+    except Exception as error:  # compilers and drivers raise types of their own
+        reason = f"the timing failed with {type(error).__name__}: {str(error).strip()[:300]}"
+        message = f"amp_fx: {found.op} keeps its stock kernel, because {reason}"
+        warnings.warn(message, AmpFxWarning, stacklevel=2)
+        return Verdict(STOCK, reason)
+
+
+def _unfit(found: Match, reader: Reader) -> str | None:
+    size = math.prod(_sizes(tensor(found.result)))
+    if found.op == ATTENTION:
+        if found.example("dropout_p"):
+            return "with dropout, its result cannot be checked against the stock kernel's"
+        too_small = 4 * size * _sizes(found.example("k"))[-2] < LEAST_FLOPS
+    else:
+        too_small = size < LEAST_ELEMENTS
+        inputs = [found.arguments[name] for name in ("x", "residual") if found.arguments[name]]
+        after = [user for n in found.casts or [found.result] for user in reader.final_readers(n)]
+        if not all(_is_stored(reader.base(node), reader) for node in inputs) or any(
+            reader.op(user) not in ops.MATRIX for user in after
+        ):
+            return "Inductor fuses it with the ops around it, which our kernel would prevent"
+    return "it is too small to be timed" if too_small else None
+
+
+def _is_stored(node: fx.Node, reader: Reader) -> bool:
+    """Whether this value is in memory whichever kernel reads it."""
+    is_ours = isinstance(node.target, compat.OpOverload) and node.target.namespace == "amp_fx"
+    shared = len(reader.readers(node)) > 1
+    return not node.op.startswith("call") or reader.op(node) in ops.MATRIX or is_ours or shared
+
+
+def _sizes(value: Tensor) -> list[int]:
+    return [compat.size_hint(size) or 0 for size in value.shape]
+
+
+def _shape_class(value: Tensor) -> list[int]:
+    *outer, width = _sizes(value) or [1]
+    return [*map(choosing.size_class, outer), width]
+
+
+def _random_like(value: Tensor) -> Tensor:
+    numbers = torch.randn(_sizes(value), device=value.device)
+    return numbers > -2 if value.dtype == torch.bool else numbers.to(value.dtype)
+
+
+class _Step:
+    """A forward pass and, for the inputs that are learned, a backward pass."""
+
+    def __init__(
+        self,
+        forward: Callable[..., list[Tensor]],
+        learned: Sequence[bool],
+        *,
+        compiles: bool,
+        tunes: bool,
+    ) -> None:
+        self._forward, self._learned = forward, learned
+        self._compiles, self._tunes = compiles, tunes
+        self._grads: list[Tensor] = []
+
+    def __call__(self, *inputs: Tensor) -> list[Tensor]:
+        leaves = [
+            t.detach().requires_grad_(on) for t, on in zip(inputs, self._learned, strict=True)
+        ]
+        # The backward pass stays on this thread, which holds the compiler's locks.
+        with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
+            if self._compiles:
+                self._forward = gpu.compiled_alone(self._forward, leaves, self._tunes)
+                self._compiles = False
+            outputs = list(self._forward(*leaves))
+            if not any(self._learned):
+                return outputs
+            live = [out for out in outputs if out.requires_grad]
+            self._grads = self._grads or [_seeded_like(out) for out in live]
+            wanted = [leaf for leaf in leaves if leaf.requires_grad]
+            grads = torch.autograd.grad(live, wanted, self._grads)
+        return [*(out.detach() for out in outputs), *grads]
+
+
+def _seeded_like(value: Tensor) -> Tensor:
+    generator = torch.Generator(value.device).manual_seed(1 << 40)
+    return torch.randn(value.shape, generator=generator, device=value.device).to(value.dtype)
+
+
+def _ours(op: str, **arguments: Any) -> Any:
+    return getattr(torch.ops.amp_fx, op)(*arguments.values(), sources.digest())
+
+
+def _stock_attention(
+    op: str,
+    attn_mask: Tensor | None,
+    compute_dtype: torch.dtype,
+    out_dtype: torch.dtype,
+    fill: float | None,
+    **arguments: Any,
+) -> Tensor:
+    q, k, v = (arguments.pop(name).to(compute_dtype) for name in "qkv")
+    if attn_mask is not None and attn_mask.is_floating_point():
+        attn_mask = attn_mask.to(compute_dtype)
+    return F.scaled_dot_product_attention(q, k, v, attn_mask, **arguments).to(out_dtype)
+
+
+def _stock_norm(
+    op: str,
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    dims: int,
+    eps: float,
+    out_dtype: torch.dtype,
+) -> list[Tensor]:
+    total = x if residual is None else x + residual
+    weight, bias = (t if t is None else t.float() for t in (weight, bias))
+    norm = functools.partial(F.layer_norm, bias=bias) if op == LAYER_NORM else F.rms_norm
+    out = norm(total.float(), list(x.shape[-dims:]), weight, eps=eps).to(out_dtype)
+    return [out] if residual is None else [out, total]

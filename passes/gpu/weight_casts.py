@@ -1,0 +1,103 @@
+"""Batch the casts of weights, and of their gradients, into multi-tensor launches.
+
+Runs on Inductor's forward and backward graphs. Inductor turns ``_foreach_copy`` into one kernel.
+"""
+
+import operator
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import fx
+
+from amp_fx import dtypes
+from amp_fx.compat import gpu
+from amp_fx.passes.gpu import aten_graphs
+from amp_fx.passes.gpu.aten_graphs import aten, value
+
+MOST_BYTES = 64 << 20  # of 16-bit tensors that a batch makes early, or keeps late
+MOST_TENSORS = 64  # two arguments each, of the 250 that Inductor allows a kernel
+
+_LIBRARY_CALLS = {
+    aten.mm,
+    aten.addmm,
+    aten.bmm,
+    aten.baddbmm,
+    aten.convolution,
+    aten.convolution_backward,
+}
+
+
+def batch(graph: fx.Graph) -> None:
+    casts = [n for n in graph.nodes if aten_graphs.is_gpu_cast(n) and _is_static(value(n))]
+    for group in _groups([cast for cast in casts if _is_of_weight(cast)]):
+        _merge(graph, group, before=group[0])
+    # A gradient that only leaves the graph is seen by nothing, DDP included, until the graph ends.
+    for group in _groups([cast for cast in casts if _is_of_gradient(cast)]):
+        _merge(graph, group, before=group[-1])
+
+
+def _is_static(tensor: torch.Tensor) -> bool:
+    return all(isinstance(size, int) and size > 0 for size in tensor.shape)
+
+
+def _is_of_weight(cast: fx.Node) -> bool:
+    """A graph input is rounded for a library call, so there is no kernel to fuse the cast into."""
+    if value(cast).dtype not in dtypes.HALF or not cast.users:
+        return False
+    base, views = aten_graphs.past_views(cast.all_input_nodes[0])
+    if base.op != "placeholder" or any(len(view.all_input_nodes) > 1 for view in views):
+        return False
+    if any(user.op != "output" and gpu.has_effects(user) for user in base.users):
+        return False
+    readers = aten_graphs.readers(cast)
+    return any(_reads_from_memory(user, operand) for user, operand in readers)
+
+
+def _reads_from_memory(user: fx.Node, operand: fx.Node) -> bool:
+    called = getattr(user.target, "overloadpacket", None)
+    if called is aten.convolution:  # Inductor adds the bias in a kernel of its own
+        return operand is user.args[1]
+    return called in _LIBRARY_CALLS
+
+
+def _is_of_gradient(cast: fx.Node) -> bool:
+    if value(cast).dtype != torch.float32 or not aten_graphs.is_only_returned(cast):
+        return False
+    made_by, _ = aten_graphs.past_views(cast.all_input_nodes[0])
+    if made_by.target is operator.getitem:
+        made_by = made_by.all_input_nodes[0]
+    is_product = getattr(made_by.target, "overloadpacket", None) in _LIBRARY_CALLS
+    return is_product and aten_graphs.is_backward(cast.graph)
+
+
+def _groups(casts: Sequence[fx.Node]) -> Iterator[list[fx.Node]]:
+    """Runs of casts on one device, within the bounds. One that is larger stays by itself."""
+    for device in dict.fromkeys(value(cast).device for cast in casts):
+        groups: list[list[fx.Node]] = [[]]
+        used = 0
+        for cast in casts:
+            size = 2 * value(cast).numel()
+            if value(cast).device != device or size > MOST_BYTES:
+                continue
+            if used + size > MOST_BYTES or len(groups[-1]) == MOST_TENSORS:
+                groups.append([])
+                used = 0
+            groups[-1].append(cast)
+            used += size
+        yield from (group for group in groups if len(group) > 1)
+
+
+def _merge(graph: fx.Graph, casts: Sequence[fx.Node], before: fx.Node) -> None:
+    sources = [cast.all_input_nodes[0] for cast in casts]
+    with graph.inserting_before(before):
+        # Only the shape and dtype of these are read, so they are never allocated.
+        shapes = [aten_graphs.empty_like(graph, cast) for cast in casts]
+        copies = graph.call_function(aten._foreach_copy.default, (shapes, sources))
+        copies.meta["val"] = [value(cast) for cast in casts]
+        items = [graph.call_function(operator.getitem, (copies, i)) for i in range(len(casts))]
+    for cast, item in zip(casts, items, strict=True):
+        item.meta.update(cast.meta)
+        cast.replace_all_uses_with(item)
+    for cast in casts:
+        graph.erase_node(cast)
+    gpu.sort_topologically(graph)

@@ -1,0 +1,1 @@
+from tests.gpuless.fixtures import device  # noqa: F401

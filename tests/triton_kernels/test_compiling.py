@@ -1,0 +1,93 @@
+"""The kernels as Triton's compiler builds them for each card. They are compiled, and not run."""
+
+import pytest
+import torch
+
+from amp_fx import triton_kernels
+from tests.support import BF16, FP16, FP32
+
+compiler = pytest.importorskip("tests.gpuless.compiler")
+
+
+def long(*values):
+    return pytest.param(*values, marks=pytest.mark.long)
+
+
+def attention(width, dtype, *, length=512, heads=4, mask=None, **settings):
+    def program():
+        q = torch.empty(2, heads, length, width, dtype=dtype, requires_grad=True)
+        k = torch.empty(2, max(1, heads // 2), length, width, dtype=dtype, requires_grad=True)
+        given = None if mask is None else torch.empty(length, length, dtype=mask)
+        low = FP16 if dtype == FP16 else BF16
+        out = triton_kernels.attention(
+            q, k, k, given, enable_gqa=True, compute_dtype=low, **settings
+        )
+        out.backward(torch.empty_like(out))
+
+    return program
+
+
+def norms(width, rows=64):
+    def program():
+        x = torch.empty(rows, width, dtype=BF16, requires_grad=True)
+        weight, residual = (torch.empty(s, requires_grad=True) for s in (width, x.shape))
+        outputs = triton_kernels.layer_norm(x, weight, weight, 1e-5, residual=residual)
+        outputs += (triton_kernels.rms_norm(x, weight, 1e-5, out_dtype=FP16),)
+        torch.autograd.backward(outputs, [torch.empty_like(out) for out in outputs])
+
+    return program
+
+
+def assert_fits(card, kernels):
+    assert kernels
+    for kernel in kernels:
+        assert kernel.shared_memory <= compiler.CARDS[card][1], kernel
+        if kernel.is_default and card == "sm_80":  # it also serves sm_86 and sm_89
+            assert kernel.shared_memory <= 99 << 10, kernel
+
+
+@pytest.mark.parametrize(
+    ("card", "width", "dtype"),
+    [
+        (card, *case) if case == (64, FP32) else long(card, *case)
+        for card in compiler.CARDS
+        for case in [(64, FP32), (64, BF16), (128, FP32), (128, BF16)]
+    ],
+)
+def test_attention_uses_matrix_instructions_and_does_not_spill(card, width, dtype):
+    kernels = compiler.build(card, attention(width, dtype, is_causal=True))
+    assert len(kernels) == 3
+    assert_fits(card, kernels)
+    for kernel in kernels:
+        assert kernel.uses_matrix_instruction, kernel
+        assert not kernel.spills, kernel
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("card", compiler.CARDS)
+@pytest.mark.parametrize("width", [64, 128, 256])
+def test_every_attention_config_fits_with_the_largest_operands(card, width):
+    program = attention(width, FP32, mask=FP32, dropout_p=0.1)
+    assert_fits(card, compiler.build(card, program, every_config=True))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("card", compiler.CARDS)
+def test_sizes_that_triton_turns_into_constants(card):
+    program = attention(1, FP16, length=1, heads=1, mask=torch.bool, is_causal=True)
+    assert_fits(card, compiler.build(card, program))
+    assert_fits(card, compiler.build(card, norms(1, rows=1)))
+
+
+@pytest.mark.parametrize(
+    ("card", "width"),
+    [
+        (card, width) if width == 768 else long(card, width)
+        for card in compiler.CARDS
+        for width in (64, 768, 4096, 8192, 20000)
+    ],
+)
+def test_norms_do_not_spill(card, width):
+    kernels = compiler.build(card, norms(width), every_config=width != 768)
+    assert_fits(card, kernels)
+    assert not [kernel for kernel in kernels if kernel.spills and kernel.is_default]

@@ -1,0 +1,226 @@
+"""Layer norm and RMS norm: the public functions, their ops, their launches and their autograd."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.library import triton_op
+
+from amp_fx.errors import OptionError
+from amp_fx.triton_kernels import limits
+from amp_fx.triton_kernels import norm_kernels as kernels
+from amp_fx.triton_kernels.launching import (
+    LIBRARY,
+    SOURCE,
+    Config,
+    block_for,
+    blocks_in,
+    launch,
+    with_adjacent_columns,
+)
+
+_WIDEST_BLOCK = 8192  # the backward pass holds five values of this size in registers
+_LOOP_BLOCK = 4096  # for wider rows
+_LEAST_TILE = 1024  # narrow rows are stacked up to this many elements
+_MOST_SHARES = 512  # programs that fill a large card, and few partial weight gradients to sum
+
+
+def layer_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    *,
+    residual: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Any:
+    """``F.layer_norm`` over the weight's dimensions, or the last one, computed in float32.
+
+    With `residual` it normalizes ``x + residual`` and returns (output, sum). The sum has the dtype
+    that PyTorch's add gives it. The output has `out_dtype`, by default that of what is normalized.
+    """
+    return _checked("layer_norm", x, weight, bias, eps, residual, out_dtype)
+
+
+def rms_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    eps: float | None,
+    *,
+    residual: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Any:
+    """``F.rms_norm``, otherwise as `layer_norm`. An `eps` of None is float32's epsilon."""
+    eps = torch.finfo(torch.float32).eps if eps is None else eps
+    return _checked("rms_norm", x, weight, None, eps, residual, out_dtype)
+
+
+def _checked(
+    name: str,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    residual: Tensor | None,
+    out_dtype: torch.dtype | None,
+) -> Any:
+    if reason := limits.norm(x, weight, bias, eps, residual, out_dtype):
+        raise OptionError(f"{name}: {reason}.")
+    dims = max([1] + [t.dim() for t in (weight, bias) if t is not None])
+    op = torch.ops.amp_fx.layer_norm if name == "layer_norm" else torch.ops.amp_fx.rms_norm
+    results = op(x, residual, weight, bias, dims, eps, out_dtype, SOURCE)
+    return results[0] if residual is None else (results[0], results[1])
+
+
+def _register(name: str, centers: bool) -> None:
+    def in_two_dimensions(
+        x: Tensor,
+        residual: Tensor | None,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        dims: int,
+        eps: float,
+        out_dtype: torch.dtype | None,
+        source: str,
+    ) -> list[Tensor]:
+        shape = math.prod(x.shape[:-dims]), math.prod(x.shape[-dims:])
+        rows = [t if t is None else with_adjacent_columns(t.reshape(shape)) for t in (x, residual)]
+        affine = [t if t is None else t.flatten().contiguous() for t in (weight, bias)]
+        results = _forward(*rows, *affine, eps, centers, out_dtype)
+        return [t.view(x.shape) for t in results[: 1 if residual is None else 2]]
+
+    LIBRARY.define(
+        f"{name}(Tensor x, Tensor? residual, Tensor? weight, Tensor? bias, int dims, float eps, "
+        "ScalarType? out_dtype, str source) -> Tensor[]"
+    )
+    LIBRARY.impl(name, in_two_dimensions, "CompositeImplicitAutograd")
+
+
+_register("layer_norm", centers=True)
+_register("rms_norm", centers=False)
+
+
+def tiling(width: int) -> tuple[dict[str, Any], list[Config]]:
+    """The block that a program works on, and the configs to tune among, the default first."""
+    whole = bool(width <= _WIDEST_BLOCK)
+    block = block_for(width, 16, _WIDEST_BLOCK) if whole else _LOOP_BLOCK
+    rows = max(1, _LEAST_TILE // block)
+    warps = min(16, rows * block // 256)
+    return {"WHOLE": whole, "ROWS": rows, "BLOCK": block}, [Config(warps), Config(warps // 2)]
+
+
+@triton_op("amp_fx::norm_forward", mutates_args=())
+def _forward(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    centers: bool,
+    out_dtype: torch.dtype | None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The output, the sum, and each row's mean and reciprocal deviation. An absent one is empty."""
+    (rows, width), adds = x.shape, residual is not None
+    dtype = x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)
+    out = x.new_empty(x.shape, dtype=out_dtype or dtype)
+    total = x.new_empty(x.shape if adds else (0,), dtype=dtype)
+    mean = x.new_empty(rows if centers else 0, dtype=torch.float32)
+    rstd = x.new_empty(rows, dtype=torch.float32)
+    if x.numel() != 0:
+        tile, configs = tiling(width)
+        launch(
+            kernels.norm_forward,
+            configs,
+            lambda meta: blocks_in(rows, tile["ROWS"]),
+            *(*_strided(x), *_strided(residual), weight, bias),
+            *(out, total if adds else None, mean if centers else None, rstd, rows, width, eps),
+            CENTERS=centers,
+            ADDS=adds,
+            SCALES=weight is not None,
+            SHIFTS=bias is not None,
+            **tile,
+        )
+    return out, total, mean, rstd
+
+
+@triton_op("amp_fx::norm_backward", mutates_args=())
+def _backward(
+    grad: Tensor,
+    sum_grad: Tensor | None,
+    x: Tensor,
+    weight: Tensor | None,
+    mean: Tensor | None,
+    rstd: Tensor,
+    dtype: torch.dtype,
+    copy_dtype: torch.dtype | None,
+    for_weight: bool,
+    for_bias: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The input's gradient in one or two dtypes, and the float32 gradients of weight and bias."""
+    rows, width = x.shape
+    tile, configs = tiling(width)
+    shares: Any = torch.sym_min(blocks_in(rows, tile["ROWS"]), _MOST_SHARES)
+    dx = x.new_empty(x.shape, dtype=dtype)
+    copy = x.new_empty(x.shape if copy_dtype else (0,), dtype=copy_dtype)
+    dweight, dbias = (rstd.new_empty(shares, width if on else 0) for on in (for_weight, for_bias))
+    if x.numel() != 0:
+        inputs = (*_strided(x), *_strided(with_adjacent_columns(grad)))
+        flags = {"CENTERS": mean is not None, "SCALES": weight is not None}
+        sums = None if tile["WHOLE"] else rstd.new_empty(rows, 2)
+        if sums is not None:
+            launch(
+                kernels.norm_backward_sums,
+                configs,
+                lambda meta: rows,
+                *(*inputs, weight, mean, rstd, sums, rows, width),
+                BLOCK=tile["BLOCK"],
+                **flags,
+            )
+        launch(
+            kernels.norm_backward,
+            configs,
+            lambda meta: shares * (1 if tile["WHOLE"] else blocks_in(width, tile["BLOCK"])),
+            *inputs,
+            *_strided(None if sum_grad is None else with_adjacent_columns(sum_grad)),
+            *(weight, mean, rstd, sums, dx, copy if copy_dtype else None),
+            *(dweight if for_weight else None, dbias if for_bias else None, rows, width, shares),
+            ADDS=sum_grad is not None,
+            COPIES=copy_dtype is not None,
+            SUMS_WEIGHT=for_weight,
+            SUMS_BIAS=for_bias,
+            **flags,
+            **tile,
+        )
+    return dx, copy, dweight.sum(0), dbias.sum(0)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    (x, residual, weight, _, _, centers, _), (_, total, mean, rstd) = inputs, output
+    ctx.mark_non_differentiable(mean, rstd, *([total] if residual is None else []))
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(x if residual is None else total, weight, mean if centers else None, rstd)
+    ctx.dtypes = [None if t is None else t.dtype for t in (x, residual)]
+
+
+def _differentiate(
+    ctx: Any, grad: Tensor | None, sum_grad: Tensor | None, *_: Any
+) -> tuple[Tensor | None, ...]:
+    needs = ctx.needs_input_grad
+    wanted = [dtype if on else None for dtype, on in zip(ctx.dtypes, needs[:2], strict=True)]
+    if grad is None:  # only the sum was used
+        return *(sum_grad if dtype else None for dtype in wanted), *[None] * 5
+    dtype = wanted[0] or wanted[1] or ctx.dtypes[0]
+    copy_dtype = None if wanted[1] == dtype else wanted[1]
+    dx, copy, dweight, dbias = _backward(
+        grad, sum_grad, *ctx.saved_tensors, dtype, copy_dtype, needs[2], needs[3]
+    )
+    grads = (dx, copy if copy_dtype else dx, dweight, dbias)
+    return *(g if on else None for g, on in zip(grads, needs[:4], strict=True)), None, None, None
+
+
+_forward.register_autograd(_differentiate, setup_context=_save)
+
+
+def _strided(tensor: Tensor | None) -> tuple[Tensor | None, int]:
+    return tensor, 0 if tensor is None else tensor.stride(0)

@@ -45,7 +45,6 @@ def test_ddps_split_changes_no_rounding(ranks):
     assert max(ranks.run(scenarios.ddp_equals_the_unsplit_graph)) < 1e-6
 
 
-@pytest.mark.xfail(reason="a widened operand is not seen across the split")
 @pytest.mark.parametrize("inner", ["eager", long("aot_eager"), long("inductor")])
 def test_the_programs_choices_hold_across_ddps_split(ranks, inner):
     ran = agreed(ranks.run(scenarios.ddp_keeps_the_programs_choices, inner))
@@ -76,7 +75,6 @@ def test_fsdp(ranks, inner, whole):
     assert not warned
 
 
-@pytest.mark.xfail(reason="the warning about master weights is given")
 @pytest.mark.parametrize("inner", ["eager", long("inductor")])
 def test_fsdp_with_its_own_mixed_precision(ranks, inner):
     _, ran, warned = agreed(ranks.run(scenarios.fsdp, inner, False, True))

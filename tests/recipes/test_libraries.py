@@ -9,25 +9,13 @@ import transformers
 from torch import nn
 
 from amp_fx import AmpFxWarning, Policy
+from tests.recipes.models import gradients, llama, prompt, text
 from tests.support import BF16, FP32, Kernels, assert_rounded, error, matrix_dtypes
 from tests.support.slices import long
 from tests.sweeps.architectures import build
 
 FLOAT32_HEAD = Policy().with_rule(module="lm_head", role="fp32")
 BLOCK = 8  # seven linear layers and attention
-
-
-def llama(depth=1):
-    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4, "vocab_size": 61}
-    config = transformers.LlamaConfig(
-        **sizes, num_key_value_heads=2, num_hidden_layers=depth, eos_token_id=None
-    )
-    return transformers.LlamaForCausalLM(config)
-
-
-def text():
-    tokens = torch.randint(61, (2, 7))
-    return {"input_ids": tokens, "labels": tokens}
 
 
 class Work(Kernels):
@@ -51,11 +39,6 @@ def body_dtypes(function, *args, **kwargs):
     with Work() as work:
         function(*args, **kwargs)
     return work.body
-
-
-def gradients(model, batch):
-    weights = [p for p in model.parameters() if p.requires_grad]
-    return torch.autograd.grad(model(**batch).loss, weights)
 
 
 def updates(model, start):
@@ -157,13 +140,6 @@ def t5():
     sizes = {"d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 1, "num_heads": 4}
     config = transformers.T5Config(**sizes, vocab_size=61, decoder_start_token_id=0)
     return transformers.T5ForConditionalGeneration(config)
-
-
-def prompt():
-    settings = {"output_logits": True, "return_dict_in_generate": True, "do_sample": False}
-    # Forced tokens, because a random model's near ties would let the two runs part.
-    settings |= {"prefix_allowed_tokens_fn": lambda row, tokens: [len(tokens) + 2]}
-    return {"input_ids": text()["input_ids"], "max_new_tokens": 3} | settings
 
 
 @pytest.mark.parametrize(

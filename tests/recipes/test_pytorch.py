@@ -13,19 +13,11 @@ from torch import nn
 
 from amp_fx import Policy
 from examples.gpt import GPT
+from tests.recipes.models import MLP
 from tests.support import BF16, FP16, FP32, Kernels, assert_rounded, error, matrix_dtypes, python
 from tests.support.slices import long
 
 UNCAPTURED = "Code that Dynamo does not capture"
-
-
-class MLP(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.up, self.down = nn.Linear(16, 32), nn.Linear(32, 16)
-
-    def forward(self, x):
-        return self.down(F.gelu(self.up(x)))
 
 
 @pytest.fixture

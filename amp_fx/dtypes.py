@@ -17,12 +17,19 @@ _SPELLINGS = {
 }
 
 
+def _spelling(value: object) -> str:
+    return str(value).strip().lower().removeprefix("torch.")
+
+
+def names_half(value: object) -> bool:
+    return _spelling(value) in _SPELLINGS
+
+
 def parse_half(value: object, error: type[AmpFxError]) -> torch.dtype:
     """Read a 16-bit dtype from a `torch.dtype` or any usual spelling, or raise `error`."""
-    dtype = _SPELLINGS.get(str(value).strip().lower().removeprefix("torch."))
-    if dtype is None:
+    if not names_half(value):
         raise error(unknown("dtype", value, _SPELLINGS))
-    return dtype
+    return _SPELLINGS[_spelling(value)]
 
 
 def name_of(dtype: torch.dtype | None) -> str:

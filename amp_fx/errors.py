@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 _MOST_CHOICES_LISTED = 12
+_LONGEST_QUOTED = 200
 
 
 class AmpFxError(Exception):
@@ -40,7 +41,12 @@ def unknown(kind: str, given: object, choices: Iterable[str], *, see: str = "") 
     `see` describes the valid names where they are too many to list.
     """
     names = list(choices)
-    nearest = difflib.get_close_matches(str(given).lower(), names, n=1)
+    if isinstance(given, str) and len(given) > _LONGEST_QUOTED:
+        given = f"{given[:_LONGEST_QUOTED]}..."
+    word = str(given).lower()
+    # difflib rates two swapped letters below a missing one.
+    nearest = [name for name in names if sorted(name) == sorted(word)]
+    nearest = nearest or difflib.get_close_matches(word, names, n=1)
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
     if not see:
         see = ", ".join(names[:_MOST_CHOICES_LISTED])

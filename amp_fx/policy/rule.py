@@ -65,7 +65,11 @@ def _text(key: str, value: object) -> str:
 
 
 def _role(value: object) -> Role:
-    name = _text("role", value).lower()
+    name = _text("role", value).lower().replace("-", "_").replace(" ", "_")
+    if name.removeprefix("torch.") in ("float32", "f32"):
+        return Role.FP32
+    if dtypes.names_half(name):
+        raise PolicyError(f'{value!r} is no role. Write role = "low" and dtype = "{value}".')
     if name not in list(Role):
         raise PolicyError(unknown("role", value, map(str, Role)))
     return Role(name)

@@ -1,4 +1,5 @@
 import dataclasses
+import itertools
 
 import pytest
 import torch
@@ -52,7 +53,9 @@ def test_extends_is_relative_to_the_file_and_its_rules_come_first(tmp_path):
         (CLEAN, "utf-8-sig"),
         (CLEAN, "utf-16"),
         (CLEAN.replace("\n", "\r\n"), "utf-8"),
+        (CLEAN.replace("\n", "\r"), "utf-8"),
         (CLEAN.upper(), "utf-8"),
+        (CLEAN.replace("bf16", " BFloat16").replace("linear", "aten.linear.default"), "utf-8"),
         (CLEAN.replace("bf16", "torch.bfloat16").replace("linear", "F.linear"), "utf-8"),
     ],
 )
@@ -77,8 +80,22 @@ def test_files_as_people_save_them(tmp_path, text, encoding):
         (CLEAN + "#" * 2**20, "over 1 MB"),
         (CLEAN.replace("= 1", '= "1"'), "whole number"),
         ("", "is empty"),
+        (CLEAN.replace('"low"', '"bf16"'), 'Write role = "low" and dtype = "bf16"'),
+        (CLEAN.replace('"low"', '"lwo"'), "Did you mean 'low'"),
+        (CLEAN.replace("op =", "po ="), "Did you mean 'op'"),
+        (CLEAN.replace('"low"', "low"), 'line 6.*Write role = "low"'),
+        (CLEAN.replace('"low"', "\u201clow\u201d"), "line 6.*curly quotes"),
+        (CLEAN.replace("role ", "role\u00a0"), "line 6.*invisible character"),
+        (CLEAN.replace("default", "..\\shared.toml"), "line 2.*backslash"),
+        (CLEAN.replace("[[rule]]", ""), r"op belongs to a rule.*\[\[rule\]\]"),
+        (CLEAN + "version = 1", "rule 1: version must come before"),
+        (CLEAN.replace("default", "a\\u0000b"), "Unknown policy to extend"),
+        (CLEAN.replace("default", "a" * 5000), r"Unknown policy to extend 'a{200}\.\.\.'"),
+        ("a = " + "[" * 100_000, "nested too deeply"),
+        ("a." * 400_000 + "a = 1", "nested too deeply"),
+        ("version = " + "9" * 5000, "Not a valid TOML file"),
     ],
-    ids=range(13),
+    ids=itertools.count(),
 )
 def test_a_bad_file_is_named_with_its_fault(tmp_path, text, message):
     with pytest.raises(PolicyError, match=message) as raised:
@@ -91,3 +108,50 @@ def test_a_failed_save_leaves_nothing_behind(tmp_path):
     with pytest.raises(PolicyError, match="Cannot write"):
         Policy().save(tmp_path / "taken")
     assert [path.name for path in tmp_path.iterdir()] == ["taken"]
+
+
+def test_other_spellings_of_roles():
+    roles = [Policy().with_rule(role=name).rules[0].role for name in ("float32", "Low-Inputs")]
+    assert roles == [Role.FP32, Role.LOW_INPUTS]
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le"])
+def test_another_encoding_is_refused_by_name(tmp_path, encoding):
+    with pytest.raises(PolicyError, match="as UTF-8"):
+        load(tmp_path, CLEAN + 'reason = "\u00e9"', encoding)
+
+
+def test_extends_takes_a_windows_path_and_suggests_a_neighbour(tmp_path):
+    (tmp_path / "team").mkdir()
+    for name in ("team/base.toml", "shared.toml"):
+        Policy.named("autocast").save(tmp_path / name)
+    assert load(tmp_path, r"extends = 'team\base.toml'").base == "autocast"
+    with pytest.raises(PolicyError, match=r"Did you mean 'shared\.toml'"):
+        load(tmp_path, 'extends = "shared"')
+
+
+def test_a_cycle_of_two_files_and_an_endless_chain_are_refused(tmp_path):
+    (tmp_path / "other.toml").write_text('extends = "./policy.toml"')
+    with pytest.raises(PolicyError, match=r"policy\.toml -> .*other\.toml -> .*policy\.toml"):
+        load(tmp_path, 'extends = "other.toml"')
+    for number in range(100):
+        (tmp_path / f"{number}.toml").write_text(f'extends = "{number + 1}.toml"')
+    with pytest.raises(PolicyError, match="More than 64 files"):
+        Policy.load(tmp_path / "0.toml")
+
+
+def test_saving_keeps_a_link_and_the_permissions(tmp_path):
+    real, link = tmp_path / "real.toml", tmp_path / "link.toml"
+    real.touch(0o600)
+    link.symlink_to(real)
+    Policy.named("autocast").save(link)
+    assert (link.is_symlink(), real.stat().st_mode & 0o777) == (True, 0o600)
+    assert Policy.load(real).base == "autocast"
+
+
+@pytest.mark.parametrize("reason", ["\ud800", "x" * 2**20], ids=["no text", "too large"])
+def test_a_policy_that_could_not_be_loaded_leaves_the_old_file(tmp_path, reason):
+    old = load(tmp_path, CLEAN)
+    with pytest.raises(PolicyError):
+        Policy().with_rule(role="fp32", reason=reason).save(tmp_path / "policy.toml")
+    assert Policy.load(tmp_path / "policy.toml") == old

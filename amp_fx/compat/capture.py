@@ -122,9 +122,13 @@ def _skip(metrics: Any) -> Stop:
 
 def why_skipped(code: CodeType) -> Stop | None:
     """Why Dynamo gave up on a function, if it is among the last that it tried."""
+    from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list
+    from torch._dynamo import config
     from torch._dynamo.utils import get_compilation_metrics
 
     where = (code.co_filename, code.co_firstlineno)
+    if len(_debug_get_cache_entry_list(code)) >= config.recompile_limit:
+        return Stop("it reached Dynamo's recompile limit", (where,), code.co_name)
     for metrics in reversed(get_compilation_metrics()):
         if metrics.fail_reason and (metrics.co_filename, metrics.co_firstlineno) == where:
             return _skip(metrics)

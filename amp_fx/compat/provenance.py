@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import operator
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
@@ -54,7 +55,9 @@ def generated() -> Iterator[list[Program]]:
 
 def _sources(node: Any) -> set[str]:
     """The nodes of the graph that Inductor was given which a lowered node came from."""
-    found, pending = set(), list(node.meta.get("from_node") or ())
+    # A multi-tensor op is new, and its results stand for the nodes that it replaced.
+    items = [user for user in node.users if user.target is operator.getitem]
+    found, pending = set(), [s for n in (node, *items) for s in n.meta.get("from_node") or ()]
     while pending:
         source = pending.pop()
         pending += source.from_node

@@ -74,12 +74,13 @@ class _Builder:
             results = [decision.result]
         dtype = decision.dtype or next(iter(results), None)
         bodies = [a.target for a in given if a.kind == "get_attr" and a.target in self._bodies]
-        computes = decision.op not in _PLUMBING and dtype is not None and dtype.is_floating_point
+        is_float = dtype is not None and dtype.is_floating_point
+        computes = is_float and decision.op not in _PLUMBING and not decision.view
         return Node(
             name=decision.name,
             op=_ENDS.get(entry.kind) or decision.op or _target_name(entry),
             module=decision.module,
-            source=decision.source,
+            source=decision.source or _definition(_module_class(entry)),
             role=str(decision.role),
             dtype=dtypes.name_of(dtype) if dtype else None,
             rule=decision.rule,
@@ -89,7 +90,7 @@ class _Builder:
             shape=entry.values[0].shape if entry.values else None,
             inputs=self._inputs(decision.name),
             kind=_ENDS.get(entry.kind) or ("compute" if computes or bodies else "plumbing"),
-            module_type=_module_type(entry),
+            module_type=getattr(_module_class(entry), "__name__", ""),
             flops=decision.flops,
             seconds=decision.seconds,
             kernel=decision.kernel,
@@ -113,9 +114,11 @@ class _Builder:
 
     def casts(self) -> Iterator[Cast]:
         for name, entry in self._after.items():
-            source = None if name in self._planned else self._converted(entry)
-            given = self._after[source].values if source else ()
-            if source and given and entry.values and given[0].dtype != entry.values[0].dtype:
+            if name in self._planned or entry.target != "to":
+                continue
+            source = entry.inputs[0]
+            given = self._after[source].values
+            if given and entry.values and given[0].dtype != entry.values[0].dtype:
                 origins = (source,) if source in self._planned else self._inputs(source)
                 yield Cast(
                     name,
@@ -125,17 +128,6 @@ class _Builder:
                     dtypes.name_of(entry.values[0].dtype),
                     _bytes(given[0]) + _bytes(entry.values[0]),
                 )
-
-    def _converted(self, entry: Entry) -> str | None:
-        """The input of a cast, or of one result of an op that casts a list of tensors."""
-        if entry.kind == "call_method" and entry.target == "to":
-            return entry.inputs[0]
-        if _target_name(entry) == "getitem" and len(entry.inputs) == 1:
-            call, index = self._after[entry.inputs[0]], entry.arguments[0][1]
-            tensors = next(iter(call.arguments[0]), None)
-            if "cast" in str(call.target) and isinstance(tensors, list | tuple):
-                return str(tensors[index])
-        return None
 
 
 def _bytes(value: Value) -> int:
@@ -147,8 +139,11 @@ def _target_name(entry: Entry) -> str:
     return target if isinstance(target, str) else getattr(target, "__name__", type(target).__name__)
 
 
-def _module_type(entry: Entry) -> str:
-    if not entry.module_stack:
-        return ""
-    _, kind = next(reversed(list(entry.module_stack.values())))
-    return kind.rpartition(".")[2] if isinstance(kind, str) else kind.__name__
+def _module_class(entry: Entry) -> object:
+    return list(entry.module_stack.values())[-1][1] if entry.module_stack else None
+
+
+def _definition(module_class: object) -> str:
+    """For a model made of torch's layers alone, no line of the user's stands behind a node."""
+    code = getattr(getattr(module_class, "forward", None), "__code__", None)
+    return f"{code.co_filename}:{code.co_firstlineno}" if code else ""

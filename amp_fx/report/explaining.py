@@ -151,8 +151,10 @@ class _Session:
 
     def _probed(self, gm: fx.GraphModule, options: Options, made: Record) -> fx.GraphModule:
         assert self._probes is not None
-        pipeline.run(twin := compat.clone_graph_module(gm), options)
-        return self._probes.insert(twin, made)
+        twin = compat.clone_graph_module(gm)
+        plan = pipeline.run(twin, dataclasses.replace(options, kernels="inductor"))
+        self._probes.insert(twin, plan, made)
+        return twin
 
     def run_graph(self, made: Record, args: Sequence[Any]) -> Any:
         """Without numerics the traced graph runs, which works whatever the plan's target is."""
@@ -168,8 +170,9 @@ class _Session:
                     if position in traced.written or not isinstance(arg, nn.Parameter):
                         self._saved.may_be_written(arg)
             gm = traced.modules[0]
-            for buffer in gm.buffers():
-                self._saved.may_be_written(buffer)
+            for node in gm.graph.find_nodes(op="get_attr"):  # as an optimizer's step has
+                if isinstance(constant := examples.attribute(gm, node), torch.Tensor):
+                    self._saved.may_be_written(constant)
             if self._probes is not None and traced.twins is not None:
                 gm = traced.twins[0 if self._probes.is_reference else 1]
             return gm.forward(*args)

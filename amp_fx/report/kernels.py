@@ -9,7 +9,7 @@ from torch import fx
 from amp_fx import compat, inner
 from amp_fx.options import Options
 from amp_fx.passes.plan import Plan
-from amp_fx.report.data import Cast, Graph, Kernel
+from amp_fx.report.data import HALF, Cast, Graph, Kernel
 
 if TYPE_CHECKING:
     from amp_fx.compat.provenance import Program
@@ -37,17 +37,28 @@ def attach(graph: Graph, programs: Sequence["Program"]) -> Graph:
             casts = tuple(cast.name for cast in graph.casts if cast.name in sources)
             if nodes or casts or not is_body:
                 kernels.append(Kernel(name, _phase(program), nodes, casts))
+    fused = {cast for kernel in kernels for cast in kernel.casts}
+    others = [cast for cast in graph.casts if cast.name not in fused]
+    kernels = [_with_own_casts(kernel, others) for kernel in kernels]
+    placed = [
+        dataclasses.replace(
+            cast, kernels=tuple(dict.fromkeys(k.name for k in kernels if cast.name in k.casts))
+        )
+        for cast in graph.casts
+    ]
+    generated = {} if is_body else {_phase(program): program.code for program in programs}
     return dataclasses.replace(
-        graph,
-        kernels=tuple(kernels),
-        casts=tuple(_placed(cast, kernels) for cast in graph.casts),
-        generated={} if is_body else {_phase(program): program.code for program in programs},
+        graph, kernels=tuple(kernels), casts=tuple(placed), generated=generated
     )
 
 
-def _placed(cast: Cast, kernels: Sequence[Kernel]) -> Cast:
-    found = [kernel.name for kernel in kernels if cast.name in kernel.casts]
-    return dataclasses.replace(cast, kernels=tuple(dict.fromkeys(found)))
+def _with_own_casts(kernel: Kernel, casts: Sequence[Cast]) -> Kernel:
+    """An op of amp_fx's rounds its operands and widens its result itself."""
+    if "amp_fx." not in kernel.name:
+        return kernel
+    nodes = set(kernel.nodes)
+    own = [c for c in casts if nodes & set(c.readers if c.dtype_out in HALF else [c.value])]
+    return dataclasses.replace(kernel, casts=(*kernel.casts, *(cast.name for cast in own)))
 
 
 def _phase(program: "Program") -> str:

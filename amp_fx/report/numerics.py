@@ -76,14 +76,11 @@ def locate(graph: Graph, owner: Hashable, fault: Fault | None, caller: str) -> N
     """The fault in words, if it lies in this graph. `caller` is the module that ran the graph."""
     if fault is None or fault.key[:2] != (owner, _path(graph)):
         return None
-    name, nodes = fault.key[2], {node.name: node for node in graph.nodes}
-    cast = next((cast for cast in graph.casts if cast.name == name), None)
-    subject = "its result" if fault.phase == "forward" else "the gradient that it passes back"
-    if cast is not None and fault.phase == "forward" and cast.readers:
-        name, subject = cast.readers[0], f"its input {cast.value}"
-    while name not in nodes:  # a node that the rewrite added counts as the one before it
-        name = graph.snapshots[1].entries[name].inputs[0]
-    node = nodes[name]
+    name = fault.key[2]
+    node = next((node for node in graph.nodes if node.name == name), graph.nodes[-1])
+    subject = f"its input {fault.operand}" if fault.operand else "its result"
+    if fault.phase == "backward":
+        subject = "the gradient that it passes back"
     module, first = node.module, next(iter(graph.served), "")
     if caller != first and (module == first or module.startswith(f"{first}.")):
         module = caller + module.removeprefix(first)  # the plan names a shared graph's first user

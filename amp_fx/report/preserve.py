@@ -67,6 +67,7 @@ class Saved:
             )
         self.tensors.append(tensor)
         self.may_get_gradient(tensor)
+        self._undo.append(functools.partial(_refill, vars(tensor), dict(vars(tensor))))
         if capture.has_data(tensor):
             self._undo.append(functools.partial(_repoint, tensor, tensor.data))
 

@@ -12,11 +12,12 @@ from torch import fx
 
 from amp_fx import compat
 from amp_fx.compat import capture
-from amp_fx.passes.dataflow import RULE_KEY
+from amp_fx.passes.plan import Plan
 from amp_fx.report.data import Stats
 
 SAMPLE = 1 << 15  # elements kept of each float32 value, so that memory does not grow with the batch
 _MASK = 1e38  # float32's minimum stands for -inf in masks
+_PROBED = "amp_fx_probed"
 _UNINITIALISED = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 
 Key = tuple[Hashable, str, str]  # the compile, the path of a subgraph in it, and the node
@@ -24,13 +25,14 @@ Key = tuple[Hashable, str, str]  # the compile, the path of a subgraph in it, an
 
 @dataclasses.dataclass(frozen=True)
 class Fault:
-    key: Key
+    key: Key  # of the planned node that is to blame
     phase: str
     what: str  # "NaN" or "infinite"
     dtype: torch.dtype
     in_float32: float | None  # the largest magnitude there; not finite if it fails there too
     arrives: bool = False  # a gradient that was not finite before this node
     call: int = 0
+    operand: str = ""  # the input that became infinite as it was rounded for the node
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +48,7 @@ class _Reference:
 class _Site:
     key: Key
     like: str  # the node of the float32 graph that holds the same value
+    blamed: Key  # the node itself or, for one that the rewrite added, a planned neighbour
     inputs: tuple[str, ...]
     names_infinity: bool
     is_input: bool
@@ -72,19 +75,21 @@ class Probes:
         self._calls.clear()
         self.is_reference = self.saw_backward = False
 
-    def insert(self, gm: fx.GraphModule, owner: Hashable, path: str = "") -> fx.GraphModule:
-        """Put a probe after each node of `gm` and of its subgraphs, in place."""
-        for name, body in gm.named_children():
-            if isinstance(body, fx.GraphModule):
-                self.insert(body, owner, f"{path}/{name}")
+    def insert(self, gm: fx.GraphModule, plan: Plan, owner: Hashable, path: str = "") -> None:
+        """Put a probe after each node of a rewritten graph and of its subgraphs."""
+        for name, body in plan.subgraphs:
+            if not getattr(gm, name).meta.get(_PROBED):  # one body may serve several graphs
+                self.insert(getattr(gm, name), body, owner, f"{path}/{name}")
+        gm.meta[_PROBED] = True
+        planned = {decision.name for decision in plan.decisions}
+        sites = {node: _site(node, (owner, path), planned) for node in gm.graph.nodes}
         start = next(node for node in gm.graph.nodes if node.op != "placeholder").prev
-        for node in list(gm.graph.nodes):
+        for node, site in sites.items():
             if node.op != "output":
                 with gm.graph.inserting_after(start if node.op == "placeholder" else node):
-                    probe = gm.graph.call_function(self._probe(_site(node, owner, path)), (node,))
+                    probe = gm.graph.call_function(self._probe(site), (node,))
                 start = probe if node.op == "placeholder" else start
         gm.recompile()
-        return gm
 
     def _probe(self, site: _Site) -> Callable[[Any], None]:
         def probe(value: Any) -> None:
@@ -110,7 +115,9 @@ class Probes:
             largest = None
             if reference is not None:
                 largest = reference.largest if reference.is_finite else math.nan
-            self.fault = Fault(site.key, "forward", _what(value), value.dtype, largest, call=call)
+            operand = site.like if site.like not in (site.key[2], site.blamed[2]) else ""
+            found = (_what(value), value.dtype, largest)
+            self.fault = Fault(site.blamed, "forward", *found, call=call, operand=operand)
 
     def _is_mask(self, site: _Site, value: torch.Tensor, reference: _Reference | None) -> bool:
         """Infinities that the program wrote or was given, and that float32 has too."""
@@ -129,14 +136,14 @@ class Probes:
             if gradient is not None and capture.has_data(gradient):
                 self._measure(site, "backward", call, gradient)
 
-        self._handles.append(value.register_hook(on_gradient))
+        self._handles.append(value.register_hook(_untraced(on_gradient)))
         pending: list[Any] = [value.grad_fn]
         while pending:
             step = pending.pop()
             if step is not None and step.next_functions and step not in self._hooked:
                 self._hooked.add(step)
                 hook = functools.partial(self._backward, site, call)
-                self._handles.append(step.register_hook(hook))
+                self._handles.append(step.register_hook(_untraced(hook)))
                 pending += [earlier for earlier, _ in step.next_functions]
 
     def _backward(self, site: _Site, call: int, results: Any, given: Any) -> None:
@@ -148,7 +155,9 @@ class Probes:
             return
         in_float32 = math.nan if (site.key, call) in self._failing_in_float32 else None
         arrives = _first_nonfinite(given) is not None
-        self.fault = Fault(site.key, "backward", _what(bad), bad.dtype, in_float32, arrives, call)
+        self.fault = Fault(
+            site.blamed, "backward", _what(bad), bad.dtype, in_float32, arrives, call
+        )
 
     @torch.no_grad()
     def _measure(
@@ -174,14 +183,24 @@ class Probes:
         return stats, reference
 
 
-def _site(node: fx.Node, owner: Hashable, path: str) -> _Site:
-    like = node
-    while RULE_KEY not in like.meta and like.target == "to":  # a cast that the rewrite added
+def _untraced(hook: Callable[..., None]) -> Callable[..., None]:
+    """Dynamo would compile a hook that runs in a backward pass inside the compiled function."""
+    return torch.compiler.disable(lambda *args: hook(*args))
+
+
+def _site(node: fx.Node, graph: tuple[Hashable, str], planned: set[str]) -> _Site:
+    like = blamed = node
+    while like.name not in planned and like.target == "to":
         like = like.all_input_nodes[0]
+    if like is not node and node.args[1] == torch.float32:
+        blamed = like
+    while blamed.name not in planned and blamed.users:
+        blamed = next(iter(blamed.users))
     constants = compat.pytree.tree_leaves((node.args, node.kwargs))
     return _Site(
-        (owner, path, node.name),
+        (*graph, node.name),
         like.name,
+        (*graph, blamed.name),
         tuple(arg.name for arg in node.all_input_nodes),
         any(isinstance(value, float) and abs(value) > _MASK for value in constants),
         node.op in ("placeholder", "get_attr"),

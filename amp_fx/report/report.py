@@ -68,9 +68,9 @@ class Report:
         curve = tuple(map(_point, points))
         return dataclasses.replace(self, curve=curve, tolerance=tolerance)
 
-    def to_text(self, *, fold: bool = True, plumbing: bool = False) -> str:
+    def to_text(self, *, table: bool = True, fold: bool = True, plumbing: bool = False) -> str:
         """The summary and the table, in 100 columns. `plumbing` adds views and integer work."""
-        return text.render(self, fold=fold, plumbing=plumbing)
+        return text.render(self, fold=fold, plumbing=plumbing) if table else text.summary(self)
 
     def to_dict(self, *, relative_to: str | os.PathLike[str] | None = None) -> dict[str, Any]:
         """What `to_json` writes, as dicts and lists."""

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 WIDTH = 100
 _MOST_LISTED = 8
+_OPS = {"scaled_dot_product_attention": "attention", "tag_activation_checkpoint": "checkpoint"}
 _SHORT = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "float64": "fp64"}
 
 
@@ -87,8 +88,8 @@ def _numerics(report: "Report") -> Iterator[str]:
         shown = dataclasses.replace(found, source=_at(found.source))
         yield f"First value that is not finite: {shown}"
         return
-    both = " and backward" if any(node.gradient for node in report.nodes) else ""
-    yield f"No NaN and no overflow, forward{both}."
+    has_backward = any(node.gradient for node in report.nodes)
+    yield f"No NaN and no overflow {'forward or backward' if has_backward else 'in forward'}."
     measured = [(n.numerics, n) for n in report.nodes if n.numerics and n.kind == "compute"]
     if measured:
         stats, node = max(measured, key=lambda pair: pair[0].error or 0)
@@ -153,7 +154,7 @@ def _table(rows: Sequence[Row], notes: dict[str, int], has_numerics: bool) -> It
     if not rows:
         return
     last = ["error", "largest", "uflow"] if has_numerics else ["source"]
-    cells = [["module", "op", "in -> out", "role", "why", *last]]
+    cells = [["module", "op", "in->out", "role", "why", *last]]
     headings: dict[int, str] = {}
     for (block, count), members in itertools.groupby(rows, _block):
         if count > 1:
@@ -165,8 +166,8 @@ def _table(rows: Sequence[Row], notes: dict[str, int], has_numerics: bool) -> It
             cells.append(
                 [
                     inner if count > 1 else row.module or ".",
-                    node.op.replace("scaled_dot_product_attention", "attention"),
-                    f"{_dtypes(node.dtypes_in)} -> {_dtypes(node.dtypes_out)}".strip(),
+                    _OPS.get(node.op, node.op),
+                    f"{_dtypes(node.dtypes_in)}->{_dtypes(node.dtypes_out)}",
                     node.role,
                     str(notes.setdefault(note, len(notes) + 1)),
                     *(_measured(row) if has_numerics else [os.path.basename(node.source)]),

@@ -1,6 +1,7 @@
 // The graph, folded by module. dagre lays out each open group on its own, and no group has more
 // than MOST_CHILDREN, so the cost of a click does not grow with the graph.
 const MOST_CHILDREN = 40, FIRST_VIEW = 44;
+const ENTRY = "entry";
 const CHARACTER = 7, ROW = 24, HEADER = 24, PADDING = 10;
 
 const isWeight = (node) => node.kind === "input" && (/_(parameters|buffers)_/.test(node.name) || !node.shape);
@@ -65,7 +66,8 @@ class Drawing {
     return items;
   }
 
-  // An edge joins the two children of the smallest group that holds both of its ends.
+  // An edge joins the two children of the smallest group that holds both of its ends. Inside
+  // the group that it enters, it goes on from that group's entry.
   connect(graph) {
     const behind = new Map(); // for each node, the nearest that are drawn: itself, or its sources
     for (const node of graph.nodes) {
@@ -77,8 +79,10 @@ class Drawing {
       for (const source of sources) {
         const from = Drawing.lineage(source);
         const depth = from.findIndex((item, at) => item !== to[at]);
-        const edge = { from: from[depth].index, to: to[depth].index, tone: toneOf(source.node.dtypes_out[0]) };
-        from[depth - 1].edges.set(`${edge.from} ${edge.to}`, edge);
+        const tone = toneOf(source.node.dtypes_out[0]);
+        const join = (start, end) => end.parent.edges.set(`${start} ${end.index}`, { from: start, to: end.index, tone });
+        join(from[depth].index, to[depth]);
+        for (const inner of to.slice(depth + 1)) join(ENTRY, inner);
       }
     }
   }
@@ -119,7 +123,7 @@ class Drawing {
     if (!node) return [`${item.open ? "\u25be" : "\u25b8"} ${clip(item.label, 44)}`, item.open ? "" : plural(item.size, "node")];
     const name = node.kind === "input" ? node.name : node.op.replace("scaled_dot_product_", "");
     const casts = node.casts.length ? ` ${"\u25c6".repeat(Math.min(node.casts.length, 4))}` : "";
-    return [`${clip(item.label, 30)} ${clip(name, 28)}`.trim(), shortName(node.dtype) + casts];
+    return [(item.label && `${clip(item.label, 30)}: `) + clip(name, 28), shortName(node.dtype) + casts];
   }
 
   layOut(item) {
@@ -132,7 +136,9 @@ class Drawing {
       const { width, height } = this.layOut(child);
       layout.setNode(`${child.index}`, { width, height });
     }
-    for (const edge of item.edges.values()) layout.setEdge(`${edge.from}`, `${edge.to}`, {});
+    const edges = [...item.edges.values()], forks = edges.filter((edge) => edge.from === ENTRY).length > 1;
+    if (forks) layout.setNode(ENTRY, { width: 4, height: 4 });
+    for (const { from, to, tone } of edges) if (forks || from !== ENTRY) layout.setEdge(`${from}`, `${to}`, { tone });
     if (item.children.length) dagre.layout(layout);
     const inner = { width: 0, height: 0, ...layout.graph() };
     const outer = Math.max(width, inner.width + 2 * PADDING);
@@ -150,8 +156,10 @@ class Drawing {
 
   contents(group) {
     const { layout, left } = group.box;
-    const edges = [...group.edges.values()].map(({ from, to, tone }) =>
-      svg("path", { class: `edge ${tone}`, d: smooth(layout.edge(`${from}`, `${to}`).points), "marker-end": `url(#arrow-${tone})` }));
+    const edges = layout.edges().map((name) => layout.edge(name)).map(({ tone, points }) =>
+      svg("path", { class: `edge ${tone}`, d: smooth(points), "marker-end": `url(#arrow-${tone})` }));
+    const entry = layout.node(ENTRY);
+    if (entry) edges.push(svg("circle", { class: "part other", cx: entry.x, cy: entry.y, r: 3.5 }));
     const items = group.children.map((child) => this.item(child, layout.node(`${child.index}`)));
     return svg("g", { transform: `translate(${left} ${HEADER})` }, edges, items);
   }

@@ -81,8 +81,8 @@ function excerpt(source) {
 function showDetails(node) {
   const { graph } = node;
   const link = (text, action) => html("button", { class: "link", onclick: action }, text);
-  const stats = (s) => s && `error ${scientific(s.error)}, largest ${scientific(s.largest)}, ` +
-    `${percent(s.underflow)} underflow${s.nonfinite ? `, ${s.nonfinite} not finite` : ""}`;
+  const stats = (s) => s && `error ${scientific(s.error)}, largest ${scientific(s.largest)}` +
+    (s.underflow ? `, ${percent(s.underflow)} underflow` : "") + (s.nonfinite ? `, ${s.nonfinite} not finite` : "");
   const rows = {
     "module": node.module && node.module + (node.module_type && ` (${node.module_type})`),
     "node": node.name + (node.shape ? ` [${node.shape.map((size) => size ?? "?").join(", ")}]` : ""),
@@ -192,7 +192,9 @@ function wireControls() {
   byId("smaller").onclick = zoomBy(0.8);
   byId("larger").onclick = zoomBy(1.25);
   byId("search").oninput = search;
-  byId("search").onkeydown = (event) => event.key === "Enter" && view.matches.length > 0 && select(view.matches[0]);
+  byId("search").onkeydown = (event) => {
+    if (event.key === "Enter" && view.matches.length) select(view.matches[0]);
+  };
   document.onkeydown = (event) => {
     if (event.key === "Escape") showMatches(null);
     if (event.key === "/" && event.target !== byId("search")) (event.preventDefault(), byId("search").focus());

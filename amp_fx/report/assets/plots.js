@@ -1,5 +1,5 @@
 // The two scatter plots: error by depth, and the tuner's speed against error.
-const PLOT = { width: 356, height: 190, left: 42, right: 12, top: 10, bottom: 32 };
+const PLOT = { width: 356, height: 190, left: 42, right: 16, top: 10, bottom: 32 };
 
 // Maps values to 0..1. On a log scale, zero sits at the low end and what is not finite at the high.
 function scale(values, isLog) {

@@ -1,0 +1,134 @@
+"""``amp-fx explain``: run a script, and report on its compiles."""
+
+import argparse
+import contextlib
+import os
+import runpy
+import sys
+import traceback
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from amp_fx import atomic, backend
+from amp_fx.errors import AmpFxError, OptionError
+from amp_fx.options import Options
+from amp_fx.report import Report, collect
+from amp_fx.report.collector import check_share
+from amp_fx.report.watch import BACKEND_NAME
+
+_OPTIONS = ("policy", "dtype", "target")
+
+
+def add_to(parser: argparse.ArgumentParser) -> None:
+    parser.description = "Run a script and report on its compiles. Options go before the script."
+    parser.add_argument("--html", type=Path, metavar="FILE", help="also write the report as a page")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the report as JSON")
+    parser.add_argument("--summary", action="store_true", help="print no table of nodes")
+    parser.add_argument(
+        "--min-coverage",
+        type=float,
+        metavar="SHARE",
+        help="fail if a smaller share of the matrix work is 16-bit, such as 0.9",
+    )
+    forced = parser.add_argument_group("to replace the backend of every torch.compile by amp_fx")
+    forced.add_argument("--force", action="store_true", help="the options below imply it")
+    for name in _OPTIONS:
+        forced.add_argument(f"--{name}", help=f"the backend's {name} option")
+    forced.add_argument("--no-cost-model", action="store_true", help="lower wherever allowed")
+    parser.add_argument("script", type=Path)
+    rest = parser.add_argument("args", nargs=argparse.REMAINDER, help="the script's own")
+    rest.required = False
+    parser.set_defaults(run=run)
+
+
+def run(given: argparse.Namespace) -> int:
+    # Every mistake is found before the script runs, and the script may change the folder.
+    folder = Path.cwd()
+    _check_script(given.script)
+    page, data = (path and _writable(path, given.script) for path in (given.html, given.json))
+    if given.min_coverage is not None:
+        check_share(given.min_coverage)
+    with _backend(given), collect() as collector:
+        status = _execute(given.script, given.args)
+    report = collector.report
+    if not report.graphs and not report.summary.flops:
+        if status:
+            return status
+        raise OptionError(
+            f'{given.script} ran nothing that was compiled with backend="amp_fx". '
+            "Pass --force before the script to use amp_fx for its other torch.compile calls."
+        )
+    _print(report, given.summary)
+    if page:
+        atomic.write(page, report.to_html(), OptionError)
+    if data:
+        atomic.write(data, report.to_json(relative_to=folder), OptionError)
+    if not status and given.min_coverage is not None:
+        report.require(given.min_coverage)
+    return status
+
+
+def _print(report: Report, summary_only: bool) -> None:
+    text, encoding = report.to_text(table=not summary_only), sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "replace").decode(encoding))
+
+
+def _check_script(script: Path) -> None:
+    try:
+        compile(script.read_bytes(), str(script), "exec", dont_inherit=True)
+    except OSError as error:
+        raise OptionError(f"{script}: Cannot read the script: {error.strerror}.") from None
+    except (SyntaxError, ValueError) as error:
+        raise OptionError(f"{script}: Not a Python script: {error}.") from None
+
+
+def _writable(path: Path, script: Path) -> Path:
+    if path.is_dir() or not path.absolute().parent.is_dir():
+        raise OptionError(f"{path}: Name a file in a folder that exists.")
+    if path.suffix == ".py" or path.resolve() == script.resolve():
+        raise OptionError(f"{path}: A report would overwrite this script. Name another file.")
+    return path.absolute()
+
+
+def _backend(given: argparse.Namespace) -> contextlib.AbstractContextManager[Any]:
+    options = {name: value for name in _OPTIONS if (value := getattr(given, name))}
+    if given.no_cost_model:
+        options["cost_model"] = False
+    if not options and not given.force:
+        return contextlib.nullcontext()
+    options["policy"] = Options.parse(options).policy
+
+    def forced(gm: torch.fx.GraphModule, inputs: Any) -> Any:
+        return backend.amp_fx(gm, inputs, options=options)
+
+    forced.__name__ = BACKEND_NAME
+    return torch.compiler.set_stance(force_backend=forced)
+
+
+def _execute(script: Path, args: list[str]) -> int:
+    """As ``python script args`` would, but it returns the exit status."""
+    argv, path, file = sys.argv, list(sys.path), os.path.abspath(script)
+    sys.argv = [file, *args]
+    sys.path.insert(0, os.path.dirname(os.path.realpath(script)))
+    try:
+        runpy.run_path(file, run_name="__main__")
+    except SystemExit as stop:
+        if not isinstance(stop.code, int | None):
+            print(stop.code, file=sys.stderr)
+            return 1
+        return stop.code or 0
+    except KeyboardInterrupt:  # the usual end of a look at a long training run
+        return 130
+    except Exception as error:
+        if isinstance(cause := getattr(error, "inner_exception", error), AmpFxError):
+            raise cause from None
+        trace = error.__traceback__
+        while trace is not None and trace.tb_frame.f_code.co_filename != file:
+            trace = trace.tb_next
+        traceback.print_exception(type(error), error, trace)
+        return 1
+    finally:
+        sys.argv, sys.path[:] = argv, path
+    return 0

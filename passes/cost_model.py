@@ -100,6 +100,7 @@ class CostModel:
         return (
             options.cost_model
             and not options.policy.mimics_autocast
+            and not (options.kernels == "triton" and "cuda" in devices)  # they cast in registers
             and choice.role in _LOW_ROLES
             and choice.rule in ("table", "dataflow: residual_write")
             and not any(state is not None and state.dtype_is_chosen for state in states)

@@ -76,3 +76,8 @@ def arguments(node: fx.Node) -> dict[str, Any]:
     declared = node.target._schema.arguments
     given = dict(zip((a.name for a in declared), node.args, strict=False)) | dict(node.kwargs)
     return {a.name: given.get(a.name, a.default_value) for a in declared}
+
+
+def fake_mode() -> Any:
+    """That of the compile in progress."""
+    return torch._guards.detect_fake_mode()

@@ -86,9 +86,18 @@ inline void store_row(Tensor target, Int row, const float* source, Int count, fl
     store(target.at(row, d), target.half, first(count - d), _mm512_load_ps(source + d) * factor);
 }
 
-// The keys that a block of queries can see.
-inline Int key_limit(const Attention& p, Span queries) {
-  return p.causal ? std::min(p.keys, queries.begin + queries.count) : p.keys;
+// No query of a block sees a key past this. Causal and padding masks often arrive as tensors.
+inline Int key_limit(const Attention& p, Int batch, Int head, Span queries) {
+  Int limit = p.causal ? std::min(p.keys, queries.begin + queries.count) : p.keys;
+  if (!p.mask.data) return limit;
+  const Tensor mask = p.mask.matrix(batch, head).from(queries.begin, 0);
+  for (Int begin; (begin = (limit - 1) / 16 * 16) > 0; limit = begin)
+    for (Int i = mask.stride[2] ? queries.count - 1 : 0; i >= 0; i--) {
+      const __mmask16 lanes = first(limit - begin);
+      const Vec added = load(mask.at(i, begin), mask.half, lanes);
+      if (_mm512_mask_cmp_ps_mask(lanes, added, all(-INF), _CMP_NEQ_UQ)) return limit;
+    }
+  return limit;
 }
 
 void attention_forward(const Attention& p) {
@@ -121,7 +130,7 @@ void attention_forward(const Attention& p) {
         q_shape.left(q, p.q.matrix(batch, head).from(queries.begin, 0), queries.count);
         float largest[QUERY_BLOCK], total[QUERY_BLOCK] = {};
         std::fill_n(largest, QUERY_BLOCK, -INF);
-        for (Int key = 0, limit = key_limit(p, queries); key < limit; key += KEY_BLOCK) {
+        for (Int key = 0, limit = key_limit(p, batch, head, queries); key < limit; key += KEY_BLOCK) {
           const Span keys{key, std::min(KEY_BLOCK, limit - key)};
           const Int words = round_up(words_of(keys.count, half), 8), end = round_up(keys.count, 32);
           panel_product(half, queries.count, keys.count, q_shape.words, {q, q_shape.row_stride()},
@@ -161,10 +170,12 @@ void attention_forward(const Attention& p) {
                         block_of_right(v, v_shape, {0, 0}, {key / per_word, 0}), sums, padded, key > 0);
         }
         const Tensor out = p.out.matrix(batch, head), lse = p.lse.matrix(batch, head);
+        float logs[QUERY_BLOCK];
+        for (Int i = 0; i < queries.count; i += 16) _mm512_storeu_ps(logs + i, log(_mm512_loadu_ps(total + i)));
         for (Int i = 0; i < queries.count; i++) {
           const bool masked = total[i] == 0;  // such a row gives zeros, as PyTorch's kernel does
           store_row(out, queries.begin + i, sums + i * padded, p.width, masked ? 0 : 1 / total[i]);
-          *(float*)lse.at(queries.begin + i) = masked ? 0 : largest[i] + __builtin_logf(total[i]);
+          *(float*)lse.at(queries.begin + i) = masked ? 0 : largest[i] + logs[i];
         }
       }
     }
@@ -226,7 +237,7 @@ void attention_backward(const Attention& p) {
                         load(out_rows.at(i, d), out_rows.half, first(p.width - d)), sum);
             delta[i] = _mm512_reduce_add_ps(sum);
           }
-          for (Int key = 0, limit = key_limit(p, queries); key < limit; key += COLUMNS) {
+          for (Int key = 0, limit = key_limit(p, batch, head, queries); key < limit; key += COLUMNS) {
             const Span keys{key, std::min(COLUMNS, limit - key)};
             auto with_keys = [&](const Word* a, const Word* b, float* c) {
               panel_product(half, queries.count, keys.count, rows_shape.words, {a, rows_shape.row_stride()},

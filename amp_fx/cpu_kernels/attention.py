@@ -9,7 +9,6 @@ from torch import Tensor
 
 from amp_fx.cpu_kernels import library
 from amp_fx.cpu_kernels.library import ABSENT, OPS, describe, with_dense_rows
-from amp_fx.errors import AmpFxError
 
 HEADS_INSIDE = (0, 2, 1, 3)  # the order in memory of [batch, head, position, width]
 _LAYOUT = struct.Struct("10q2d60q")
@@ -46,11 +45,6 @@ def _call(
     scale: float | None,
 ) -> None:
     """`inputs` are q, k and v. `results` are the output, its lse and, in backward, gradients."""
-    if not library.available():
-        raise AmpFxError(
-            "This graph was compiled to use oneDNN, which is now off (torch.backends.mkldnn). "
-            "Turn it on again, or call torch.compiler.reset()."
-        )
     q, k, v = map(with_dense_rows, inputs)
     batches, heads, queries, width = q.shape
     if mask is not None:
@@ -103,12 +97,6 @@ def _differentiate(ctx: Any, d_out: Tensor, _: Tensor) -> tuple[Tensor | None, .
     return *attention_backward(d_out, *ctx.saved_tensors, *ctx.settings), *[None] * 6
 
 
-OPS.impl("cpu_attention", _forward, "CPU")
-OPS.impl("cpu_attention_backward", _backward, "CPU")
-torch.library.register_fake("amp_fx::cpu_attention", lambda q, *r: _results(q, r[-1]), lib=OPS)
-torch.library.register_fake("amp_fx::cpu_attention_backward", _backward_fake, lib=OPS)
-torch.library.register_autograd(
-    "amp_fx::cpu_attention", _differentiate, setup_context=_save, lib=OPS
-)
-attention = torch.ops.amp_fx.cpu_attention.default
-attention_backward = torch.ops.amp_fx.cpu_attention_backward.default
+attention = library.register("cpu_attention", _forward, lambda q, *rest: _results(q, rest[-1]))
+attention_backward = library.register("cpu_attention_backward", _backward, _backward_fake)
+torch.library.register_autograd(attention, _differentiate, setup_context=_save, lib=OPS)

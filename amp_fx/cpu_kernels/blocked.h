@@ -42,15 +42,15 @@ struct Blocking {
 
   // `left(rows, words, scratch)` and `right(columns, words, scratch)` give blocks, packing them
   // into the scratch if they must.
-  template <class Left, class Right>
-  void run(Int task, Left left, Right right, const Epilogue& epilogue) const {
+  template <class Left, class Right, class Store>
+  void run(Int task, Left left, Right right, const Store& epilogue) const {
     const Int across = ceil_div(columns, task_columns);
     const Int row = task / across * task_rows, column = task % across * task_columns;
     const Int height = std::min(task_rows, rows - row), width = std::min(task_columns, columns - column);
     const bool one_block = words <= block_words;
     Word *left_scratch, *right_scratch;
     float* sums;
-    own_scratch.split(std::pair(&left_scratch, STRIP * (block_words + 32)),
+    own_scratch.split(std::pair(&left_scratch, STRIP * (block_words + 48)),
                       std::pair(&right_scratch, round_up(width, PANEL) * block_words),
                       std::pair(&sums, one_block ? STRIP * PANEL : height * round_up(width, PANEL)));
     const Int strip = even_pieces(height, STRIP, 6);

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import struct
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,16 @@ ABSENT = (0,) * 6
 OPS = torch.library.Library("amp_fx", "FRAGMENT")
 
 # In the order in which they use each other.
-_FILES = ("runtime", "vectors", "packing", "epilogue", "blocked", "matmul", "attention")
+_FILES: tuple[str, ...] = (
+    "runtime",
+    "vectors",
+    "packing",
+    "epilogue",
+    "blocked",
+    "matmul",
+    "attention",
+)
+_FILES += ("convolution", "pooling")
 _NEEDS = {"avx512_bf16", "avx512_bw", "avx512_dq", "avx512_vl"}
 _ZEROS = [(0,) * (4 - rank) for rank in range(5)]
 
@@ -43,6 +53,13 @@ def available() -> bool:
     return bool(torch.backends.mkldnn.enabled) and _load() is not None
 
 
+def register(name: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> compat.OpOverload:
+    """Implement an op that has been defined in `OPS`."""
+    OPS.impl(name, kernel, "CPU")
+    torch.library.register_fake(f"amp_fx::{name}", fake, lib=OPS)
+    return getattr(torch.ops.amp_fx, name).default
+
+
 def describe(tensor: torch.Tensor | None) -> tuple[int, ...]:
     """The fields of a ``Tensor`` of vectors.h."""
     if tensor is None:
@@ -59,5 +76,10 @@ def with_dense_rows(tensor: torch.Tensor) -> torch.Tensor:
 
 def call(name: str, layout: struct.Struct, *fields: Any) -> None:
     """Call a kernel with a struct that holds the number of threads, then `fields`."""
+    if not available():
+        raise AmpFxError(
+            "This graph was compiled to use oneDNN, which is now off (torch.backends.mkldnn). "
+            "Turn it on again, or call torch.compiler.reset()."
+        )
     if getattr(_load(), name)(layout.pack(torch.get_num_threads(), *fields)):
         raise AmpFxError(f"The CPU kernel {name} could not get memory, or oneDNN refused a tile.")

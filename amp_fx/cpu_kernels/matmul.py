@@ -48,10 +48,10 @@ def _matmul(
     *batch, rows, depth = a.shape
     columns = packed_columns or b.shape[-1]
     out = a.new_empty((*batch, rows, columns), dtype=result)
-    if not (depth and out.numel() and library.available()):
-        b = unpack(b, depth, columns) if packed_columns else b
-        product = a.to(compute).float() @ b.to(compute).float()
-        return out.copy_(ACTIVATIONS[activation](product if bias is None else product + bias))
+    if not out.numel():
+        return out
+    if not depth:
+        return out.copy_(ACTIVATIONS[activation](out.zero_() if bias is None else bias))
     a, b = _with_unit_stride(a), b.contiguous() if packed_columns else _with_unit_stride(b)
     bias = None if bias is None else library.with_dense_rows(bias)
     *head, row_stride, column_stride = describe(b)
@@ -93,13 +93,5 @@ def _pack(b: Tensor, compute: torch.dtype) -> Tensor:
     return split.clone(memory_format=torch.contiguous_format)
 
 
-def unpack(packed: Tensor, depth: int, columns: int) -> Tensor:
-    return packed.permute(1, 3, 0, 2).flatten(0, 1).flatten(1)[:depth, :columns]
-
-
-OPS.impl("cpu_matmul", _matmul, "CPU")
-OPS.impl("cpu_pack", _pack, "CPU")
-torch.library.register_fake("amp_fx::cpu_matmul", _matmul_fake, lib=OPS)
-torch.library.register_fake("amp_fx::cpu_pack", _pack_fake, lib=OPS)
-matmul = torch.ops.amp_fx.cpu_matmul.default
-pack = torch.ops.amp_fx.cpu_pack.default
+matmul = library.register("cpu_matmul", _matmul, _matmul_fake)
+pack = library.register("cpu_pack", _pack, _pack_fake)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from amp_fx.cpu_kernels import library
 from amp_fx.cpu_kernels.library import OPS
 
 # oneDNN's name, arguments and algorithm for each activation.
@@ -35,6 +36,20 @@ def pack(b: Tensor, rows: int) -> Tensor:
     return torch.ops.mkldnn._reorder_linear_weight(b.T.contiguous(), rows)
 
 
+def pack_convolution(
+    weight: Tensor, x: Tensor, stride: list[int], padding: list[int], dilation: list[int]
+) -> Tensor:
+    reorder = torch.ops.mkldnn._reorder_convolution_weight
+    return reorder(weight, padding, stride, dilation, 1, x.shape)
+
+
+def convolve(
+    x: Tensor, packed: Tensor, stride: list[int], padding: list[int], dilation: list[int]
+) -> Tensor:
+    run = torch.ops.mkldnn._convolution_pointwise.default
+    return run(x, packed, None, padding, stride, dilation, 1, *_POST_OPS["none"])
+
+
 def supports(dtype: torch.dtype) -> bool:
     return dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
@@ -47,6 +62,4 @@ def _linear_fake(a: Tensor, b: Tensor, bias: Tensor | None, activation: str) -> 
     return a.new_empty((a.shape[0], b.shape[1]))
 
 
-OPS.impl("cpu_linear", _linear, "CPU")
-torch.library.register_fake("amp_fx::cpu_linear", _linear_fake, lib=OPS)
-linear = torch.ops.amp_fx.cpu_linear.default
+linear = library.register("cpu_linear", _linear, _linear_fake)

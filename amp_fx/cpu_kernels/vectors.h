@@ -90,6 +90,14 @@ INLINE Vec exp2(Vec x) {
   return _mm512_maskz_scalef_ps(normal, fma(p, f, all(1)), x);
 }
 
+// The natural logarithm of a positive x, by the series of atanh.
+INLINE Vec log(Vec x) {
+  Vec m = _mm512_getmant_ps(x, _MM_MANT_NORM_1_2, _MM_MANT_SIGN_zero);
+  Vec t = (m - 1) / (m + 1), sum = all(0);
+  for (int n = 13; n > 0; n -= 2) sum = fma(sum, t * t, all(2.0f / n));
+  return fma(_mm512_getexp_ps(x), all(1 / LOG2E), sum * t);
+}
+
 INLINE Vec reciprocal(Vec x) {
   Vec r = _mm512_rcp14_ps(x);
   return r * _mm512_fnmadd_ps(x, r, all(2));

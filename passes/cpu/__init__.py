@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from amp_fx import compat
 from amp_fx.options import Options
 from amp_fx.passes.context import Context
 from amp_fx.passes.cpu import dropout, machine
@@ -39,6 +40,7 @@ def additions(plan: Plan, options: Options, inputs: Sequence[Any]) -> Additions:
         return Additions()
     from amp_fx.passes.cpu import joint
 
+    compat.guard_on(lambda: bool(torch.backends.mkldnn.enabled), "oneDNN is on")
     setup = machine.Setup.now()
     parameters = tuple(i for i, t in enumerate(inputs) if isinstance(t, torch.nn.Parameter))
     rewrite = functools.partial(joint.rewrite, setup=setup, parameters=parameters)

@@ -16,7 +16,11 @@ RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.reshape.default)
 VIEWS = (*RESHAPES, aten.permute.default, aten.t.default, aten.expand.default, aten.alias.default)
 _SLICES = (aten.slice.Tensor, aten.select.int, aten.squeeze.dim, aten.unsqueeze.default)
 _WEIGHT = "amp_fx_weight"
-_OF_THE_OLD_CALL = ("val", "tensor_meta", "eager_input_vals", "unbacked_bindings")
+_TAGS = {
+    *("partitioner_tag", "recompute", "ac_graph_id", "has_backward_hook", "autograd_backward"),
+    *("stack_trace", "nn_module_stack", "source_fn_stack", "original_aten", "from_node", "seq_nr"),
+    "custom",
+}
 
 
 def value(node: Any) -> Any:
@@ -45,20 +49,44 @@ def is_supported(*nodes: Any) -> bool:
     )
 
 
-def call(before: fx.Node, target: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
-    """A new node. It takes the tags of `before`, which the partitioner reads."""
+def is_zeros(node: Any) -> bool:
+    is_full = isinstance(node, fx.Node) and node.target is aten.full.default
+    return is_full and isinstance(node.args[1], int | float) and node.args[1] == 0
+
+
+def same_shape(a: Sequence[Any], b: Sequence[Any]) -> bool:
+    return len(a) == len(b) and all(map(compat.known_equal, a, b))
+
+
+def size_of(node: fx.Node, dim: int, before: fx.Node) -> int | fx.Node:
+    size = value(node).shape[dim]
+    return size if isinstance(size, int) else call(before, aten.sym_size.int, node, dim)
+
+
+def is_in_graph(node: fx.Node) -> bool:
+    return node.prev.next is node
+
+
+def call(
+    before: fx.Node,
+    target: Callable[..., Any],
+    *args: Any,
+    like: fx.Node | None = None,
+    **kwargs: Any,
+) -> fx.Node:
+    """A new node. It takes the tags of `like` or of `before`, which the partitioner reads."""
     with before.graph.inserting_before(before):
         node = before.graph.call_function(target, args, kwargs)
-    node.meta.update({k: v for k, v in before.meta.items() if k not in _OF_THE_OLD_CALL})
+    node.meta.update({k: v for k, v in (like or before).meta.items() if k in _TAGS})
     evaluate(node)
     return node
 
 
 def evaluate(node: fx.Node) -> None:
     args, kwargs = fx.map_arg((node.args, node.kwargs), value)
-    mode = compat.fake_mode_of((args, kwargs))
+    mode = compat.fake_mode_of((args, kwargs)) or lowering.fake_mode()
     assert mode is not None and callable(node.target)
-    with compat.faking(mode):
+    with compat.faking(mode), compat.without_guards(mode):
         node.meta["val"] = node.target(*args, **kwargs)
 
 
@@ -74,8 +102,8 @@ def erase(*unread: fx.Node) -> None:
     pending = dict.fromkeys(unread)
     while pending:
         node, _ = pending.popitem()
-        in_graph = node.prev.next is node
-        if in_graph and node.op == "call_function" and not node.users and not node.is_impure():
+        is_call = node.op == "call_function" and is_in_graph(node)
+        if is_call and not node.users and not node.is_impure():
             pending.update(dict.fromkeys(node.all_input_nodes))
             node.graph.erase_node(node)
 
@@ -124,7 +152,7 @@ class Operand:
         node = source(self._base)
         for view in reversed(self._views):
             assert callable(view.target)
-            node = call(view, view.target, node, *view.args[1:], **view.kwargs)
+            node = call(view, view.target, node, *view.args[1:])
         return node
 
 

@@ -4,15 +4,26 @@ import logging
 
 from torch import fx
 
-from amp_fx.passes.cpu import aten_graph, attention, matmuls
+from amp_fx.passes.cpu import (
+    aten_graph,
+    attention,
+    convolutions,
+    layouts,
+    matmuls,
+    pooling,
+    tied_weights,
+)
 from amp_fx.passes.cpu.machine import Setup
 
 log = logging.getLogger("amp_fx.kernels")
-_CHOOSERS = {target: kind.choose for kind in (matmuls, attention) for target in kind.TARGETS}
+_KINDS = (matmuls, attention, convolutions, pooling)
+_CHOOSERS = {target: kind.choose for kind in _KINDS for target in kind.TARGETS}
 
 
 def rewrite(graph: fx.Graph, setup: Setup, parameters: tuple[int, ...]) -> None:
     aten_graph.mark_weights(graph, parameters)
+    tied_weights.merge_gradients(graph)
     for node in [node for node in graph.nodes if node.target in _CHOOSERS and node.users]:
         if verdict := _CHOOSERS[node.target](node, setup):
             log.debug("%s runs on the %s kernel: %s", node.name, verdict.name, verdict.reason)
+    layouts.settle(graph)

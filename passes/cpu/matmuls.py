@@ -16,12 +16,15 @@ from amp_fx.passes.cpu import activations, samples
 from amp_fx.passes.cpu import aten_graph as g
 from amp_fx.passes.cpu.aten_graph import CONVERT, VIEWS, Operand, aten, value
 from amp_fx.passes.cpu.machine import CPU, Setup
+from amp_fx.passes.cpu.tied_weights import SCATTERS
 
 TARGETS = (aten.mm.default, aten.addmm.default, aten.bmm.default)
 BF16, FP32 = torch.bfloat16, torch.float32
 
 _MIN_WORK = 1 << 17  # multiply-adds and elements read: below this, the call is all that costs
-_SAMPLE_WORK, _LARGE = 1 << 29, 1 << 24
+_SAMPLE_WORK = 1 << 29  # multiply-adds
+_LARGE = 1 << 24  # the elements of a matrix that fits no cache
+_FEW_ROWS, _COLD_BYTES = 64, 48 << 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -119,54 +122,65 @@ def _widening(product: fx.Node) -> list[fx.Node]:
 
 
 def _is_returned(node: fx.Node) -> bool:
-    return any(u.op == "output" or (u.target in VIEWS and _is_returned(u)) for u in node.users)
+    passed_on = (u for u in node.users if u.target in (*VIEWS, *SCATTERS) and u.args[0] is node)
+    return any(u.op == "output" for u in node.users) or any(map(_is_returned, passed_on))
 
 
 def _contest(p: Problem, setup: Setup) -> choosing.Verdict:
-    candidates: dict[str, Callable[..., Tensor]] = {}
-    activate = ACTIVATIONS[p.activation]
+    batches, rows, depth, columns = sizes = _sample_sizes(p)
+    is_linear = not p.batched and p.compute == p.traced and onednn.supports(p.compute)
 
-    def stock(a: Tensor, b: Tensor, bias: Tensor | None, *_: Any) -> Tensor:
+    def stock(a: Tensor, bias: Tensor | None, b: Tensor, *_: Any) -> Tensor:
         a, b = (x.to(p.compute).to(p.traced) for x in (a, b))
-        return activate(a @ b if bias is None else torch.addmm(bias, a, b)).to(p.result)
+        product = a @ b if bias is None else torch.addmm(bias, a, b)
+        return ACTIVATIONS[p.activation](product).to(p.result)
 
-    def library(a: Tensor, b: Tensor, bias: Tensor | None, _: Any, packed: Tensor | None) -> Tensor:
+    def library(a: Tensor, bias: Tensor | None, b: Tensor, _: Any, packed: Tensor | None) -> Tensor:
         if packed is None:
             return onednn.linear(a.to(p.compute), b.to(p.compute), bias, p.activation)
         return onednn.with_weight(a.to(p.compute), packed, bias, p.activation).to(p.result)
 
-    def ours(a: Tensor, b: Tensor, bias: Tensor | None, packed: Tensor | None, _: Any) -> Tensor:
-        right, columns = (b, None) if packed is None else (packed, b.shape[1])
-        return matmul(a, right, bias, p.compute, p.result, p.activation, columns)
+    def ours(a: Tensor, bias: Tensor | None, b: Tensor, packed: Tensor | None, _: Any) -> Tensor:
+        right, width = (b, None) if packed is None else (packed, columns)
+        return matmul(a, right, bias, p.compute, p.result, p.activation, width)
 
-    is_linear = not p.batched and p.compute == p.traced and onednn.supports(p.compute)
     # With freezing, Inductor packs the weight for a library itself.
-    candidates[STOCK] = library if p.frozen and is_linear else stock
+    kernels: dict[str, Callable[..., Tensor]] = {
+        STOCK: library if p.frozen and is_linear else stock
+    }
     if is_linear and not p.frozen and p.transposed == (False, True) and p.result == p.compute:
-        candidates["onednn"] = library
+        kernels["onednn"] = library
     if setup.has_kernels:
-        candidates["amp_fx"] = ours
+        kernels["amp_fx"] = ours
+
+    def right_operand(*batch: int) -> tuple[Tensor | None, ...]:
+        b = samples.matrix((*batch, depth, columns), p.stored[1], p.transposed[1])
+        if not p.frozen:
+            return b, None, None
+        return b, pack(b, p.compute), onednn.pack(b, rows) if is_linear else None
 
     def inputs() -> list[Any]:
-        batches, rows, depth, columns = _sample_sizes(p)
         batch = (batches,) if p.batched else ()
         a = samples.matrix((*batch, rows, depth), p.stored[0], p.transposed[0])
-        b = samples.matrix((*batch, depth, columns), p.stored[1], p.transposed[1])
         bias = samples.matrix((1, columns), p.traced)[0] if p.bias else None
-        if not p.frozen:
-            return [a, b, bias, None, None]
-        return [a, b, bias, pack(b, p.compute), onednn.pack(b, rows) if is_linear else None]
+        # With few rows the time goes into fetching the weight, which a model finds in no cache.
+        enough = min(_COLD_BYTES // (4 * depth * columns), _SAMPLE_WORK // math.prod(sizes), 32)
+        copies = max(1, enough) if rows <= _FEW_ROWS and not p.batched else 1
+        return [a, bias, [right_operand(*batch) for _ in range(copies)]]
 
-    shape_class = dataclasses.replace(p, sizes=tuple(map(size_class, _sample_sizes(p))))
+    def on_each(kernel: Callable[..., Tensor]) -> Callable[..., list[Tensor]]:
+        return lambda a, bias, rights: [kernel(a, bias, *right) for right in rights]
+
+    # A sample is run over and over, which hides the fresh memory that a separate pass needs.
+    saves_a_pass = {*p.stored, p.result} != {p.compute} or p.activation != "none"
     return choosing.fastest(
         "matmul",
-        repr(shape_class),
+        repr(dataclasses.replace(p, sizes=tuple(map(size_class, sizes)))),
         CPU,
-        candidates,
+        {name: on_each(kernel) for name, kernel in kernels.items()},
         inputs,
         tolerance=1e-4 if p.compute == p.result == FP32 else 2e-2,
-        # A sample finds its operands in the cache, which hides what a separate cast costs.
-        favoured="amp_fx" if {*p.stored, p.result} != {p.compute} else STOCK,
+        favoured="amp_fx" if saves_a_pass else STOCK,
     )
 
 

@@ -1,0 +1,82 @@
+"""The backward of max pooling, which Inductor 2.14 spells as a scatter into zeros."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from amp_fx import choosing, compat
+from amp_fx.cpu_kernels.pooling import MAX_TAPS, unpool
+from amp_fx.passes.cpu import aten_graph as g
+from amp_fx.passes.cpu import layouts, samples
+from amp_fx.passes.cpu.aten_graph import CONVERT, RESHAPES, aten, value
+from amp_fx.passes.cpu.machine import CPU, Setup
+
+TARGETS = (aten.scatter_add.default,)
+_TO_INDICES = "prims::_low_memory_max_pool_offsets_to_indices"
+_COPIES = (aten.clone.default, CONVERT)
+
+
+def choose(node: fx.Node, setup: Setup) -> choosing.Verdict | None:
+    zeros, dim, flat_indices, flat_gradient = node.args
+    indices, gradient = _unflattened(flat_indices), _unflattened(flat_gradient)
+    if indices is None or gradient is None or compat.qualified_name(indices.target) != _TO_INDICES:
+        return None
+    chosen, taps, size, stride, padding, dilation = arguments = tuple[Any, ...](indices.args)
+    if not all(isinstance(n, int) for numbers in (taps, *arguments[3:]) for n in numbers):
+        return None
+    if set(dilation) != {1} or len(taps) != 2 or taps[0] * taps[1] > MAX_TAPS:
+        return None
+    if not (g.is_zeros(zeros) and dim == 1 and g.is_supported(gradient) and len(node.users) == 1):
+        return None
+    (last,) = node.users
+    planes = (*value(chosen).shape[:2], *map(value, size))
+    if last.target not in RESHAPES or not g.same_shape(value(last).shape, planes):
+        return None
+    if not (g.same_shape(value(gradient).shape, value(chosen).shape) and setup.has_kernels):
+        return None
+    while len(last.users) == 1 and (user := next(iter(last.users))).target in _COPIES:
+        if not g.is_supported(user):
+            break
+        last = user
+    verdict = _contest(value(gradient).dtype, g.hints(planes)[1])
+    if verdict.name != choosing.STOCK:
+        geometry = (size, taps, stride, padding)
+        layouts.replace(last, g.call(last, unpool, gradient, chosen, *geometry, value(last).dtype))
+    return verdict
+
+
+def _unflattened(node: Any) -> fx.Node | None:
+    """The four-dimensional tensor that `node` is a flattened copy of, possibly widened."""
+    found = None
+    while node.target in (*RESHAPES, *_COPIES):
+        if node.target is CONVERT and value(node).dtype != torch.float32:
+            break
+        node = g.source(node)
+        if value(node).dim() == 4:
+            found = node
+        elif found is not None:
+            break
+    return found
+
+
+def _contest(dtype: torch.dtype, channels: int) -> choosing.Verdict:
+    channels = choosing.size_class(channels, 64)
+
+    def inputs() -> list[Tensor]:
+        gradient = samples.tensor((4, 32, 32, channels), dtype).movedim(-1, 1)
+        chosen = torch.randint_like(gradient, 4, dtype=torch.int8)
+        even = torch.arange(0, 64, 2, device="cpu")
+        return [gradient, chosen, (even[:, None] + chosen // 2) * 64 + even + chosen % 2]
+
+    def stock(gradient: Tensor, _: Tensor, indices: Tensor) -> Tensor:
+        zeros = gradient.new_zeros((4, channels, 64 * 64), dtype=torch.float32)
+        summed = zeros.scatter_add_(2, indices.flatten(2), gradient.float().flatten(2))
+        return summed.unflatten(2, (64, 64)).to(dtype)
+
+    def ours(gradient: Tensor, chosen: Tensor, _: Tensor) -> Tensor:
+        return unpool(gradient, chosen, [64, 64], [2, 2], [2, 2], [0, 0], dtype)
+
+    candidates = {choosing.STOCK: stock, "amp_fx": ours}
+    shape_class = f"{dtype} {channels}"
+    return choosing.fastest("unpool", shape_class, CPU, candidates, inputs, tolerance=0)

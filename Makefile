@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-long lint bench docs
+.PHONY: demo test test-long lint bench gpu docs
 
 demo: $(VENV)/.core
 	$(BIN)/python examples/demo.py
@@ -21,6 +21,9 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)/.dev
 	$(BIN)/python benchmarks/models.py
+
+gpu: $(VENV)/.dev
+	$(BIN)/python benchmarks/gpu_suite.py
 
 docs: $(VENV)/.core
 	$(BIN)/python docs/generate_ops.py > docs/ops.md

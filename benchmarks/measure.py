@@ -3,20 +3,27 @@
 import contextlib
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
+from unittest import mock
 
 import torch
 
+from amp_fx import choosing
+from amp_fx.compat import cpu as compat_cpu
+from amp_fx.compat import lowering
+from amp_fx.passes import pipeline
+from benchmarks import openvino_runner
 from benchmarks.workloads import Workload
 
 PEER = "autocast_inductor"
-OURS = "amp_fx"
+FP32_PEER = "fp32_inductor"
+OURS, OPENVINO = "amp_fx", "openvino"
 Step = Callable[[], list[torch.Tensor]]
 
 
 def make_steps(
-    workload: Workload, device: torch.device, options: Mapping[str, Any]
+    workload: Workload, device: torch.device, options: Mapping[str, Any], peer: str = PEER
 ) -> dict[str, Step]:
     """One callable for each contender. It returns the output or, in training, the gradients."""
     dtype = options.get("dtype") or torch.get_autocast_dtype(device.type)
@@ -37,8 +44,8 @@ def make_steps(
     program = workload.program
     return {
         "eager_fp32": step(program, False),
-        "eager_autocast": step(program, True),
-        PEER: step(torch.compile(program), True),
+        **({"eager_autocast": step(program, True)} if peer == PEER else {}),
+        peer: step(torch.compile(program), peer == PEER),
         OURS: step(torch.compile(program, backend="amp_fx", options=dict(options)), False),
     }
 
@@ -98,23 +105,62 @@ def without_dropout(workload: Workload) -> None:
             layer.p = 0.0
 
 
+@contextlib.contextmanager
+def own_time() -> Iterator[dict[str, float]]:
+    """Counts the seconds of a compile that are amp_fx's: passes, timing, and building kernels."""
+    spent, open_now = {"passes_s": 0.0, "timing_s": 0.0, "build_s": 0.0}, []
+
+    def counted(function: Callable[..., Any], kind: str) -> Callable[..., Any]:
+        def run(*args: Any, **kwargs: Any) -> Any:
+            start = time.perf_counter()
+            open_now.append(kind)
+            try:
+                return function(*args, **kwargs)
+            finally:
+                elapsed = time.perf_counter() - start
+                spent[open_now.pop()] += elapsed
+                for outer in open_now[-1:]:
+                    spent[outer] -= elapsed
+
+        return run
+
+    parts = [(pipeline, "run", "passes_s"), (lowering.GraphPasses, "__call__", "passes_s")]
+    parts += [(choosing, "fastest", "timing_s"), (compat_cpu, "build", "build_s")]
+    with contextlib.ExitStack() as stack:
+        for owner, name, kind in parts:
+            stack.enter_context(mock.patch.object(owner, name, counted(getattr(owner, name), kind)))
+        yield spent
+
+
 def measure(
-    workload: Workload, device: torch.device, rounds: int, options: Mapping[str, Any]
+    workload: Workload,
+    device: torch.device,
+    rounds: int,
+    options: Mapping[str, Any],
+    peer: str = PEER,
+    openvino: bool = False,
 ) -> dict[str, Any]:
-    steps = make_steps(workload, device, options)
-    first_call = {name: seconds(step, device) for name, step in steps.items()}
-    # A step's time depends on the heap that the one before it leaves. So the two compiled ones
-    # take turns by themselves, and each follows the other as often as it follows itself.
-    times = interleaved(steps, device, max(2, rounds // 8))
-    speedups = {name: speedup(times, name) for name in steps if name != OURS}
-    times |= interleaved({name: steps[name] for name in (PEER, OURS)}, device, rounds)
-    speedups[PEER] = speedup(times, PEER)
+    steps = make_steps(workload, device, options, peer)
+    if openvino and not workload.model.training:
+        steps[OPENVINO] = openvino_runner.make_step(workload)
+    with own_time() as spent:
+        first_call = {name: seconds(step, device) for name, step in steps.items()}
+    # A step's time depends on the heap that the one before it leaves. So each rival takes turns
+    # with amp_fx alone, and each follows the other as often as it follows itself.
+    times: dict[str, list[float]] = {}
+    speedups = {}
+    for rival in sorted(steps.keys() - {OURS}, key=lambda name: (name == peer, name)):
+        count = max(2, rounds // 12) if rival.startswith("eager") else rounds
+        times |= interleaved({name: steps[name] for name in (rival, OURS)}, device, count)
+        speedups[rival] = speedup(times, rival)
     results: dict[str, dict[str, float]] = {}
     for name, step in steps.items():
         median = statistics.median(times[name])
-        results[name] = {"ms": median * 1e3, "saved_bytes": saved_bytes(step, workload)}
-        if name in (PEER, OURS):
+        results[name] = {"ms": median * 1e3}
+        results[name]["saved_bytes"] = saved_bytes(step, workload) if workload.model.training else 0
+        if name in (peer, OURS):
             results[name]["compile_s"] = first_call[name] - median
+    results[OURS] |= spent
 
     # Inductor draws other dropout masks than eager does, so error is measured without dropout.
     without_dropout(workload)

@@ -2,7 +2,9 @@
 
 import argparse
 import importlib.metadata
+import importlib.util
 import json
+import math
 import os
 import platform
 import statistics
@@ -18,10 +20,10 @@ if not __package__:  # run as a script
 
 from amp_fx import OptionError, dtypes
 from amp_fx.policy.hardware import Target
-from benchmarks.measure import OURS, PEER, measure
+from benchmarks.measure import FP32_PEER, OPENVINO, OURS, PEER, measure
 from benchmarks.workloads import WORKLOADS, Source
 
-FLOOR = 0.97  # no workload may be slower than this, relative to autocast + Inductor
+FLOOR = 0.97  # no workload may be slower than this, relative to the peer
 HEADER = (
     f"{'':18}{'--------- ms a step ---------':>32}{'speed-up over':>20}"
     f"{'error':>18}{'saved MB':>14}{'compile s':>12}\n"
@@ -48,13 +50,22 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--layers", type=int, help="default: 4 on a CPU, all on a GPU")
     parser.add_argument("--rounds", type=int, default=24, help="interleaved timing rounds")
     parser.add_argument("--no-cost-model", action="store_true", help="pass cost_model=False")
-    parser.add_argument("--warm-cache", action="store_true", help="reuse Inductor's disk cache")
+    parser.add_argument("--freezing", action="store_true", help="inference only, frozen for both")
+    parser.add_argument("--fp32-peer", action="store_true", help="Inductor without autocast")
+    parser.add_argument("--openvino", action="store_true", help="time OpenVINO's inference too")
+    parser.add_argument("--warm-cache", action="store_true", help="reuse the disk caches")
     parser.add_argument("--json", type=Path, default=Path("models.json"), help="where to write")
     arguments = parser.parse_args()
     if arguments.rounds < 2:
         parser.error("--rounds must be at least 2")
     if not arguments.json.parent.is_dir():
         parser.error(f"--json: there is no folder {arguments.json.parent}")
+    if arguments.openvino and importlib.util.find_spec("openvino") is None:
+        parser.error("--openvino needs the package: pip install '.[bench]'")
+    if arguments.freezing:
+        arguments.only = [name for name in arguments.only if not name.endswith("_train")]
+        if not arguments.only:
+            parser.error("--freezing needs an inference workload")
     return arguments
 
 
@@ -73,16 +84,18 @@ def environment(device: torch.device) -> dict[str, Any]:
     }
 
 
-def row(name: str, measured: dict[str, Any]) -> str:
-    results, ratio = measured["results"], measured["speedup_over"][PEER]
-    peer, ours = results[PEER], results[OURS]
+def row(name: str, measured: dict[str, Any], peer_name: str) -> str:
+    results, ratios = measured["results"], measured["speedup_over"]
+    peer, ours, ratio = results[peer_name], results[OURS], ratios[peer_name]
+    autocast = results.get("eager_autocast", {"ms": math.nan})
+    beside = f"  over OpenVINO: {ratios[OPENVINO]['median']:.2f}" if OPENVINO in ratios else ""
     return (
-        f"{name:18}{results['eager_fp32']['ms']:8.1f}{results['eager_autocast']['ms']:9.1f}"
+        f"{name:18}{results['eager_fp32']['ms']:8.1f}{autocast['ms']:9.1f}"
         f"{peer['ms']:7.1f}{ours['ms']:8.1f}"
         f"{ratio['median']:8.2f} ({ratio['q1']:.2f}-{ratio['q3']:.2f})"
         f"{peer['error']:9.1e}{ours['error']:9.1e}"
         f"{peer['saved_bytes'] / 1e6:7.0f}{ours['saved_bytes'] / 1e6:7.0f}"
-        f"{peer['compile_s']:5.0f}{ours['compile_s']:7.0f}"
+        f"{peer['compile_s']:5.0f}{ours['compile_s']:7.0f}{beside}"
     )
 
 
@@ -94,19 +107,25 @@ def run(arguments: argparse.Namespace) -> None:
         options["dtype"] = dtypes.parse_half(arguments.dtype, OptionError)
     dtype = dtypes.name_of(options.get("dtype") or torch.get_autocast_dtype(device.type))
     settings = {"dtype": dtype, "layers": layers, "cost_model": not arguments.no_cost_model}
-    settings |= {key: getattr(arguments, key) for key in ("offline", "rounds", "warm_cache")}
+    peer = FP32_PEER if arguments.fp32_peer else PEER
+    flags = ("offline", "rounds", "warm_cache", "freezing")
+    settings |= {"peer": peer} | {key: getattr(arguments, key) for key in flags}
     report = environment(device) | {"settings": settings, "workloads": {}}
 
     # The first compile of a process also sets up the compiler, which no contender should pay for.
     torch.compile(lambda x: x.sin() + 1)(torch.ones(64, device=device))
-    print(f"{report['hardware']}, {dtype}. The peer is autocast + Inductor.\n{HEADER}")
+    print(f"{report['hardware']}, {dtype}. The peer is {peer}.\n{HEADER}")
     for name in arguments.only:
         torch.compiler.reset()
         torch.manual_seed(0)
         workload = WORKLOADS[name](Source(device, arguments.offline, layers))
-        report["workloads"][name] = measure(workload, device, arguments.rounds, options)
-        print(row(name, report["workloads"][name]), flush=True)
-        ratios = {n: w["speedup_over"][PEER]["median"] for n, w in report["workloads"].items()}
+        with torch._inductor.config.patch(freezing=arguments.freezing):
+            measured = measure(
+                workload, device, arguments.rounds, options, peer, arguments.openvino
+            )
+        report["workloads"][name] = measured
+        print(row(name, measured, peer), flush=True)
+        ratios = {n: w["speedup_over"][peer]["median"] for n, w in report["workloads"].items()}
         report["geometric_mean_speedup"] = statistics.geometric_mean(ratios.values())
         arguments.json.write_text(json.dumps(report, indent=2) + "\n")
     slow = [name for name, ratio in ratios.items() if ratio < FLOOR]
@@ -118,5 +137,5 @@ if __name__ == "__main__":
     parsed = parse_arguments()
     with tempfile.TemporaryDirectory() as empty:
         if not parsed.warm_cache:
-            os.environ["TORCHINDUCTOR_CACHE_DIR"] = empty
+            os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.environ["AMP_FX_CACHE_DIR"] = empty
         run(parsed)

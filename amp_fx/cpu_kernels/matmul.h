@@ -2,77 +2,7 @@
 
 namespace {
 
-struct Matmul {
-  Int threads, half, batches, rows, columns, depth;
-  Tensor a, b;  // b is [column, depth]
-  Int b_is_packed;
-  Epilogue epilogue;
-};
-
 constexpr Int SHARED_WORDS = 4 << 20;  // the most that is packed once, for all threads to read
-constexpr Int FEW_ROWS = 32;
-
-// Dot products of `Rows` packed rows of a with 6 rows of b, which are read where they lie.
-template <bool Half, bool FromHalf, int Rows>
-INLINE void dots(const Word* a, Int a_stride, const char* (&b)[6], Int depth, float* tile,
-                 const char*& ahead, Int lines) {
-  constexpr Int ELEMENTS = Half ? 32 : 16;
-  Vec sums[Rows][6] = {};
-  auto step = [&](Int k, Int count) __attribute__((always_inline)) {
-    Vec x[Rows];
-#pragma GCC unroll 4
-    for (int i = 0; i < Rows; i++) x[i] = _mm512_load_ps(a + i * a_stride + k / (ELEMENTS / 16));
-#pragma GCC unroll 6
-    for (int j = 0; j < 6; j++) {
-      Vec w = words_along<Half, FromHalf>(b[j] + k * (FromHalf ? 2 : 4), count);
-#pragma GCC unroll 4
-      for (int i = 0; i < Rows; i++)
-        sums[i][j] = Half ? _mm512_dpbf16_ps(sums[i][j], __m512bh(x[i]), __m512bh(w))
-                          : fma(x[i], w, sums[i][j]);
-    }
-  };
-  Int k = 0;
-  for (; k + ELEMENTS <= depth; k += ELEMENTS) {
-    step(k, ELEMENTS);
-    for (Int line = 0; line < lines; line++, ahead += 64) prefetch(ahead);
-  }
-  if (k < depth) step(k, depth - k);
-#pragma GCC unroll 4
-  for (int i = 0; i < Rows; i++)
-#pragma GCC unroll 6
-    for (int j = 0; j < 6; j++) tile[i * PANEL + j] = _mm512_reduce_add_ps(sums[i][j]);
-}
-
-// With few rows, the time goes into reading b, so it is read once, in order, and never packed.
-template <bool Half, bool FromHalf>
-void few_rows(const Matmul& p) {
-  constexpr Int WIDTH = 48;
-  const Packed shape(Half, p.rows, p.depth);
-  const Int stride = shape.row_stride(), groups = ceil_div(p.rows, 4);
-  Word* a = shared_scratch.take(shape.left_size());
-  shape.left(a, p.a, p.rows);
-  std::fill(a + p.rows * stride, a + 4 * groups * stride, 0);
-  const Int lines = groups == 1 ? 0 : ceil_div(Half && !FromHalf ? 12 : 6, groups);
-  const Int run = std::clamp<Int>(p.columns / (8 * p.threads * WIDTH), 1, 16) * WIDTH;
-  in_parallel(p.threads, ceil_div(p.columns, run), [&](Tasks& tasks) {
-    float tile[FEW_ROWS * PANEL];
-    for (Int task; tasks.next(task);)
-      for (Int n = task * run; n < std::min(p.columns, (task + 1) * run); n += WIDTH) {
-        const Int width = std::min(WIDTH, p.columns - n);
-        for (Int j = 0; j < width; j += 6) {
-          const char *b[6], *ahead = p.b.at(n + j + 6);
-          for (int r = 0; r < 6; r++) b[r] = p.b.at(std::min(n + j + r, p.columns - 1));
-          if (p.rows == 1)
-            dots<Half, FromHalf, 1>(a, stride, b, p.depth, tile + j, ahead, Half && !FromHalf ? 12 : 6);
-          else
-            for (Int i = 0; i < p.rows; i += 4)
-              dots<Half, FromHalf, 4>(a + i * stride, stride, b, p.depth, tile + i * PANEL + j, ahead,
-                                      lines ? lines : 6);
-        }
-        p.epilogue.apply(tile, PANEL, 0, p.rows, n, width);
-      }
-  });
-}
 
 inline void pack_whole_right(Int threads, Word* target, const Packed& shape, Tensor source) {
   const Int width = source.stride[3] == 1 ? PANEL : 4 * PANEL;

@@ -63,6 +63,15 @@ def test_matmul(draw):
         assert_only_rounded(matmul(a, pack(b, compute), bias, compute, result, name, columns), want)
 
 
+@pytest.mark.parametrize("rows", [1, 3, 5, 9, 16, 21, 32])
+@pytest.mark.parametrize(("stored", "compute"), [(FP32, FP32), (FP32, BF16), (BF16, BF16)])
+def test_a_linear_layer_with_few_rows(rows, stored, compute):
+    for depth in (132, 261):
+        x, weight = torch.randn(rows, depth), torch.randn(101, depth).to(stored)
+        want = x.to(compute).double() @ weight.to(compute).double().T
+        assert_only_rounded(matmul(x, weight.T, None, compute, FP32, "none"), want)
+
+
 @pytest.mark.parametrize("name", ACTIVATIONS)
 def test_activations_hold_over_the_whole_range(name):
     x = torch.cat([torch.linspace(-30, 30, 1001), torch.tensor([-3e38, -1e9, 1e9, 3e38, math.nan])])

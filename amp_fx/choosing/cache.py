@@ -55,8 +55,10 @@ def _path(key: str) -> Path:
 def _hardware(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
+    from amp_fx.compat.lowering import rounds_float32
+
     cap = os.environ.get("ONEDNN_MAX_CPU_ISA") or os.environ.get("DNNL_MAX_CPU_ISA")
-    return f"{_cpu()}, cap {cap}, {torch.get_num_threads()} threads"
+    return f"{_cpu()}, cap {cap}, {torch.get_num_threads()} threads, rounds {rounds_float32()}"
 
 
 @functools.cache

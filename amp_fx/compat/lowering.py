@@ -81,3 +81,9 @@ def arguments(node: fx.Node) -> dict[str, Any]:
 def fake_mode() -> Any:
     """That of the compile in progress."""
     return torch._guards.detect_fake_mode()
+
+
+def rounds_float32() -> bool:
+    """Whether ``set_float32_matmul_precision`` or its like lets oneDNN round float32 operands."""
+    settings = (torch._C._get_fp32_precision_getter("mkldnn", op) for op in ("matmul", "conv"))
+    return any(setting not in ("none", "ieee") for setting in settings)

@@ -98,6 +98,8 @@ def _convolution(x: Tensor, weight: Tensor, shape: list[int], *rest: Any) -> Ten
     """``activation(convolution * scale + bias + residual)``. `shape` is the unpacked weight's."""
     *geometry, packed, scale, bias, residual, activation, _ = rest
     out = _convolution_fake(x, weight, shape, *rest)
+    if not out.numel():
+        return out
     image, weight = pixels(x).contiguous(), weight.contiguous() if packed else _dense_taps(weight)
     scale, bias = (t if t is None else library.with_dense_rows(t) for t in (scale, bias))
     residual = residual if residual is None else pixels(residual).contiguous().view(-1, shape[0])
@@ -133,7 +135,7 @@ def _input_gradient(
     phases = [[(slice(1), _FLAT)], *(_phases(*numbers) for numbers in per_axis)][-2:]
     for (rows, y), (columns, x) in itertools.product(*phases):
         part = pixels(out)[:, rows, columns]
-        if y.taps and x.taps:
+        if y.taps and x.taps and part.numel():
             library.call(
                 "amp_fx_convolution",
                 _CONVOLUTION,
@@ -166,6 +168,8 @@ def _weight_gradient_fake(gradient: Tensor, x: Tensor, taps: list[int], *rest: A
 def _weight_gradient(gradient: Tensor, x: Tensor, taps: list[int], *rest: Any) -> Tensor:
     *geometry, is_channels_last = rest
     out = _weight_gradient_fake(gradient, x, taps, is_channels_last)
+    if not gradient.numel():
+        return out.zero_()
     image, rows = pixels(x).contiguous(), pixels(gradient).contiguous()
     library.call(
         "amp_fx_weight_gradient",

@@ -35,6 +35,7 @@ void matmul(const Matmul& p) {
   Block whole_a{nullptr, 0};
   const Word* whole_b = p.b_is_packed ? (const Word*)p.b.data : nullptr;
   const bool a_fits = p.a.half == p.half && p.a.stride[3] == 1 && p.a.stride[2] >= p.depth &&
+                      p.a.stride[2] < 1 << 22 &&  // oneDNN addresses a tile in 32 bits
                       p.depth % per_word == 0 && p.a.stride[2] % per_word == 0;
   const bool tall = a_fits ? p.rows > 2048 || p.columns < 4 * PANEL * p.threads : p.rows > p.columns;
   if (single && !whole_b && tall && p.rows > STRIP && b_shape.right_size() <= SHARED_WORDS) {

@@ -60,7 +60,7 @@ class Problem:
         ours: Callable[..., Any],
         inputs: Callable[[], list[Any]],
     ) -> choosing.Verdict:
-        tolerance = 1e-3 if self.dtype == torch.float32 else 3e-2
+        tolerance = samples.tolerance(self.dtype)
         candidates = {STOCK: stock, "amp_fx": ours}
         return choosing.fastest(kind, repr(self), CPU, candidates, inputs, tolerance=tolerance)
 

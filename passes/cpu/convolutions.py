@@ -66,7 +66,7 @@ class Problem:
             CPU,
             {STOCK: stock, "amp_fx": ours},
             inputs,
-            tolerance=1e-4 if self.dtype == torch.float32 else 2e-2,
+            tolerance=samples.tolerance(self.dtype),
             favoured=STOCK if self.frozen else "amp_fx",  # ours also saves the passes around it
         )
 

@@ -179,7 +179,7 @@ def _contest(p: Problem, setup: Setup) -> choosing.Verdict:
         CPU,
         {name: on_each(kernel) for name, kernel in kernels.items()},
         inputs,
-        tolerance=1e-4 if p.compute == p.result == FP32 else 2e-2,
+        tolerance=samples.tolerance(p.compute, p.result),
         favoured="amp_fx" if saves_a_pass else STOCK,
     )
 

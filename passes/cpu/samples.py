@@ -5,6 +5,8 @@ from collections.abc import Sequence
 
 import torch
 
+from amp_fx.compat import lowering
+
 _DISTINCT = 65521  # a prime, so that no two rows are alike; drawing every value would be slow
 
 
@@ -17,3 +19,9 @@ def tensor(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
 def matrix(shape: Sequence[int], dtype: torch.dtype, transposed: bool = False) -> torch.Tensor:
     *batch, rows, columns = shape
     return tensor((*batch, columns, rows), dtype).mT if transposed else tensor(shape, dtype)
+
+
+def tolerance(*dtypes: torch.dtype) -> float:
+    """How far two sound kernels may differ. A user can let the stock ones round float32."""
+    exact = set(dtypes) == {torch.float32} and not lowering.rounds_float32()
+    return 1e-4 if exact else 3e-2

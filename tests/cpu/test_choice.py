@@ -244,3 +244,14 @@ def test_turning_onednn_off_compiles_again_with_the_stock_kernels(winner, monkey
         monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
         assert error(run(x), layer(x)) < 1e-6
     assert len(seen.args("cpu_matmul")) == len(seen.stock()) == 1
+
+
+@pytest.mark.filterwarnings("error::amp_fx.AmpFxWarning")
+def test_a_stock_kernel_that_may_round_float32_does_not_discredit_ours(winner, monkeypatch):
+    winner("amp_fx")
+    monkeypatch.setattr(torch.backends.mkldnn.matmul, "fp32_precision", "bf16")
+    layer = nn.Linear(256, 512)
+    run, seen = build(layer)
+    with torch.no_grad():
+        run(torch.randn(8, 256))
+    assert len(seen.args("cpu_matmul")) == 1

@@ -87,6 +87,13 @@ def test_empty_products():
     assert matmul(torch.ones(0, 2), torch.ones(2, 3), None, BF16, FP32, "none").shape == (0, 3)
 
 
+def test_an_empty_batch_of_images():
+    x, weight, geometry = torch.ones(0, 2, 5), torch.ones(3, 2, 1), ([1], [0], [1])
+    out = convolution(x, weight, [3, 2, 1], *geometry, False, None, None, None, "none", FP32)
+    assert out.shape == (0, 3, 5) and input_gradient(out, weight, [5], [1], [0]).shape == x.shape
+    assert torch.equal(weight_gradient(out, x, [1], *geometry, False), weight * 0)
+
+
 def test_turning_onednn_off_is_a_clear_error(monkeypatch):
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     with pytest.raises(AmpFxError, match="now off"):

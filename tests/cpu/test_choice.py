@@ -1,6 +1,7 @@
 """The kernels that a default compile runs on a CPU, and that the program means what it did."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -247,9 +248,13 @@ def test_turning_onednn_off_compiles_again_with_the_stock_kernels(winner, monkey
 
 
 @pytest.mark.filterwarnings("error::amp_fx.AmpFxWarning")
-def test_a_stock_kernel_that_may_round_float32_does_not_discredit_ours(winner, monkeypatch):
+def test_a_stock_kernel_that_may_round_float32_does_not_discredit_ours(winner, request):
     winner("amp_fx")
-    monkeypatch.setattr(torch.backends.mkldnn.matmul, "fp32_precision", "bf16")
+    setting = torch.backends.mkldnn.matmul
+    request.addfinalizer(
+        functools.partial(setattr, setting, "fp32_precision", setting.fp32_precision)
+    )
+    setting.fp32_precision = "bf16"
     layer = nn.Linear(256, 512)
     run, seen = build(layer)
     with torch.no_grad():

@@ -80,10 +80,22 @@ def _compiler() -> str | None:
 def _kernels() -> Iterator[str]:
     compiler = _compiler()
     yield f"Inductor on the CPU: {f'yes, with {compiler}' if compiler else 'no C++ compiler'}"
+    yield f"amp_fx's CPU kernels (matmul, attention): {_cpu_kernels()}"
     state = "yes" if torch.cuda.is_available() else "no GPU to run on"
     names = ", ".join(getattr(triton_kernels, "__all__", ()))
     yield f"amp_fx's Triton kernels ({names}): {state if _has_triton() else 'no Triton'}"
     yield f"Timings are cached in {sources.cache_folder()}"
+
+
+def _cpu_kernels() -> str:
+    """They are built here if they are not cached, which is the only sure test."""
+    from amp_fx.cpu_kernels import library
+
+    if _compiler() is None:
+        return "no C++ compiler"
+    if torch.bfloat16 in Target.of(torch.device("cpu")).fast_dtypes() and library.available():
+        return "yes"
+    return "no; they need AVX-512 with bf16, and oneDNN"
 
 
 def _missing() -> Iterator[str]:

@@ -36,7 +36,7 @@ def graphs(
         nodes = tuple(map(builder.node, plan.decisions))
         casts = tuple(builder.casts())
         yield Graph(name, record.function, calls, tuple(served), nodes, casts, (before, after), own)
-        uses = collections.Counter(body for node in nodes for body in node.bodies)
+        uses = collections.Counter(body for node in nodes for body in _forward_bodies(node))
         for attribute, body in plan.subgraphs:
             traced = attribute if attribute in before.bodies else attribute.split("_variant_")[0]
             yield from walk(
@@ -49,6 +49,10 @@ def graphs(
             )
 
     return walk(name, record.plan, record.before, record.after, calls, modules)
+
+
+def _forward_bodies(node: Node) -> tuple[str, ...]:
+    return node.bodies[:1] if node.op == "autograd_function_apply" else node.bodies
 
 
 class _Builder:

@@ -39,7 +39,7 @@ def attach(graph: Graph, programs: Sequence["Program"]) -> Graph:
                 kernels.append(Kernel(name, _phase(program), nodes, casts))
     fused = {cast for kernel in kernels for cast in kernel.casts}
     others = [cast for cast in graph.casts if cast.name not in fused]
-    kernels = [_with_own_casts(kernel, others) for kernel in kernels]
+    kernels = [_with_own_casts(kernel, graph, others) for kernel in kernels]
     placed = [
         dataclasses.replace(
             cast, kernels=tuple(dict.fromkeys(k.name for k in kernels if cast.name in k.casts))
@@ -52,13 +52,23 @@ def attach(graph: Graph, programs: Sequence["Program"]) -> Graph:
     )
 
 
-def _with_own_casts(kernel: Kernel, casts: Sequence[Cast]) -> Kernel:
-    """An op of amp_fx's rounds its operands and widens its result itself."""
-    if "amp_fx." not in kernel.name:
+def _with_own_casts(kernel: Kernel, graph: Graph, casts: Sequence[Cast]) -> Kernel:
+    """An op of amp_fx's rounds its operands and widens its result itself.
+
+    It bears the name of the last node that it replaced, which may be an activation or a cast.
+    """
+    if "amp_fx." not in kernel.name or kernel.phase != "forward":
         return kernel
-    nodes = set(kernel.nodes)
-    own = [c for c in casts if nodes & set(c.readers if c.dtype_out in HALF else [c.value])]
-    return dataclasses.replace(kernel, casts=(*kernel.casts, *(cast.name for cast in own)))
+    named = {*kernel.nodes, *(cast.value for cast in graph.casts if cast.name in kernel.casts)}
+    nodes = {node.name: node for node in graph.nodes}
+    chain = [node for node in graph.nodes if node.name in named][-1:]
+    while chain and not chain[-1].flops and len(chain[-1].inputs) == 1:
+        chain.append(nodes[chain[-1].inputs[0]])
+    if not chain or not chain[-1].flops:
+        return kernel
+    names = tuple(node.name for node in reversed(chain))
+    own = [c for c in casts if (names[0] in c.readers if c.dtype_out in HALF else c.value in names)]
+    return Kernel(kernel.name, kernel.phase, names, (*kernel.casts, *(cast.name for cast in own)))
 
 
 def _phase(program: "Program") -> str:

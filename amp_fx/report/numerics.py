@@ -10,7 +10,7 @@ import torch
 from amp_fx import compat, dtypes
 from amp_fx.errors import OptionError
 from amp_fx.options import Options
-from amp_fx.policy import Policy, Role, Rule
+from amp_fx.policy import Policy, Role, Rule, ops
 from amp_fx.report.data import Graph, Node, NonFinite
 from amp_fx.report.probes import Fault, Probes
 
@@ -59,8 +59,13 @@ def _path(graph: Graph) -> str:
 
 
 def attach(graph: Graph, owner: Hashable, probes: Probes) -> Graph:
+    # A cast of the program's that had nothing to do is dropped, and its input stands for it.
+    kept = graph.snapshots[1].entries
+    dropped = [n for n in graph.nodes if n.op in ops.CAST and n.name not in kept]
+    same = {node.name: source for node in dropped for source in node.inputs[:1]}
+
     def stats(name: str, phase: str) -> Any:
-        return probes.stats.get(((owner, _path(graph), name), phase))
+        return probes.stats.get(((owner, _path(graph), same.get(name, name)), phase))
 
     nodes = (
         dataclasses.replace(

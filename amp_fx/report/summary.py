@@ -1,9 +1,12 @@
 """The totals that a report opens with."""
 
 import dataclasses
+import re
 from collections.abc import Sequence
 
 from amp_fx.report.data import HALF, Gap, Graph
+
+_ESTIMATES = re.compile(r"[;:,] an estimated .*")  # the cost model's, which differ for each shape
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,6 +57,7 @@ def _kept(graphs: Sequence[Graph]) -> tuple[Kept, ...]:
                 # The table's reasons differ only in the op that they name.
                 words = ("the op" if word == node.op else word for word in node.reason.split(" "))
                 reason = " ".join(words) if node.rule == "table" else node.reason
+                reason = _ESTIMATES.sub("", reason)
                 groups.setdefault((node.rule, reason), []).append((node, graph.calls))
     found = [
         Kept(

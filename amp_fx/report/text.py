@@ -220,11 +220,18 @@ def _kernels(graph: Graph) -> Iterator[str]:
     for kernel in graph.kernels:
         launches[kernel.phase, kernel.name].append(kernel)
     for (phase, name), found in launches.items():
-        casts = list(dict.fromkeys(cast for kernel in found for cast in kernel.casts))
+        casts = list(dict.fromkeys(_cast_name(cast) for kernel in found for cast in kernel.casts))
         times = f", {len(found)} launches" if len(found) > 1 else ""
         yield from _wrap(f"{name} ({phase}{times}){': ' * bool(casts)}{_some(casts, 6)}", "  - ")
-    if gone := [cast.name for cast in graph.casts if not cast.kernels]:
+    if gone := [_cast_name(cast.name) for cast in graph.casts if not cast.kernels]:
         yield from _wrap(f"merged or removed: {_some(gone, 6)}", "  - ")
+
+
+def _cast_name(name: str) -> str:
+    """Dynamo names a weight for its whole path, as in ``l_self_modules_head_parameters_bias_``."""
+    path, is_weight, rest = name.rpartition("_parameters_")
+    parts = [*path.split("_modules_")[1:], rest.partition("__")[0]]
+    return ".".join(parts) if is_weight else name
 
 
 def _dtypes(names: Iterable[str]) -> str:

@@ -245,3 +245,13 @@ def test_pretrained_resnet():
     assert (report.coverage, report.first_nonfinite) == (1, None)
     assert all(cast.kernels for cast in report.graphs[0].casts)
     torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
+
+
+@pytest.mark.long
+def test_with_default_options_every_cast_of_a_weight_has_a_kernel():
+    model = nn.Sequential(nn.Linear(256, 512), nn.GELU(), nn.Linear(512, 256))
+    with torch.no_grad():
+        (graph,) = amp_fx.explain(model, torch.randn(512, 256), kernels=True).graphs
+    if not graph.casts:
+        pytest.skip("this CPU has no fast bfloat16")
+    assert all(cast.kernels for cast in graph.casts)

@@ -74,3 +74,24 @@ def test_the_structure_benchmark_meets_its_targets():
     report = json.loads(python("benchmarks/gpu_structure.py", "--json", "--only", "gpt"))["gpt"]
     assert report["amp_fx"]["cast_only_launches"] <= 6 < report["autocast"]["cast_only_launches"]
     assert report["amp_fx"]["bytes"] <= 0.95 * report["autocast"]["bytes"]
+
+
+def tuned_path(name, folder):
+    environment = {"TORCHINDUCTOR_CACHE_DIR": folder, "CUDA_VISIBLE_DEVICES": ""}
+    printed = python("-m", "tests.gpuless.tuned_paths", name, **environment)
+    return json.loads(printed.splitlines()[-1])
+
+
+@pytest.mark.long
+def test_max_autotune_chooses_among_matmuls_that_all_write_float32(tmp_path):
+    report = tuned_path("max_autotune", tmp_path)
+    assert report["offered"] == ["ExternKernelCaller", "TritonTemplateCaller"]
+    assert report["error"] < 1e-6
+
+
+@pytest.mark.long
+def test_a_norm_is_timed_against_inductors_in_the_middle_of_a_compile(tmp_path):
+    report = tuned_path("norm_contest", tmp_path)
+    assert "timed on this device" in report["report"]
+    assert "dropped" not in report["report"]
+    assert report["error"] < 3e-2

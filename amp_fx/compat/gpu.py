@@ -53,6 +53,7 @@ def compiled_alone(
     function: Callable[..., Any], inputs: Sequence[torch.Tensor], max_autotune: bool
 ) -> Any:
     """`function` under Inductor, without Dynamo, which is in the middle of another compile."""
+    from torch._functorch import config
     from torch._inductor.compile_fx import compile_fx
     from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -60,7 +61,10 @@ def compiled_alone(
     for node in gm.graph.nodes:
         node.meta.clear()  # these values belong to a fake mode that the compile does not use
     settings = {"triton.cudagraphs": False, "coordinate_descent_tuning": max_autotune}
-    return compile_fx(gm, list(inputs), config_patches=settings | {"max_autotune": max_autotune})
+    settings["max_autotune"] = max_autotune
+    # A backward pass that is compiled on first use collides with the outer compile's metrics.
+    with config.patch(force_non_lazy_backward_lowering=True):
+        return compile_fx(gm, list(inputs), config_patches=settings)
 
 
 def float32_mm() -> Any:

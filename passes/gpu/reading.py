@@ -87,10 +87,23 @@ class Reader:
         return is_float(node) and tensor(node).device == tensor(self.source(node)).device
 
     def past_casts(self, node: Any, passed: list[fx.Node]) -> Any:
-        while self.is_cast(node):
-            passed.append(node)
-            node = self.source(node)
+        """The value behind casts and changes of layout, which are added to `passed`."""
+        while copy := [node] if self.is_cast(node) else self._relayout(node):
+            passed += copy
+            node = self.source(copy[-1])
         return node
+
+    def _relayout(self, node: Any) -> list[fx.Node]:
+        """The nodes of a ``layout.restore`` that ends here, last first."""
+        if self.op(node) == "contiguous":
+            return [node]
+        found = []
+        for op in ("permute", "contiguous", "permute"):
+            if self.op(node) != op or node in self.steps:
+                return []
+            found.append(node)
+            node = self.source(node)
+        return found
 
     def past_widening(self, node: Any, passed: list[fx.Node]) -> Any:
         """What `node` is an exact copy of, where a kernel could read that instead."""

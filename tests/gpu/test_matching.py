@@ -74,6 +74,7 @@ ATTENTIONS = {
         .transpose(1, 2)
         .contiguous()
     ),
+    "expanded": lambda q, k, v: scores(q, k[:, :1].expand_as(q)).softmax(-1) @ v,
     "bmm": lambda q, k, v: torch.bmm(torch.bmm(q[0], k[0].mT).mul(0.2).softmax(2), v[0]),
     "einsum": lambda q, k, v: torch.einsum(
         "bhij,bhjd->bhid", (0.2 * torch.einsum("bhid,bhjd->bhij", q, k)).softmax(-1), v
@@ -181,7 +182,8 @@ def test_a_hook_on_the_residual_sum_sees_its_whole_gradient(device):
     assert error(*seen) < 3e-2
 
 
-@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("dynamic", [False, True])
 def test_a_block_under_checkpointing_and_autocast(device, dynamic):
     layer = nn.TransformerEncoderLayer(32, 2, 32, 0.0, "gelu", batch_first=True, device=device)
     x = torch.randn(2, 9, 32, device=device)

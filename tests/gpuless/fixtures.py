@@ -7,11 +7,11 @@ import torch
 @pytest.fixture(scope="module")
 def device():
     pytest.importorskip("triton")
-    if torch.cuda.is_available():
-        yield torch.device("cuda")
-        return
     from tests.gpuless import interpreter
 
     with pytest.MonkeyPatch.context() as patch:
-        interpreter.install(patch.setattr)
-        yield torch.device("cpu")
+        if torch.cuda.is_available():  # tuning each test's kernels would take minutes
+            patch.setattr("amp_fx.compat.gpu.nvidia_shared_memory", lambda device: 0)
+        else:
+            interpreter.install(patch.setattr)
+        yield torch.device("cuda" if torch.cuda.is_available() else "cpu")

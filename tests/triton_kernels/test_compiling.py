@@ -49,7 +49,7 @@ def assert_fits(card, kernels):
 @pytest.mark.parametrize(
     ("card", "width", "dtype"),
     [
-        (card, *case) if case == (64, FP32) else long(card, *case)
+        (card, *case) if (card, *case) == ("sm_90", 64, FP32) else long(card, *case)
         for card in compiler.CARDS
         for case in [(64, FP32), (64, BF16), (128, FP32), (128, BF16)]
     ],
@@ -67,14 +67,14 @@ def test_attention_uses_matrix_instructions_and_does_not_spill(card, width, dtyp
 @pytest.mark.parametrize("card", compiler.CARDS)
 @pytest.mark.parametrize("width", [64, 128, 256])
 def test_every_attention_config_fits_with_the_largest_operands(card, width):
-    program = attention(width, FP32, mask=FP32, dropout_p=0.1)
+    program = attention(width, FP32, mask=FP32)
     assert_fits(card, compiler.build(card, program, every_config=True))
 
 
 @pytest.mark.long
 @pytest.mark.parametrize("card", compiler.CARDS)
 def test_sizes_that_triton_turns_into_constants(card):
-    program = attention(1, FP16, length=1, heads=1, mask=torch.bool, is_causal=True)
+    program = attention(1, FP16, length=1, heads=1, mask=torch.bool, is_causal=True, dropout_p=0.1)
     assert_fits(card, compiler.build(card, program))
     assert_fits(card, compiler.build(card, norms(1, rows=1)))
 
@@ -82,7 +82,7 @@ def test_sizes_that_triton_turns_into_constants(card):
 @pytest.mark.parametrize(
     ("card", "width"),
     [
-        (card, width) if width == 768 else long(card, width)
+        (card, width) if (card, width) == ("sm_90", 768) else long(card, width)
         for card in compiler.CARDS
         for width in (64, 768, 4096, 8192, 20000)
     ],

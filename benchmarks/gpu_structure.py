@@ -10,56 +10,17 @@ import json
 import os
 import sys
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the figures are the same beside a real GPU
 
 import torch
-import torch.nn.functional as F
 
 if not __package__:  # run as a script
     sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from amp_fx.backend import amp_fx
-from examples.gpt import GPT, loss_of
-
-Loss = Callable[[], torch.Tensor]
-
-
-def gpt() -> Loss:
-    """4 blocks of width 768 with 12 heads, on 4 sequences of 512 bytes."""
-    model, batch = GPT(width=768, heads=12, depth=4, context=512), torch.randint(256, (4, 513))
-    tokens = batch[:, :-1].contiguous()
-    return lambda: loss_of(model(tokens), batch)
-
-
-def llama() -> Loss:
-    """2 layers of width 768 with 12 query and 4 key heads, on 4 sequences of 512 tokens."""
-    import transformers
-
-    config = transformers.LlamaConfig(
-        vocab_size=32000,
-        hidden_size=768,
-        intermediate_size=2048,
-        num_hidden_layers=2,
-        num_attention_heads=12,
-        num_key_value_heads=4,
-    )
-    model, tokens = transformers.LlamaForCausalLM(config).train(), torch.randint(32000, (4, 512))
-    return lambda: model(tokens, labels=tokens, use_cache=False).loss
-
-
-def resnet() -> Loss:
-    """ResNet-18, on 32 images of 224 x 224."""
-    import torchvision
-
-    model = torchvision.models.resnet18()
-    images, labels = torch.randn(32, 3, 224, 224), torch.randint(1000, (32,))
-    return lambda: F.cross_entropy(model(images), labels)
-
-
-MODELS = {"gpt": gpt, "llama": llama, "resnet": resnet}
+from benchmarks.gpu_models import MODELS, Loss
 
 
 def structure(step: Loss) -> dict[str, int]:
@@ -95,7 +56,7 @@ def main() -> None:
 
     interpreter.install()
     fake_h100.install(execute=False)
-    report = {name: compare(MODELS[name](), arguments.kernels) for name in arguments.only}
+    report = {name: compare(MODELS[name]()[1], arguments.kernels) for name in arguments.only}
     if arguments.json:
         print(json.dumps(report))
         return

@@ -1,0 +1,104 @@
+"""Time training steps under amp_fx beside autocast + Inductor, with random weights."""
+
+import functools
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+if not __package__:  # run as a script
+    sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from amp_fx.backend import amp_fx
+from benchmarks import gpu_timing
+from examples.gpt import GPT, loss_of
+
+Loss = Callable[[], torch.Tensor]
+PEER = "autocast_inductor"
+TARGET = 1.1  # times the peer's speed
+
+
+def gpt(
+    batch: int = 4, length: int = 512, heads: int = 12, depth: int = 4
+) -> tuple[nn.Module, Loss]:
+    model, text = GPT(64 * heads, heads, depth, length), torch.randint(256, (batch, length + 1))
+    tokens = text[:, :-1].contiguous()
+    return model, lambda: loss_of(model(tokens), text)
+
+
+def llama(
+    batch: int = 4, length: int = 512, heads: int = 12, depth: int = 2
+) -> tuple[nn.Module, Loss]:
+    import transformers
+
+    config = transformers.LlamaConfig(
+        vocab_size=32000,
+        hidden_size=64 * heads,
+        intermediate_size=512 * heads // 3,
+        num_hidden_layers=depth,
+        num_attention_heads=heads,
+        num_key_value_heads=heads // 3,
+    )
+    model, tokens = transformers.LlamaForCausalLM(config), torch.randint(32000, (batch, length))
+    return model.train(), lambda: model(tokens, labels=tokens, use_cache=False).loss
+
+
+def resnet(batch: int = 32, side: int = 224) -> tuple[nn.Module, Loss]:
+    import torchvision
+
+    model = torchvision.models.resnet18()
+    images, labels = torch.randn(batch, 3, side, side), torch.randint(1000, (batch,))
+    return model, lambda: F.cross_entropy(model(images), labels)
+
+
+MODELS: dict[str, Callable[..., tuple[nn.Module, Loss]]] = {
+    "gpt": gpt,
+    "llama": llama,
+    "resnet": resnet,
+}
+# Large enough to keep a card busy, and the smallest for a dry run.
+SIZES = {
+    "gpt": ((16, 1024), (1, 8, 1, 1)),
+    "llama": ((16, 1024), (1, 8, 3, 1)),
+    "resnet": ((256,), (2, 32)),
+}
+
+
+def measure(device: torch.device, name: str) -> dict[str, Any]:
+    on_gpu = device.type == "cuda"
+    with device:
+        model, loss = MODELS[name](*SIZES[name][not on_gpu])
+    weights, inner = list(model.parameters()), "inductor" if on_gpu else "eager"
+    options: dict[str, Any] = {"dtype": "bf16", "inner": inner}
+    if not on_gpu:
+        options |= {"target": "cuda:sm_90", "cost_model": False}
+    programs = {
+        PEER: torch.autocast(device.type, torch.bfloat16)(torch.compile(loss, backend=inner))
+    }
+    for kernels in ["auto"] if name == "resnet" else ["auto", "triton"]:
+        chosen = options | {"kernels": kernels}
+        programs[f"amp_fx_{kernels}"] = torch.compile(loss, backend=amp_fx, options=chosen)
+
+    def gradients(program: Loss) -> torch.Tensor:
+        return torch.cat([g.flatten() for g in torch.autograd.grad(program(), weights)])
+
+    want = gradients(loss)
+    errors = {n: ((gradients(p) - want).norm() / want.norm()).item() for n, p in programs.items()}
+    steps = {n: lambda p=p: torch.autograd.grad(p(), weights) for n, p in programs.items()}
+    times = gpu_timing.milliseconds(steps, device)
+    ratio = times[PEER] / times["amp_fx_auto"]
+    return {
+        "ms": times,
+        "gradient_error": errors,
+        "speedup": ratio,
+        "meets_target": ratio >= TARGET,
+    }
+
+
+if __name__ == "__main__":
+    cases = {name: functools.partial(measure, name=name) for name in MODELS}
+    gpu_timing.main(__doc__, cases, dry_cases=["gpt"])

@@ -1,0 +1,82 @@
+"""What only a GPU can show. The other tests of kernels and passes also use one if they can."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import amp_fx
+from amp_fx import triton_kernels
+from amp_fx.compat import gpu
+from examples.gpt import GPT, loss_of
+from tests.support import BF16, compiled, error
+from tests.triton_kernels.accuracy import with_gradients
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@pytest.mark.parametrize(
+    ("kernels", "mode"),
+    [
+        ("auto", "default"),
+        ("triton", "default"),
+        ("triton", "reduce-overhead"),
+        ("inductor", "max-autotune-no-cudagraphs"),
+    ],
+)
+def test_a_training_step_matches_float32(kernels, mode):
+    model, batch = GPT(width=64, heads=1, depth=1).cuda(), torch.randint(256, (4, 65)).cuda()
+
+    def gradients(version):
+        loss = loss_of(version(batch[:, :-1]), batch)
+        return [grad.clone() for grad in torch.autograd.grad(loss, list(model.parameters()))]
+
+    fast = compiled(model, inner="inductor", dtype="bf16", kernels=kernels, mode=mode)
+    for _ in range(3):  # CUDA graphs are recorded on the second call, and replayed on the third
+        got = gradients(fast)
+        assert 1e-5 < error(got, gradients(model)) < 3e-2
+    if not torch.version.hip and torch.cuda.get_device_capability() >= (8, 0):
+        head = got[-2]
+        assert not torch.equal(head, head.to(BF16).float())
+
+
+@pytest.mark.parametrize("index", [0, 1, 2])
+@pytest.mark.parametrize("width", [64, 128, 256])
+def test_each_attention_config_is_right_and_the_same_on_every_run(width, index, monkeypatch):
+    from amp_fx.triton_kernels import flash_configs
+
+    every, room = flash_configs.configs, gpu.nvidia_shared_memory(torch.device("cuda"))
+    monkeypatch.setattr(
+        flash_configs, "configs", lambda name, size, _: every(name, size, room)[: index + 1][-1:]
+    )
+    inputs = torch.randn(3, 2, 4, 1000, width, device="cuda").unbind()
+
+    def ours(*qkv):
+        return triton_kernels.attention(*qkv, is_causal=True, compute_dtype=BF16)
+
+    got = with_gradients(ours, inputs)
+    want = with_gradients(lambda *qkv: F.scaled_dot_product_attention(*qkv, is_causal=True), inputs)
+    assert max(map(error, got, want)) < 1e-2
+    assert all(map(torch.equal, got, with_gradients(ours, inputs)))
+
+
+def test_a_norm_of_more_than_two_billion_elements():
+    if torch.cuda.mem_get_info()[0] < 24 << 30:
+        pytest.skip("needs 24 GiB of free GPU memory")
+    x = torch.randn((1 << 19) + 8, 4096, dtype=BF16, device="cuda", requires_grad=True)
+    out = triton_kernels.rms_norm(x, None, 1e-5)
+    (dx,) = torch.autograd.grad(out, x, x.detach().roll(1, 1))
+    tail = x[-8:].detach().float().requires_grad_()
+    want = F.rms_norm(tail, [4096], eps=1e-5)
+    assert error(out[-8:], want) < 1e-2
+    assert error(dx[-8:], torch.autograd.grad(want, tail, tail.detach().roll(1, 1))) < 1e-2
+
+
+def test_auto_times_both_kernels_and_says_so():
+    def attend(q):
+        return F.scaled_dot_product_attention(q, q, q, is_causal=True)
+
+    q = torch.randn(8, 16, 1024, 64, device="cuda", requires_grad=True)
+    with amp_fx.collect() as collected:
+        got = torch.compile(attend, backend="amp_fx", options={"dtype": "bf16"})(q)
+    assert 1e-5 < error(got, attend(q)) < 1e-2
+    assert "timed on this device" in collected.report.to_json()

@@ -1,0 +1,26 @@
+"""A dry run of `make gpu`, which keeps its scripts working."""
+
+import json
+
+import pytest
+import torch
+
+from tests.support import python
+
+pytest.importorskip("triton")
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="`make gpu` runs the scripts for real")
+def test_a_dry_run_goes_through_every_stage(tmp_path):
+    printed = python("benchmarks/gpu_suite.py", "--json", tmp_path / "gpu.json")
+    report = json.loads((tmp_path / "gpu.json").read_text())
+    assert "needs a GPU" in printed
+    assert report["dry_run"]
+    kernels, errors = (
+        report["kernels"]["results"],
+        report["models"]["results"]["gpt"]["gradient_error"],
+    )
+    assert {"amp_fx", "flash"} <= set(kernels["attention_64"]["training"]["tflops"])
+    assert set(kernels["rms_norm_4096"]["forward"]["gb_per_s"]) == {"amp_fx", "inductor", "copy"}
+    assert len(set(errors.values())) == 3  # three different programs ran
+    assert all(1e-5 < value < 3e-2 for value in errors.values())

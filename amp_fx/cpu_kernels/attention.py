@@ -14,10 +14,12 @@ HEADS_INSIDE = (0, 2, 1, 3)  # the order in memory of [batch, head, position, wi
 _LAYOUT = struct.Struct("10q2d60q")
 _SETTINGS = "Tensor? mask, Tensor? seed, float dropout, bool causal, float? scale"
 
-OPS.define(
-    f"cpu_attention(Tensor q, Tensor k, Tensor v, {_SETTINGS}, int[] order) -> (Tensor, Tensor)",
-    tags=(torch.Tag.flexible_layout,),
-)
+# Only the first has a derivative. That costs each call as much as a small attention takes.
+for _name in ("cpu_attention", "cpu_attention_forward"):
+    OPS.define(
+        f"{_name}(Tensor q, Tensor k, Tensor v, {_SETTINGS}, int[] order) -> (Tensor, Tensor)",
+        tags=(torch.Tag.flexible_layout,),
+    )
 OPS.define(
     "cpu_attention_backward(Tensor d_out, Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, "
     f"{_SETTINGS}) -> (Tensor, Tensor, Tensor)",
@@ -57,7 +59,8 @@ def _call(
         *(q.dtype is torch.bfloat16, batches, heads, k.shape[1], queries, k.shape[2], width),
         *(causal, 0 if seed is None else int(seed), width**-0.5 if scale is None else scale),
         dropout,
-        *(field for t in (q, k, v, mask, out, lse.unsqueeze(-1)) for field in describe(t)),
+        *(*describe(q), *describe(k), *describe(v), *describe(mask), *describe(out)),
+        *(lse.data_ptr(), False, *lse.stride(), 1),
         *([field for t in gradients for field in describe(t)] or ABSENT * 4),
     )
 
@@ -70,6 +73,10 @@ def _forward(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tenso
         _call("amp_fx_attention", (q, k, v), results, *settings)
         return results
     return results[0].zero_(), results[1].zero_()
+
+
+def _forward_fake(q: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    return _results(q, rest[-1])
 
 
 def _backward(
@@ -97,6 +104,7 @@ def _differentiate(ctx: Any, d_out: Tensor, _: Tensor) -> tuple[Tensor | None, .
     return *attention_backward(d_out, *ctx.saved_tensors, *ctx.settings), *[None] * 6
 
 
-attention = library.register("cpu_attention", _forward, lambda q, *rest: _results(q, rest[-1]))
+attention = library.register("cpu_attention", _forward, _forward_fake)
+attention_forward = library.register("cpu_attention_forward", _forward, _forward_fake)
 attention_backward = library.register("cpu_attention_backward", _backward, _backward_fake)
 torch.library.register_autograd(attention, _differentiate, setup_context=_save, lib=OPS)

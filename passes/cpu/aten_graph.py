@@ -15,7 +15,7 @@ CONVERT = torch.ops.prims.convert_element_type.default
 RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.reshape.default)
 VIEWS = (*RESHAPES, aten.permute.default, aten.t.default, aten.expand.default, aten.alias.default)
 _SLICES = (aten.slice.Tensor, aten.select.int, aten.squeeze.dim, aten.unsqueeze.default)
-_WEIGHT = "amp_fx_weight"
+_WEIGHT = "amp_fx_weight"  # on a weight: whether it is frozen
 _TAGS = {
     *("partitioner_tag", "recompute", "ac_graph_id", "has_backward_hook", "autograd_backward"),
     *("stack_trace", "nn_module_stack", "source_fn_stack", "original_aten", "from_node", "seq_nr"),
@@ -112,7 +112,13 @@ def mark_weights(graph: fx.Graph, parameters: Collection[int]) -> None:
     for node in graph.find_nodes(op="placeholder"):
         written = any(compat.written_arguments(user.target) for user in node.users)
         if lowering.is_state(node, parameters) and not written:
-            node.meta[_WEIGHT] = True
+            node.meta[_WEIGHT] = lowering.will_be_frozen(node)
+
+
+def as_frozen(node: fx.Node) -> fx.Node:
+    """Note that `node` is computed from frozen weights alone."""
+    node.meta[_WEIGHT] = True
+    return node
 
 
 class Operand:
@@ -143,7 +149,10 @@ class Operand:
 
     @property
     def is_frozen(self) -> bool:
-        return self.is_weight and lowering.will_be_frozen(self._input)
+        node = self.node
+        while node is not self._input and len(node.all_input_nodes) == 1:  # no size is an input
+            node = source(node)
+        return node.meta.get(_WEIGHT, False)
 
     def uncast(self) -> fx.Node:
         """The same view of the cast's input, if there is a cast."""

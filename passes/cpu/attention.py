@@ -10,7 +10,7 @@ from torch import Tensor, fx
 from amp_fx import choosing, compat
 from amp_fx.choosing import STOCK, size_class
 from amp_fx.compat import lowering
-from amp_fx.cpu_kernels.attention import HEADS_INSIDE, attention, attention_backward
+from amp_fx.cpu_kernels.attention import HEADS_INSIDE, attention_backward, attention_forward
 from amp_fx.passes import layout
 from amp_fx.passes.cpu import aten_graph as g
 from amp_fx.passes.cpu import samples
@@ -80,7 +80,10 @@ def choose(node: fx.Node, setup: Setup) -> choosing.Verdict | None:
         order = layout.dense_order(value(node)[0])
         if order is None or order[-1] != 3:
             return None
-        verdict, replacement = _forward_contest(problem), (attention, q, k, v, *settings, order)
+        verdict, replacement = (
+            _forward_contest(problem),
+            (attention_forward, q, k, v, *settings, order),
+        )
     else:
         tensors = (given["grad_out"], q, k, v, given["out"], given["logsumexp"])
         verdict, replacement = _backward_contest(problem), (attention_backward, *tensors, *settings)
@@ -107,7 +110,9 @@ def _forward_contest(p: Problem) -> choosing.Verdict:
     return p.contest(
         "attention",
         lambda q, k, v, mask, _: FORWARD(q, k, v, 0.0, p.causal, attn_mask=mask),
-        lambda q, k, v, mask, _: attention(q, k, v, mask, None, 0.0, p.causal, None, HEADS_INSIDE),
+        lambda q, k, v, mask, _: attention_forward(
+            q, k, v, mask, None, 0.0, p.causal, None, HEADS_INSIDE
+        ),
         p.inputs,
     )
 

@@ -11,6 +11,7 @@ from amp_fx.passes.cpu import (
     layouts,
     matmuls,
     pooling,
+    siblings,
     tied_weights,
 )
 from amp_fx.passes.cpu.machine import Setup
@@ -22,6 +23,7 @@ _CHOOSERS = {target: kind.choose for kind in _KINDS for target in kind.TARGETS}
 
 def rewrite(graph: fx.Graph, setup: Setup, parameters: tuple[int, ...]) -> None:
     aten_graph.mark_weights(graph, parameters)
+    siblings.merge(graph)
     tied_weights.merge_gradients(graph)
     for node in [node for node in graph.nodes if node.target in _CHOOSERS and node.users]:
         if verdict := _CHOOSERS[node.target](node, setup):

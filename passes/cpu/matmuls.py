@@ -24,7 +24,7 @@ BF16, FP32 = torch.bfloat16, torch.float32
 _MIN_WORK = 1 << 17  # multiply-adds and elements read: below this, the call is all that costs
 _SAMPLE_WORK = 1 << 29  # multiply-adds
 _LARGE = 1 << 24  # the elements of a matrix that fits no cache
-_FEW_ROWS, _COLD_BYTES = 64, 48 << 20
+FEW_ROWS, _COLD_BYTES = 64, 48 << 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -165,7 +165,7 @@ def _contest(p: Problem, setup: Setup) -> choosing.Verdict:
         bias = samples.matrix((1, columns), p.traced)[0] if p.bias else None
         # With few rows the time goes into fetching the weight, which a model finds in no cache.
         enough = min(_COLD_BYTES // (4 * depth * columns), _SAMPLE_WORK // math.prod(sizes), 32)
-        copies = max(1, enough) if rows <= _FEW_ROWS and not p.batched else 1
+        copies = max(1, enough) if rows <= FEW_ROWS and not p.batched else 1
         return [a, bias, [right_operand(*batch) for _ in range(copies)]]
 
     def on_each(kernel: Callable[..., Tensor]) -> Callable[..., list[Tensor]]:

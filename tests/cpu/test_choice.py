@@ -97,7 +97,7 @@ def test_a_language_model_trains_on_our_kernels_at_any_length(winner):
     assert {args[3] for args in products} == {BF16}
     assert sum(args[1].meta["val"].dtype == FP32 for args in products) == 8  # weights, uncast
     assert sum(args[4] == FP32 for args in products) == 5  # the logits and the weight gradients
-    assert len(seen.args("cpu_attention")) == len(seen.args("cpu_attention_backward")) == 1
+    assert len(seen.args("cpu_attention_forward")) == len(seen.args("cpu_attention_backward")) == 1
 
 
 @pytest.mark.parametrize("freezing", [False, True])
@@ -260,3 +260,18 @@ def test_a_stock_kernel_that_may_round_float32_does_not_discredit_ours(winner, r
     with torch.no_grad():
         run(torch.randn(8, 256))
     assert len(seen.args("cpu_matmul")) == 1
+
+
+@pytest.mark.parametrize(("freezing", "columns"), [(False, [None] * 4), (True, [384, 256])])
+def test_frozen_projections_of_one_input_are_merged(winner, freezing, columns):
+    winner("amp_fx")
+    layers = nn.ModuleList(nn.Linear(256, size) for size in (256, 64, 64, 256))
+    x, other = torch.randn(2, 2, 3, 256)
+
+    def program(x):
+        return *(layer(x).view(-1) for layer in layers[:3]), layers[3](other)
+
+    run, seen = build(program)
+    with torch.no_grad(), torch._inductor.config.patch(freezing=freezing):
+        assert error(run(x), program(x)) < (1e-2 if freezing else 1e-6)
+    assert [args[6] for args in seen.args("cpu_matmul")] == columns

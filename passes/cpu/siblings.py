@@ -1,0 +1,73 @@
+"""Merge projections of one input, such as query, key and value, into one product.
+
+That pays only with few rows, where a call costs about as much as its work, and only for frozen
+weights, which are joined once.
+"""
+
+from typing import Any
+
+import torch
+from torch import fx
+
+from amp_fx.passes.cpu import aten_graph as g
+from amp_fx.passes.cpu.aten_graph import CONVERT, RESHAPES, Operand, aten, value
+from amp_fx.passes.cpu.matmuls import FEW_ROWS
+
+MM, ADDMM = aten.mm.default, aten.addmm.default
+
+
+def merge(graph: fx.Graph) -> None:
+    families: dict[tuple[Any, ...], list[fx.Node]] = {}
+    for node in graph.nodes:
+        if node.target in (MM, ADDMM) and _may_merge(node):
+            families.setdefault((node.target, *_origin(node.args[-2])), []).append(node)
+    for family in families.values():
+        if len(family) > 1:
+            _merge(family)
+
+
+def _may_merge(node: fx.Node) -> bool:
+    arguments: Any = node.args
+    *bias, _, weight = arguments
+    if node.kwargs or not g.is_supported(node) or g.hints(value(node).shape)[0] > FEW_ROWS:
+        return False
+    columns = value(node).shape[1]
+    rows = all(g.same_shape(value(each).shape, [columns]) for each in bias)
+    return isinstance(columns, int) and rows and all(Operand(n).is_frozen for n in (*bias, weight))
+
+
+def _origin(node: Any) -> tuple[Any, ...]:
+    """Equal for equal values. Each reader of a tensor has its own casts and reshapes of it."""
+    steps: list[Any] = [str(value(node).shape)]
+    while node.target in (CONVERT, *RESHAPES):
+        steps += [value(node).dtype] * (node.target is CONVERT)
+        node = g.source(node)
+    return node, *steps
+
+
+def _merge(family: list[fx.Node]) -> None:
+    first = family[0]
+    assert callable(first.target)
+
+    def joined(position: int, dim: int) -> fx.Node:
+        parts = [_moved(node.args[position], first) for node in family]
+        return g.as_frozen(g.call(first, aten.cat.default, parts, dim))
+
+    bias = [joined(0, 0)] if first.target is ADDMM else []
+    whole, start = g.call(first, first.target, *bias, first.args[-2], joined(-1, 1)), 0
+    for node in family:
+        end = start + value(node).shape[1]
+        part = g.call(node, aten.slice.Tensor, whole, 1, start, end)
+        g.replace(
+            node, g.call(node, aten.clone.default, part, memory_format=torch.contiguous_format)
+        )
+        start = end
+
+
+def _moved(node: Any, before: fx.Node) -> Any:
+    """A weight's casts and views, taken again where the first of its siblings is."""
+    if not isinstance(node, fx.Node) or node.op == "placeholder":
+        return node
+    assert callable(node.target)
+    args = fx.map_arg(node.args, lambda arg: _moved(arg, before))
+    return g.call(before, node.target, *args)

@@ -1,6 +1,8 @@
 """Runs the code blocks of docs/recipes.md."""
 
 import re
+import sys
+import types
 
 import pytest
 import torch
@@ -27,7 +29,7 @@ def options(monkeypatch):
 
 
 @pytest.fixture
-def recipe(options, tmp_path):
+def recipe(options, tmp_path, monkeypatch):
     """Runs the block under a heading with the given variables, and returns all its variables."""
     page = (ROOT / "docs/recipes.md").read_text()
 
@@ -35,7 +37,8 @@ def recipe(options, tmp_path):
         section = page.partition(f"\n## {heading}\n")[2].partition("\n## ")[0]
         (code,) = re.findall(r"```py\n(.*?)```", section, re.DOTALL)
         (file := tmp_path / "recipe.py").write_text(code)  # Dynamo and amp_fx read source lines
-        scope = {"__name__": "recipe", "torch": torch} | variables
+        monkeypatch.setitem(sys.modules, "recipe", module := types.ModuleType("recipe"))
+        (scope := vars(module)).update(torch=torch, **variables)
         exec(compile(code, file, "exec"), scope)
         return scope
 

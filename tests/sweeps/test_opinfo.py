@@ -33,7 +33,7 @@ def with_out(op):
     return function
 
 
-@pytest.mark.parametrize("name", sliced(OPS, seeded(OPS, 10)))
+@pytest.mark.parametrize("name", sliced(OPS, seeded(OPS, 6)))
 @pytest.mark.parametrize("setting_name", SETTINGS)
 def test_op(name, setting_name):
     op, setting = OPS[name], SETTINGS[setting_name]

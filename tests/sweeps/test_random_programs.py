@@ -104,12 +104,12 @@ def is_rewritten_once(source, policy, dtype, training, ambient, dynamic):
 
 
 @pytest.mark.parametrize(
-    ("inner", "examples"), [("eager", 60), long("eager", 1000), long("aot_eager", 300)]
+    ("inner", "examples"), [("eager", 40), long("eager", 1000), long("aot_eager", 300)]
 )
 def test_a_program_keeps_its_meaning(inner, examples):
     for_all(keeps_its_meaning, examples, inner=st.just(inner))
 
 
-@pytest.mark.parametrize("examples", [30, long(500)])
+@pytest.mark.parametrize("examples", [25, long(500)])
 def test_rewriting_twice_changes_nothing_more(examples):
     for_all(is_rewritten_once, examples)

@@ -60,7 +60,7 @@ class _Rewriter:
                 continue
             given[arg] = self._cast(arg, wanted[arg.name], node)
             if decision.role is Role.LOW_INPUTS and wanted[arg.name] != torch.float32:
-                given[arg] = self._emit_cast(given[arg], torch.float32, arg, before=node)
+                given[arg] = self._widened(given[arg], arg, node)
         node.args, node.kwargs = fx.map_arg((node.args, node.kwargs), given.__getitem__)
         if decision.mask is not None:
             self._fit_mask(step, decision.mask)
@@ -83,6 +83,12 @@ class _Rewriter:
         private = decision.mutable or (has_gradient and dtype in dtypes.HALF)
         key = (value, dtype, reader if private else self._segment[reader])
         return self._once(key, lambda: self._emit_cast(value, dtype, arg, before=reader))
+
+    def _widened(self, rounded: fx.Node, arg: fx.Node, reader: fx.Node) -> fx.Node:
+        """`rounded` in float32. After an earlier rewrite, `arg` is that cast already."""
+        if self._widened_from.get(arg) is rounded and self._value[arg] is arg and arg.args:
+            return arg
+        return self._emit_cast(rounded, torch.float32, arg, before=reader)
 
     def _as_traced(self, arg: fx.Node, reader: fx.Node) -> fx.Node:
         """`arg` with its traced dtype, strides and aliasing: views are taken again from the base.

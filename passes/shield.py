@@ -16,6 +16,7 @@ from amp_fx.passes.plan import Plan
 from amp_fx.passes.regions import Region
 from amp_fx.policy import Role, ops
 
+_SWITCH_KEY = "amp_fx_switch"
 _UNAFFECTED = ops.ANY_VIEW | ops.CAST | ops.METADATA | {ITEM}
 
 
@@ -24,7 +25,8 @@ def shield(
 ) -> None:
     planned = {n for n, d in zip(steps, plan.decisions, strict=True) if d.role is not Role.KEEP}
     planned = {node for node in planned if steps[node].op not in _UNAFFECTED}
-    if planned or is_subgraph:
+    switches_itself = any(_SWITCH_KEY in node.meta for node in steps)  # after an earlier rewrite
+    if planned or (is_subgraph and not switches_itself):
         devices = {step.device.type for step in steps.values() if step.device is not None}
         for device in sorted(devices):
             _switch(gm.graph, device, steps, where, planned)
@@ -53,7 +55,7 @@ def _switch(
             with graph.inserting_before(start):
                 start = saved[setter] = graph.call_function(getter, (device,))
         with graph.inserting_before(before):
-            graph.call_function(setter, (device, value))
+            graph.call_function(setter, (device, value)).meta[_SWITCH_KEY] = True
 
     live: bool | None = None if first.enabled else False  # None: whatever the caller has
     for index, node in enumerate(nodes):

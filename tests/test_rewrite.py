@@ -98,6 +98,13 @@ def test_writes_and_views_hold_and_a_second_rewrite_changes_nothing(trace):
     assert rewrite(once, *args).code == once.code
 
 
+def test_a_second_rewrite_keeps_the_casts_of_low_inputs():
+    args, policy = torch.randn(2, 8, 8), Policy().with_rule(role="low_inputs")
+    once = rewrite(fx.symbolic_trace(lambda x, w: x @ w), *args, policy=policy)
+    assert_rounded(once(*args), args[0] @ args[1])
+    assert rewrite(once, *args, policy=policy).code == once.code
+
+
 def test_rewriting_changes_no_buffer_and_no_random_state():
     model, x = small_net(), torch.randn(2, 3, 8, 8)
     before, rng = copy.deepcopy(model.state_dict()), torch.get_rng_state()

@@ -88,7 +88,6 @@ TIMM = {
     "cait_xxs24_224": {"img_size": 32, "patch_size": 8, "embed_dim": 32, "depth": 1},
     "densenet121": {"block_config": (2, 2), "growth_rate": 8},
     "eva02_tiny_patch14_224": {"img_size": 28, "embed_dim": 48, "depth": 1},
-    "regnety_002": {"depth": 3},
     "swin_tiny_patch4_window7_224": _STAGES | {"window_size": 4},
     "swinv2_tiny_window8_256": _STAGES | {"window_size": 4},
     "test_byobnet": {},

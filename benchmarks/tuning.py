@@ -37,7 +37,7 @@ class Case(NamedTuple):
 CASES = {
     "gpt2": Case("openai-community/gpt2", torch.bfloat16, 5e-4),
     "flan-t5": Case("google/flan-t5-base", torch.float16, 5e-4),
-    "smollm2": Case("HuggingFaceTB/SmolLM2-135M", torch.bfloat16, 2.5e-4),
+    "smollm2": Case("HuggingFaceTB/SmolLM2-135M", torch.bfloat16, 5e-4),
 }
 TOKENS = 128
 TUNING_TEXT = (
@@ -132,6 +132,9 @@ def measure(case: Case, device: torch.device, rounds: int, **options: Any) -> di
     want, slow = model(**judging).logits, emulate.slow_dtypes([device], [case.dtype])
     programs = contenders(model, case, result.policy, options)
     results = {name: judge(program, judging, want, slow) for name, program in programs.items()}
+    if options["inner"] == "inductor" and options["cost_model"]:
+        for found in results.values():  # `judge` knows only the stock kernels
+            del found["low_share"]
     if rounds and not slow:
         steps = {name: lambda p=program: [p(**judging)] for name, program in programs.items()}
         for name, times in interleaved(steps, device, rounds).items():
@@ -146,7 +149,8 @@ def show(name: str, report: Mapping[str, Any]) -> None:
     for contender, found in report["results"].items():
         ms = f"{found['ms']:.1f}" if "ms" in found else "-"
         errors = f"{found['kl']:10.1e}{found['top1']:8.1%}"
-        print(f"{contender:18}{errors}{found['low_share']:12.0%}{ms:>8}", flush=True)
+        share = f"{found['low_share']:.0%}" if "low_share" in found else "-"
+        print(f"{contender:18}{errors}{share:>12}{ms:>8}", flush=True)
 
 
 def main() -> None:

@@ -16,8 +16,9 @@ from amp_fx.passes.identify import Step, Steps
 from amp_fx.passes.plan import Plan
 from amp_fx.policy import Role
 
+KERNEL = "wide_matmul"
 _ON_TENSOR_CORES = {
-    "kernel": "wide_matmul",
+    "kernel": KERNEL,
     "kernel_reason": "cuBLAS multiplies the 16-bit operands and writes float32, through out_dtype",
 }
 

@@ -15,15 +15,17 @@ from amp_fx.compat import capture, tuning
 from amp_fx.options import Options
 from amp_fx.passes import examples, pipeline, regions, sites
 from amp_fx.passes.context import Context
+from amp_fx.passes.identify import ORIGINS_KEY
 from amp_fx.passes.inline import inline
 from amp_fx.passes.plan import Decision, Plan
 from amp_fx.passes.subgraphs import Subgraphs
-from amp_fx.policy import Policy, Role, Rule
+from amp_fx.policy import Policy, Role, Rule, ops
 from amp_fx.tuning import dropout
 from amp_fx.tuning.state import State
 
 Key = tuple[str, str]  # a glob on module names, and an op
 Edit = Callable[["Graph", fx.GraphModule, Plan], None]
+_ATTENTION = "scaled_dot_product_attention"
 
 
 class _Sites(sites.Sites):
@@ -56,7 +58,7 @@ class Graph:
         gm = compat.clone_graph_module(self._inlined)
         context = Context(options, self._region, self._sites)
         with capture.without_modes(), torch.set_grad_enabled(self._grad_mode):
-            return gm, pipeline._rewrite(Subgraphs(), gm, context)
+            return gm, _with_attention_named(gm, pipeline._rewrite(Subgraphs(), gm, context))
 
     def key(self, decision: Decision) -> Key:
         """The narrowest rule that reaches a node. After a graph break, blocks share their nodes."""
@@ -69,6 +71,18 @@ class Graph:
         rule = Rule(Role.FP32, module=pattern or None)
         found = self._sites.named.get(name, ())
         return all(self._sites.match(rule, site) is sites.Match.YES for site in found)
+
+
+def _with_attention_named(gm: Any, plan: Plan) -> Plan:
+    """Whether attention is split into matmuls depends on the device, on dropout and on options.
+
+    A rule that names the whole op holds either way.
+    """
+    inside = {n.name for n in gm.graph.nodes if _ATTENTION in n.meta.get(ORIGINS_KEY, ())}
+    parts = [d.name for d in plan.decisions if d.name in inside and d.op in ops.MATRIX]
+    bodies = [(n, _with_attention_named(gm.get_submodule(n), body)) for n, body in plan.subgraphs]
+    named = plan.changed({name: {"op": _ATTENTION} for name in parts})
+    return dataclasses.replace(named, subgraphs=tuple(bodies))
 
 
 def _ever_wider(name: str) -> Iterator[str]:

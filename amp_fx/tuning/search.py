@@ -178,9 +178,10 @@ class Search:
         unmoved = sum(block.alone.error == 0 for block in self._blocks)
         self.uses_stand_in = has_stand_in and unmoved > 0
         misfits = {}
-        for self._power in (2.0, 1.0):
+        for power in (2.0, 1.0):
+            self._power = power
             self._rescale(start, sum(map(self._weight, self._blocks)))
-            misfits[self._power] = abs(math.log(self._scale)) / self._power
+            misfits[power] = abs(math.log(self._scale)) / power
         self._power = 2.0 if self.uses_stand_in else min(misfits, key=misfits.__getitem__)
         self._rescale(start, sum(map(self._weight, self._blocks)))
 
@@ -226,7 +227,9 @@ class Search:
             trial = self._try(self._roles(front[index]), stage)
             self._rescale(trial, front[index].predicted)
             if trial.error > self.tolerance:
-                low, aim = index + 1, aim * (_MARGIN if trial.error < math.inf else 0.25)
+                low, aim = index + 1, aim * _MARGIN
+            if trial.error == math.inf and goal:  # no probe foresaw it, so take a long step
+                aim *= min(front[index].predicted / goal, 1.0) / 4
 
     def _split(self) -> bool:
         """Halve the block that promises the most, if any promises enough."""

@@ -165,9 +165,14 @@ class _Session:
         least = {unit: unit.role for unit in self._units}
         exact, ranges = least | dict.fromkeys(low, Role.FP32), Ranges(low)
         program = self._graphs.under(self._writer.policy(exact), ranges.observe)
-        self._zeros = self._scores(program, self._everything, "ranges")
-        floor = trial_of(exact, self._zeros)
-        if not floor.error <= tolerance:
+        self._zeros: list[Score] = []
+        try:
+            for index in self._everything:
+                self._zeros += self._scores(program, [index], "ranges")
+        except KeyboardInterrupt:
+            self._stopped = "interrupt"
+        floor = trial_of(exact, self._zeros or [Score(math.nan, math.nan)])
+        if floor.error > tolerance:
             raise self._unreachable(floor.error)
         for unit, role, largest, reason in ranges.overflows(headroom):
             least[unit], self._overflows[unit] = role, (largest, reason)
@@ -175,18 +180,22 @@ class _Session:
 
     def finish(self, confirm: bool) -> None:
         try:
-            with self._within(0.5 if confirm else 1.0):
-                self._run_search()
-                self._search.fill_curve()
-            if confirm:
-                with self._within(1.0):
-                    self._confirm()
+            if not self._stopped:
+                self._search_and_confirm(confirm)
         except KeyboardInterrupt:
             self._stopped = "interrupt"
         self._bar.total = self._bar.n
         self._bar.set_description_str(self._stopped or "done")
         if self._stopped:
             _warn(f"tune was stopped early ({self._stopped}), and gives the best policy so far.")
+
+    def _search_and_confirm(self, confirm: bool) -> None:
+        with self._within(0.5 if confirm else 1.0):
+            self._run_search()
+            self._search.fill_curve()
+        if confirm:
+            with self._within(1.0):
+                self._confirm()
 
     @contextlib.contextmanager
     def _within(self, share: float) -> Iterator[None]:

@@ -8,6 +8,7 @@ import torch
 
 from amp_fx import dtypes
 from amp_fx.options import Options
+from amp_fx.passes import low_inputs
 from amp_fx.passes.plan import Decision
 from amp_fx.policy import Policy, Role
 from amp_fx.tuning.graphs import Graphs, Key
@@ -87,7 +88,7 @@ def find(graphs: Graphs, options: Options) -> list[Unit]:
             and all(d.role in LOW_ROLES for d, _ in allowed[key])
         ):
             _price(unit, Role.LOW_INPUTS, wide_nodes)
-        _weigh(unit, options, has_kernel=all(d.kernel for d, _ in wide_nodes))
+        _weigh(unit, options, has_kernel=all(d.kernel == low_inputs.KERNEL for d, _ in wide_nodes))
     return units
 
 
@@ -132,6 +133,6 @@ def speedup(roles: Roles) -> float:
 
 
 def low_share(roles: Roles) -> float:
-    """Of the matrix FLOPs, those whose kernel reads 16-bit operands."""
+    """Of the matrix FLOPs, those with 16-bit operands."""
     flops = sum(unit.flops for unit in roles)
     return sum(unit.low_flops[role] for unit, role in roles.items()) / flops if flops else 0.0

@@ -52,6 +52,13 @@ class Model(nn.Module):
         return self.blocks(x)
 
 
+class Shifted(nn.Linear):
+    """With a large bias that 16 bits hold exactly, only the rounding of the result does harm."""
+
+    def forward(self, x):
+        return super().forward(x) - self.bias
+
+
 def data(count=2, rows=8):
     return list(torch.randn(count, rows, 16))
 
@@ -124,10 +131,6 @@ def test_a_result_near_overflow_gets_headroom_for_unseen_data(options, roles):
 
 
 def test_a_gpu_gets_low_inputs_where_only_the_result_needs_float32():
-    class Shifted(nn.Linear):
-        def forward(self, x):
-            return super().forward(x) - self.bias
-
     model = Shifted(16, 16)
     model.bias.data.fill_(256)
     assert matched(tune(model, data(), target=H100, dtype="bf16")) == [
@@ -272,6 +275,25 @@ def test_a_training_model_with_dropout_is_left_as_it_was(inner):
     assert torch.equal(gradient, torch.ones(16))
 
 
+def test_a_rule_for_attention_holds_with_dropout_and_without():
+    def attend(x, dropout):
+        return F.scaled_dot_product_attention(x, x, x, dropout_p=dropout)
+
+    x = torch.randn(1, 2, 8, 16)
+    result = tune(attend, [(x, 0.1)], 1e-5)
+    assert matched(result) == [(None, "scaled_dot_product_attention", Role.FP32)]
+    for dropout in (0.1, 0.0):
+        assert set(matrix_dtypes(compiled(attend, policy=result.policy), x, dropout)) == {FP32}
+
+
+def test_the_cost_model_prices_low_inputs_only_where_it_has_a_kernel():
+    model, x = Shifted(2048, 2048), torch.randn(256, 2048)
+    model.bias.data.fill_(256)
+    on_gpu = tune(model, [x], cost_model=True, target=H100, dtype="bf16", confirm=False)
+    assert matched(on_gpu) == [(None, "linear", Role.LOW_INPUTS)] and on_gpu.speedup > 1
+    assert matched(tune(model, [x], cost_model=True, confirm=False)) == [(None, "linear", "fp32")]
+
+
 def test_tuning_uses_up_none_of_the_users_recompiles():
     model, graphs = nn.Sequential(nn.Linear(16, 16)), Graphs()
     with torch._dynamo.config.patch(recompile_limit=2):
@@ -305,6 +327,21 @@ def test_an_interrupt_gives_the_best_policy_so_far():
         result = tune(Model(), data(), inner=interrupted)
     assert (result.stopped, result.confirmed) == ("interrupt", False)
     assert matched(result) == [("blocks.1.down", "linear", Role.FP32)]
+
+
+@pytest.mark.parametrize("calls", [1, 5])
+def test_an_early_interrupt_gives_float32(calls):
+    answers = iter([error] * calls)
+
+    def metric(got, want):
+        if (distance := next(answers, None)) is None:
+            raise KeyboardInterrupt
+        return distance(got, want)
+
+    model, batches = Model(), data()
+    with pytest.warns(AmpFxWarning, match="interrupt"):
+        result = tune(model, batches, 1e-3, metric)
+    assert set(matrix_dtypes(compiled(model, policy=result.policy), batches[0])) == {FP32}
 
 
 def test_with_no_time_the_answer_is_float32_and_the_bar_says_why(capsys):

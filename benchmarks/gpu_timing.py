@@ -53,6 +53,9 @@ def main(description: str | None, cases: Mapping[str, Case], dry_cases: list[str
         torch.compiler.reset()
         torch.manual_seed(0)
         report[name] = cases[name](device)
+        if arguments.dry_run:
+            report[name]["interpreted"] = sorted(set(interpreter.launches))
+            interpreter.launches.clear()
         print(name, "ran" if arguments.dry_run else json.dumps(report[name]), flush=True)
         if arguments.json:
             arguments.json.write_text(json.dumps(report, indent=2) + "\n")

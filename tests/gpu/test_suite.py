@@ -22,5 +22,7 @@ def test_a_dry_run_goes_through_every_stage(tmp_path):
     )
     assert {"amp_fx", "flash"} <= set(kernels["attention_64"]["training"]["tflops"])
     assert set(kernels["rms_norm_4096"]["forward"]["gb_per_s"]) == {"amp_fx", "inductor", "copy"}
-    assert len(set(errors.values())) == 3  # three different programs ran
+    ran = report["models"]["results"]["gpt"]["interpreted"]
+    assert {"attention_backward_keys", "norm_backward"} <= set(ran)
+    assert set(errors) == {"autocast_inductor", "amp_fx_auto", "amp_fx_triton"}
     assert all(1e-5 < value < 3e-2 for value in errors.values())

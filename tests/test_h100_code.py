@@ -56,8 +56,11 @@ def test_batch_norm_and_group_norm_get_their_casts_fused(tmp_path):
     for kernel in after_norms:
         assert "*bf16" in kernel["reads"]
         assert "*bf16" in kernel["writes"]
-    # The input's cast, and batches of the weights' and their gradients'.
-    assert sum(not name.startswith("triton_for_") for name in report["cast_only"]) <= 2
+    # Outside the batches: the input, the output's gradient, and the gradient that leaves the group
+    # norm, whose cast Inductor does not fuse.
+    alone = [name for name in report["cast_only"] if not name.startswith("triton_for_")]
+    assert len(alone) <= 3
+    assert not any("batch_norm" in name for name in alone)
 
 
 @pytest.mark.long

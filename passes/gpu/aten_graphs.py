@@ -45,16 +45,16 @@ def past_views(node: fx.Node, *, whole: bool = False) -> tuple[fx.Node, list[fx.
     return node, views
 
 
-def readers(node: fx.Node) -> list[tuple[fx.Node, fx.Node]]:
-    """Each node that reads this memory, with the view that it reads."""
+def readers(node: fx.Node) -> list[fx.Node]:
+    """The nodes that read this memory, directly or through views."""
     found = []
     for user in node.users:
-        found += readers(user) if is_view(user) else [(user, node)]
+        found += readers(user) if is_view(user) else [user]
     return found
 
 
 def is_only_returned(node: fx.Node) -> bool:
-    return {user.op for user, _ in readers(node)} == {"output"}
+    return {user.op for user in readers(node)} == {"output"}
 
 
 def is_backward(graph: fx.Graph) -> bool:

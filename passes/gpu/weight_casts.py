@@ -49,15 +49,11 @@ def _is_of_weight(cast: fx.Node) -> bool:
         return False
     if any(user.op != "output" and gpu.has_effects(user) for user in base.users):
         return False
-    readers = aten_graphs.readers(cast)
-    return any(_reads_from_memory(user, operand) for user, operand in readers)
+    return any(map(_is_library_call, aten_graphs.readers(cast)))
 
 
-def _reads_from_memory(user: fx.Node, operand: fx.Node) -> bool:
-    called = getattr(user.target, "overloadpacket", None)
-    if called is aten.convolution:  # Inductor adds the bias in a kernel of its own
-        return operand is user.args[1]
-    return called in _LIBRARY_CALLS
+def _is_library_call(node: fx.Node) -> bool:
+    return getattr(node.target, "overloadpacket", None) in _LIBRARY_CALLS
 
 
 def _is_of_gradient(cast: fx.Node) -> bool:
@@ -66,8 +62,7 @@ def _is_of_gradient(cast: fx.Node) -> bool:
     made_by, _ = aten_graphs.past_views(cast.all_input_nodes[0])
     if made_by.target is operator.getitem:
         made_by = made_by.all_input_nodes[0]
-    is_product = getattr(made_by.target, "overloadpacket", None) in _LIBRARY_CALLS
-    return is_product and aten_graphs.is_backward(cast.graph)
+    return _is_library_call(made_by) and aten_graphs.is_backward(cast.graph)
 
 
 def _groups(casts: Sequence[fx.Node]) -> Iterator[list[fx.Node]]:

@@ -142,7 +142,7 @@ interpreter.install()
 fake_h100.install()
 model, args = CASES["ffn_output_overflow"]()
 options = {"target": "cuda:sm_90", "dtype": "fp16", "cost_model": False}
-got = torch.compile(model, backend="amp_fx", options=options | {"inner": fake_h100.backend})(*args)
+got = torch.compile(model, backend="amp_fx", options=options)(*args)
 want, probe, weights = model(*args), torch.randn(4, 16) * 2**12, list(model.parameters())
 gradients = [torch.autograd.grad(out, weights, probe) for out in (got, want)]
 print(json.dumps([error(got, want), max(map(error, *gradients)), len(interpreter.launches)]))

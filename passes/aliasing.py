@@ -81,6 +81,8 @@ def find(steps: Steps, choices: dict[fx.Node, Choice]) -> Groups:
             controlled = (
                 group.writers
                 and all(steps[w].in_place for w in group.writers)
+                # A view that is taken again from its base would lose a squeeze_ or a transpose_.
+                and not any(steps[w].op in ops.ANY_VIEW for w in group.writers)
                 and all(_is_planned(n, steps, choices) for n in (*group.members, *group.writers))
                 and not any(steps[member].op == "detach" for member in group.members)
                 and doubtful.isdisjoint(group.members)

@@ -137,6 +137,12 @@ def reshape_in_place(x, w):
     return h @ w
 
 
+def reshape_a_view_in_place(x, w):
+    h = (x[:4] @ w).t()
+    h.unsqueeze_(0)
+    return h.transpose_(1, 2), h @ w
+
+
 def write_with_flag(x, w):
     h = x @ w
     F.leaky_relu(h, 0.1, True)
@@ -167,6 +173,7 @@ def write_under_no_grad(x, w):
         write_to_contiguous_copy,
         write_through_data,
         reshape_in_place,
+        reshape_a_view_in_place,
         write_with_flag,
         write_with_out,
         write_under_no_grad,

@@ -28,9 +28,9 @@ struct Blocking {
 
   Int tasks() const { return ceil_div(rows, task_rows) * ceil_div(columns, task_columns); }
 
-  // Halves the longer side of a task until every thread has several.
-  void share_among(Int threads) {
-    while (threads > 1 && tasks() < 6 * threads) {
+  // Halves the longer side of a task until every thread has `each`.
+  void share_among(Int threads, Int each = 6) {
+    while (threads > 1 && tasks() < each * threads) {
       if (task_columns > PANEL && (task_columns >= task_rows || task_rows <= 48))
         task_columns = round_up(task_columns / 2, PANEL);
       else if (task_rows > 48)

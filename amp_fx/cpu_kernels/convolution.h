@@ -131,7 +131,7 @@ void convolution(const Convolution& p) {
   const Patches& in = p.patches;
   const Int per_word = in.half ? 2 : 1;
   const Packed shape(in.half, p.columns, in.depth());
-  prefer_huge_pages(p.epilogue.result.data, in.pixels() * p.columns * p.epilogue.result.size());
+  fault_in(p.threads, p.epilogue.result.data, in.pixels() * p.columns * p.epilogue.result.size());
   const Word* weight = (const Word*)p.weight.data;
   if (!p.weight_is_packed) {
     Word* packed = shared_scratch.take(shape.right_size());
@@ -200,6 +200,7 @@ void weight_gradient(const WeightGradient& p) {
   const Int each = ceil_div(p.outputs, rows) * ceil_div(depth, columns);
   // A small weight has too few tiles for the threads, so they also share out the pixels.
   const Int shares = std::max<Int>(1, std::min(ceil_div(6 * (p.threads - 1), each), in.pixels() / 512));
+  fault_in(p.threads, (char*)p.result, p.outputs * depth * 4);
   float* sums = (float*)shared_scratch.take(shares * p.outputs * depth);
   in_parallel(p.threads, shares * each, [&](Tasks& tasks) {
     alignas(64) float patches[CHUNK][COLUMNS + 16];

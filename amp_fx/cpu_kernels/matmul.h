@@ -23,7 +23,7 @@ inline void pack_whole_left(Int threads, Word* target, const Packed& shape, Tens
 
 void matmul(const Matmul& p) {
   const bool half = p.half, single = p.batches == 1;
-  prefer_huge_pages(p.epilogue.result.data, p.batches * p.rows * p.columns * p.epilogue.result.size());
+  fault_in(p.threads, p.epilogue.result.data, p.batches * p.rows * p.columns * p.epilogue.result.size());
   if (single && !p.b_is_packed && p.b.stride[3] == 1 && p.rows <= FEW_ROWS && p.depth >= 128) {
     if (!half && !p.b.half) return few_rows<false, false>(p);
     if (half) return p.b.half ? few_rows<true, true>(p) : few_rows<true, false>(p);
@@ -64,7 +64,7 @@ void matmul(const Matmul& p) {
         blocking.task_columns -= PANEL;
   }
   if (whole_b || blocking.tasks() * p.batches < 2 * p.threads)
-    blocking.share_among(ceil_div(p.threads, p.batches));
+    blocking.share_among(ceil_div(p.threads, p.batches), whole_b ? 6 : 3);
 
   const Int each = blocking.tasks();
   in_parallel(p.threads, p.batches * each, [&](Tasks& tasks) {

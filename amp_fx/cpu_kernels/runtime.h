@@ -103,13 +103,17 @@ void in_parallel(Int threads, Int count, Worker worker) {
   if (torch_parallel_for(0, std::min(threads, count), 1, call, &work)) throw std::bad_alloc();
 }
 
-// A large result is fresh memory, and faulting it in by small pages can cost more than the product.
-inline void prefer_huge_pages(void* data, Int bytes) {
+// A large result is often fresh memory, and faulting it in by small pages can cost as much as the
+// product. So ask for huge pages, as NumPy does from the same size on.
+inline void fault_in(Int threads, char* data, Int bytes) {
 #ifdef MADV_HUGEPAGE
-  constexpr Int PAGE = 2 << 20, OWN_MAPPING = 32 << 20;  // malloc never pools a block this large
-  if (bytes < OWN_MAPPING) return;
+  constexpr Int PAGE = 2 << 20;
+  if (bytes < 2 * PAGE) return;
   Int begin = round_up(Int(data), PAGE), end = (Int(data) + bytes) / PAGE * PAGE;
   madvise((void*)begin, end - begin, MADV_HUGEPAGE);
+  in_parallel(threads, (end - begin) / PAGE, [&](Tasks& tasks) {  // or all would wait for one page
+    for (Int page; tasks.next(page);) *(volatile char*)(begin + page * PAGE) = 0;
+  });
 #endif
 }
 

@@ -8,7 +8,9 @@ the model, so its own name comes from the modules that are being called on the P
 import dataclasses
 import enum
 import re
+import sys
 from collections.abc import Iterator, Mapping, Sequence
+from types import FrameType
 from typing import Any
 
 from torch import fx, nn
@@ -102,7 +104,7 @@ class Sites:
         for frame in regions.python_stack():
             if frame.f_code.co_argcount == 0 or frame.f_globals.get("__package__") == __package__:
                 continue
-            module = _receiver(frame.f_code, frame.f_locals)
+            module = _receiver_of(frame)
             same_file = frame.f_code.co_filename == code.co_filename
             if resumed and same_file and not frame.f_code.co_name.startswith("torch_dynamo_"):
                 self._own, resumed = module, False
@@ -240,6 +242,17 @@ def _member(holder: Any, token: str) -> Any:
     if isinstance(holder, Sequence) and token.lstrip("-").isdigit():
         return holder[int(token)] if -len(holder) <= int(token) < len(holder) else None
     return getattr(holder, token, None)
+
+
+def _receiver_of(frame: FrameType) -> nn.Module | None:
+    snapshot = frame.f_locals
+    module = _receiver(frame.f_code, snapshot)
+    # Before Python 3.13 the frame keeps this snapshot, and with it all that its caller deletes
+    # later. With more references than the frame's, ours and the count's, it is someone's locals().
+    if sys.version_info < (3, 13) and sys.getrefcount(snapshot) <= 3 and sys.gettrace() is None:
+        for name in (*frame.f_code.co_varnames, *frame.f_code.co_cellvars):
+            snapshot.pop(name, None)
+    return module
 
 
 def _receiver(code: Any, local: Mapping[str, Any]) -> nn.Module | None:

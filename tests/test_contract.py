@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import weakref
 
 import pytest
 import torch
@@ -319,3 +320,19 @@ def test_data_dependent_sizes(x, w):
     with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
         got = compiled(program, inner="aot_eager", fullgraph=True)(x, w)
     assert_rounded(got, program(x, w))
+
+
+def test_a_compile_keeps_no_local_of_its_caller_alive():
+    def train(model):
+        large = torch.ones(3)
+        gone = weakref.ref(large)
+        compiled(model)(torch.ones(2, 4))
+        del large
+        return gone() is None
+
+    def configure(model):
+        settings = locals()
+        compiled(model)(torch.ones(2, 4))
+        return "model" in settings
+
+    assert train(torch.nn.Linear(4, 4)) and configure(torch.nn.Linear(4, 5))

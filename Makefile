@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-long lint bench gpu docs
+.PHONY: demo test test-long test-versions lint bench gpu docs
 
 demo: $(VENV)/.core
 	$(BIN)/python examples/demo.py
@@ -12,6 +12,9 @@ test: lint
 
 test-long: $(VENV)/.dev
 	$(BIN)/pytest -n 2 -m long
+
+test-versions:
+	$(PYTHON) tests/versions.py
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -34,7 +34,7 @@ INLINE void dots(const Word* a, Int a_stride, const char* (&b)[6], Int depth, fl
   Int k = 0;
   for (; k + ELEMENTS <= depth; k += ELEMENTS) {
     step(k, ELEMENTS);
-    for (Int line = 0; line < lines; line++, ahead += 64) prefetch(ahead);
+    for (Int line = 0; line < lines; line++, ahead += 64) _mm_prefetch(ahead, _MM_HINT_T0);
   }
   if (k < depth) step(k, depth - k);
 #pragma GCC unroll 4

@@ -71,15 +71,21 @@ def test_architecture(ours, name):
 
 @pytest.mark.long
 @pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.parametrize("op", [op for op in op_db if op.name in OPS], ids=lambda op: op.full_name)
+@pytest.mark.parametrize(
+    "op", [op for op in op_db if op.full_name in OPS], ids=lambda op: op.full_name
+)
 def test_op(ours, op, dynamic):
     samples = [s for s in op.sample_inputs("cpu", FP32, True) if not s.kwargs.get("dropout_p")]
+    function = op.op
+    if "attention" in op.name:  # Dynamo skips OpInfo's wrapper, and only 4-d inputs are fused
+        function = torch.nn.functional.scaled_dot_product_attention
+        samples = [s for s in samples if s.input.dim() == 4]
     for sample in itertools.islice(samples, 0, None, 1 + len(samples) // 12):
         given = tree_leaves((sample.input, sample.args, sample.kwargs))
         leaves = [t for t in given if torch.is_tensor(t) and t.requires_grad]
 
         def program(sample=sample):
-            return op.op(sample.input, *sample.args, **sample.kwargs)
+            return function(sample.input, *sample.args, **sample.kwargs)
 
         torch.compiler.reset()
         run = torch.compile(program, backend="amp_fx", options=everything("fp32"), dynamic=dynamic)

@@ -1,12 +1,13 @@
 import pytest
+import torch
 
 from amp_fx import choosing
-from amp_fx.cpu_kernels import library
+from amp_fx.passes.cpu.machine import Setup
 
 
 @pytest.fixture
 def kernels():
-    if not library.available():
+    if not Setup.now().has_kernels:
         pytest.skip("amp_fx's CPU kernels need AVX512-BF16")
 
 
@@ -24,3 +25,8 @@ def winner(monkeypatch):
         monkeypatch.setattr(choosing.cache, "write", lambda key, entry: None)
 
     return force
+
+
+@pytest.fixture
+def without_onednn():
+    return lambda: torch.backends.mkldnn.flags(False, allow_tf32=None, fp32_precision=None)

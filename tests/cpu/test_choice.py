@@ -236,14 +236,14 @@ def test_a_users_own_joint_pass_still_runs_and_sees_stock_ops(winner):
     assert theirs.stock() == ["addmm"] and len(seen.args("cpu_matmul")) == 1
 
 
-def test_turning_onednn_off_compiles_again_with_the_stock_kernels(winner, monkeypatch):
+def test_turning_onednn_off_compiles_again_with_the_stock_kernels(winner, without_onednn):
     winner("amp_fx")
     layer, x = nn.Linear(256, 512), torch.randn(2, 256)
     run, seen = build(layer)
     with torch.no_grad():
         run(x)
-        monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
-        assert error(run(x), layer(x)) < 1e-6
+        with without_onednn():
+            assert error(run(x), layer(x)) < 1e-6
     assert len(seen.args("cpu_matmul")) == len(seen.stock()) == 1
 
 

@@ -94,9 +94,8 @@ def test_an_empty_batch_of_images():
     assert torch.equal(weight_gradient(out, x, [1], *geometry, False), weight * 0)
 
 
-def test_turning_onednn_off_is_a_clear_error(monkeypatch):
-    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
-    with pytest.raises(AmpFxError, match="now off"):
+def test_turning_onednn_off_is_a_clear_error(without_onednn):
+    with without_onednn(), pytest.raises(AmpFxError, match="now off"):
         matmul(torch.ones(2, 2), torch.ones(2, 2), None, BF16, FP32, "none")
 
 

@@ -186,7 +186,7 @@ def test_each_device_reads_its_own_autocast_state():
 @pytest.mark.parametrize(("target", "dtype"), [("cuda:sm_90", FP16), ("xla", BF16), ("mps", FP16)])
 def test_a_target_brings_its_default_dtype(target, dtype):
     with torch.no_grad():
-        _, graphs = rewritten(mlp(), torch.randn(4, 8), target=target, cost_model=True)
+        _, graphs = rewritten(mlp(), torch.randn(4, 8), target=target)
     assert graphs.dtypes("linear") == [dtype, dtype]
 
 

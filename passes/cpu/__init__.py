@@ -29,7 +29,11 @@ def choose(gm: fx.GraphModule, steps: Steps, plan: Plan, context: Context) -> Pl
 def serves_low_inputs(step: Step, dtype: torch.dtype | None, context: Context) -> bool:
     """Whether a 16-bit product with a float32 result has a kernel at full speed."""
     is_product = step.op in ops.MATRIX - ops.CONVOLUTION - ops.ATTENTION
-    return is_product and dtype == torch.bfloat16 and machine.has_kernels(step, context)
+    if not (is_product and dtype == torch.bfloat16 and machine.has_kernels(step, context)):
+        return False
+    from amp_fx.compat import lowering
+
+    return lowering.KEEPS_ROUNDINGS
 
 
 def additions(plan: Plan, options: Options, inputs: Sequence[Any]) -> Additions:

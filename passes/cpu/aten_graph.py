@@ -58,11 +58,6 @@ def same_shape(a: Sequence[Any], b: Sequence[Any]) -> bool:
     return len(a) == len(b) and all(map(compat.known_equal, a, b))
 
 
-def size_of(node: fx.Node, dim: int, before: fx.Node) -> int | fx.Node:
-    size = value(node).shape[dim]
-    return size if isinstance(size, int) else call(before, aten.sym_size.int, node, dim)
-
-
 def is_in_graph(node: fx.Node) -> bool:
     return node.prev.next is node
 

@@ -78,7 +78,8 @@ def choose(node: fx.Node, setup: Setup) -> choosing.Verdict | None:
         return None
     shape, rank = tuple(value(weight.node).shape), value(x).dim() - 2
     geometry = tuple((list(given[name]) * 2)[:rank] for name in ("stride", "padding", "dilation"))
-    numbers = (*shape, *(number for numbers in geometry for number in numbers))
+    # Inductor 2.13 can raise when it compares the strides of two layouts of a dynamic image size.
+    numbers = (*shape, *value(x).shape[1:], *(number for numbers in geometry for number in numbers))
     if rank > 2 or not all(isinstance(number, int) for number in numbers):
         return None
     frozen = node.target is FORWARD and weight.is_frozen
@@ -157,7 +158,7 @@ def _backward(node: fx.Node, given: dict[str, Any], p: Problem) -> choosing.Verd
         if not item.users:
             node.graph.erase_node(item)
         elif item.args[1] == 0:
-            size = [g.size_of(x, dim, before=item) for dim in range(2, len(p.weight))]
+            size = list(value(x).shape[2:])
             layouts.replace(
                 item, g.call(item, input_gradient, gradient, weight, size, stride, padding)
             )

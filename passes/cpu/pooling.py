@@ -23,7 +23,7 @@ def choose(node: fx.Node, setup: Setup) -> choosing.Verdict | None:
     if indices is None or gradient is None or compat.qualified_name(indices.target) != _TO_INDICES:
         return None
     chosen, taps, size, stride, padding, dilation = arguments = tuple[Any, ...](indices.args)
-    if not all(isinstance(n, int) for numbers in (taps, *arguments[3:]) for n in numbers):
+    if not all(isinstance(n, int) for numbers in arguments[1:] for n in numbers):
         return None
     if set(dilation) != {1} or len(taps) != 2 or taps[0] * taps[1] > MAX_TAPS:
         return None

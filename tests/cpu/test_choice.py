@@ -11,6 +11,7 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.utils.checkpoint import checkpoint
 
 import amp_fx
+from amp_fx.compat import lowering
 from tests.support import BF16, FP32, assert_rounded, error, strides
 
 pytestmark = pytest.mark.usefixtures("kernels")
@@ -141,6 +142,7 @@ def test_only_an_exact_activation_is_fused(winner):
     assert [args[5] for args in seen.args("cpu_matmul")] == ["gelu_tanh", *["none"] * 3, "relu"]
 
 
+@pytest.mark.skipif(not lowering.KEEPS_ROUNDINGS, reason="this Inductor drops the rounding")
 def test_low_inputs_multiplies_in_16_bits_and_does_not_round(winner):
     winner("amp_fx")
     layer, x = nn.Linear(256, 512), torch.randn(64, 256)
@@ -193,13 +195,23 @@ def test_norm_residual_and_activation_fold_into_a_convolution(winner, freezing):
         out = model(images)
         return out, out.view(len(out), -1)[:, 3], out.as_strided((5,), (7,)) + 1
 
-    run, seen = build(program, dynamic=True)
+    run, seen = build(program)
     with torch.no_grad(), torch._inductor.config.patch(freezing=freezing):
-        for images in (torch.randn(4, 3, 48, 48), torch.randn(3, 3, 61, 61)):
+        for images in (torch.randn(4, 3, 48, 48), torch.randn(5, 3, 48, 48)):
+            torch._dynamo.mark_dynamic(images, 0)
             assert_rounded(run(images), program(images))
     first, second = seen.args("cpu_convolution")
     assert (first[10], second[10], second[6]) == ("silu", "relu", freezing)
     assert None not in second[7:10]
+
+
+def test_an_image_of_dynamic_size_keeps_the_stock_convolution(winner):
+    winner("amp_fx")
+    layer, images = nn.Conv2d(32, 32, 3, 2), torch.randn(4, 32, 33, 33)
+    run, seen = build(layer, dynamic=True)
+    with torch.no_grad():
+        assert_rounded(run(images), layer(images))
+    assert seen.stock() == ["convolution"]
 
 
 def test_the_stock_kernels_run_where_they_win(winner):

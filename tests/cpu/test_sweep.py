@@ -92,4 +92,4 @@ def test_op(ours, op, dynamic):
         got, want = with_gradients(run, leaves), with_gradients(program, leaves)
         torch.testing.assert_close(got, want, rtol=1e-3, atol=2e-3)
         assert strides(got[0]) == strides(want[0])
-    assert ours or (dynamic and "conv" in op.name)  # our convolution needs a weight of fixed shape
+    assert ours or (dynamic and "conv" in op.name)  # our convolution needs fixed shapes

@@ -122,6 +122,8 @@ def test_table_has_every_op_that_autocast_registers(device):
 def test_table_has_no_op_that_autocast_leaves_alone(device):
     extra = set(tables.table(f"autocast-{device}")) - registered_ops(device)
     # These are registered in some of the supported torch versions, or from Python.
+    if not torch.backends.cudnn.is_available():  # only a build with cuDNN registers it
+        extra -= {"_cudnn_rnn"}
     assert extra <= {"flex_attention", "cholesky", "qr", "linalg_matrix_sqrth"}
 
 

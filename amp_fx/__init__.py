@@ -1,22 +1,33 @@
 """The mixed-precision backend for ``torch.compile``: ``torch.compile(model, backend="amp_fx")``."""
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from amp_fx.errors import AmpFxError, AmpFxWarning, OptionError, PolicyError
 from amp_fx.policy import Policy, Role, Rule
 from amp_fx.standalone import plan_of, rewrite
 
+if TYPE_CHECKING:  # imported on first use, by __getattr__
+    from amp_fx.report import CoverageError, Report, collect, explain
+    from amp_fx.tuning import TuneError, TuneResult, tune
+
 __all__ = [
     "AmpFxError",
     "AmpFxWarning",
+    "CoverageError",
     "OptionError",
     "Policy",
     "PolicyError",
+    "Report",
     "Role",
     "Rule",
+    "TuneError",
+    "TuneResult",
+    "collect",
+    "explain",
     "plan_of",
     "rewrite",
+    "tune",
 ]
 
 

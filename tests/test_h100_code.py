@@ -30,8 +30,11 @@ def test_a_training_step_has_its_casts_inside_other_kernels(dtype, tmp_path):
     stock, ours = steps(tmp_path, "block", *settings)
     for report in (stock, ours):
         assert_matches_float32(report, TOLERANCES[dtype])
-        # The one exception is a launch for all the weights and biases.
-        assert [name.startswith("triton_for_") for name in report["cast_only"]] == [True]
+        # One launch casts all the weights and biases. In fp16 a residual write is float32, and its
+        # gradient is rounded alone where it enters the graph or leaves our norm kernel.
+        alone = 0 if dtype == "bf16" else 1 + (report is ours)
+        batched = [name.startswith("triton_for_") for name in report["cast_only"]]
+        assert batched == [True, *[False] * alone]
         assert set(report["unrounded"]) >= MATRICES
 
     first, second = (kernel for kernel in stock["forward"] if "rsqrt" in kernel["body"])

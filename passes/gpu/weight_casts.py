@@ -11,6 +11,7 @@ from torch import fx
 
 from amp_fx import dtypes
 from amp_fx.compat import gpu
+from amp_fx.passes import wide_matmul
 from amp_fx.passes.gpu import aten_graphs
 from amp_fx.passes.gpu.aten_graphs import aten, value
 
@@ -24,6 +25,7 @@ _LIBRARY_CALLS = {
     aten.baddbmm,
     aten.convolution,
     aten.convolution_backward,
+    wide_matmul.OP.overloadpacket,
 }
 
 

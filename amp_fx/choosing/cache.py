@@ -7,13 +7,13 @@ import importlib.metadata
 import json
 import os
 import platform
-import tempfile
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from amp_fx import sources
+from amp_fx import atomic, sources
+from amp_fx.errors import AmpFxError
 
 _MAX_BYTES = 1 << 16
 _IN_MEMORY: dict[Path, dict[str, Any]] = {}  # serves where the folder cannot be written
@@ -39,12 +39,9 @@ def read(key: str) -> dict[str, Any] | None:
 def write(key: str, entry: dict[str, Any]) -> None:
     path, entry = _path(key), {"key": key, **entry}
     _IN_MEMORY[path] = entry
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError, AmpFxError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-            draft = Path(scratch, path.name)
-            draft.write_text(json.dumps(entry, indent=1))
-            draft.replace(path)
+        atomic.write(path, json.dumps(entry, indent=1), AmpFxError)
 
 
 def _path(key: str) -> Path:

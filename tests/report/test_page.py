@@ -12,6 +12,7 @@ import amp_fx
 from tests.support.reported import Recurrent, Stack, explain, overflowing
 
 webdriver = pytest.importorskip("selenium.webdriver")
+WebDriverWait = pytest.importorskip("selenium.webdriver.support.wait").WebDriverWait
 
 X = torch.linspace(-1, 1, 40).view(5, 8)
 FLAGS = (
@@ -40,8 +41,11 @@ class Page:
         self.browser, self.file = browser, folder / "report.html"
 
     def open(self, html):
+        """Returns once the page's script has run, which the driver's own wait does not ensure."""
         self.file.write_text(html, "utf-8")
         self.browser.get(self.file.as_uri())
+        loaded = "return document.readyState === 'complete' && location.protocol === 'file:'"
+        WebDriverWait(self.browser, 60, 0.05).until(lambda b: b.execute_script(loaded))
 
     def all(self, selector):
         return self.browser.find_elements("css selector", selector)
@@ -61,8 +65,14 @@ class Page:
 
 @pytest.fixture
 def page(browser, tmp_path):
+    """A blank tab, so that no test can see the page or the frame of the one before."""
+    first = browser.current_window_handle
+    browser.switch_to.new_window("tab")
     yield Page(browser, tmp_path)
-    assert browser.get_log("browser") == []  # no error, and no request that the page refused
+    log = browser.get_log("browser")
+    browser.close()
+    browser.switch_to.window(first)
+    assert log == []  # no error, and no request that the page refused
 
 
 def test_the_graph_is_coloured_folded_and_leads_to_reason_and_source(page):
@@ -141,7 +151,6 @@ def test_it_renders_in_a_notebooks_frame(page):
     page.open(explain(Stack(1), X)._repr_html_())
     page.browser.switch_to.frame(0)
     assert (page.text(".big"), page.count(".node.low")) == ("100.0%", 4)
-    page.browser.switch_to.default_content()
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from amp_fx.passes.plan import Decision, Plan, is_pure_cast
 from amp_fx.policy import Role
 
 _SUFFIXES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
+_LAID_OUT = "amp_fx_laid_out"  # on a node whose traced strides a rewrite restores
 _INHERITED = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom", "recompute")
 
 
@@ -39,6 +40,7 @@ class _Rewriter:
         self._key: dict[fx.Node, str | None] = {}  # where a helper node's example value goes
         self._shared: dict[tuple[Any, ...], Any] = {}
         self._widened_from: dict[fx.Node, fx.Node] = {}
+        self._rounded_copies: set[fx.Node] = set()  # float32 again, but not the traced value
 
     def run(self) -> dict[fx.Node, torch.dtype]:
         for node, step in self._steps.items():
@@ -88,7 +90,9 @@ class _Rewriter:
         """`rounded` in float32. After an earlier rewrite, `arg` is that cast already."""
         if self._widened_from.get(arg) is rounded and self._value[arg] is arg and arg.args:
             return arg
-        return self._emit_cast(rounded, torch.float32, arg, before=reader)
+        copy = self._emit_cast(rounded, torch.float32, arg, before=reader)
+        self._rounded_copies.add(copy)
+        return copy
 
     def _as_traced(self, arg: fx.Node, reader: fx.Node) -> fx.Node:
         """`arg` with its traced dtype, strides and aliasing: views are taken again from the base.
@@ -153,7 +157,8 @@ class _Rewriter:
             bias = step.argument(2, "bias")
             _set_argument(node, 2, "bias", None)
             value = self._then(value, node, lambda product, bias: product + bias, bias)
-        if decision.relayout:
+        if decision.relayout and not node.meta.get(_LAID_OUT):
+            node.meta[_LAID_OUT] = True
             value = self._then(value, node, lambda v: layout.restore(v, traced))
         if decision.stored != decision.result:
             value = self._emit_cast(value, decision.stored, node, before=value.next)
@@ -237,6 +242,7 @@ class _Rewriter:
                 self._graph.erase_node(node)
 
     def _refresh_examples(self) -> None:
+        """The new values share memory as the new nodes do, which a later rewrite relies on."""
         traced = {node: (examples.key_of(node), examples.value_of(node)) for node in self._steps}
         for node in self._graph.nodes:
             key, value = traced.get(self._like.get(node, node), (None, None))
@@ -245,10 +251,22 @@ class _Rewriter:
                     node.meta[helper_key] = self._helper_example(node)
                 continue
             dtype = self._dtype.get(node)
-            if dtype is not None and isinstance(value, torch.Tensor) and value.dtype != dtype:
-                value = compat.retyped(value, dtype)
+            changed = isinstance(value, torch.Tensor) and value.dtype != dtype
+            if dtype is not None and (changed or node in self._rounded_copies):
+                base = self._viewed(node)
+                value = compat.retyped(value, dtype, base and examples.value_of(base))
                 node.meta.pop("tensor_meta", None)
             node.meta[key] = value
+
+    def _viewed(self, node: fx.Node) -> fx.Node | None:
+        """The tensor whose memory a node of the program's shares, if there is one."""
+        step = self._steps.get(node)
+        if step is None or not (step.in_place or self._plan[node].view):
+            return None
+        base = step.first
+        while base in self._steps and not isinstance(examples.value_of(base), torch.Tensor):
+            base = self._steps[base].first  # through the tuple of a split
+        return base
 
     def _helper_example(self, node: fx.Node) -> Any:
         """AOTAutograd's cache refuses a method call on a node that has no example value."""

@@ -105,6 +105,41 @@ def test_a_second_rewrite_keeps_the_casts_of_low_inputs():
     assert rewrite(once, *args, policy=policy).code == once.code
 
 
+def restored_strides(x, w):
+    return ((x @ w)[:1].expand(8, 8) + 4 * torch.eye(8)).view(-1)
+
+
+def rounded_after_a_write(x, w):
+    return x.clone().tanh_() @ w
+
+
+def views_in_an_autocast_block(x, w):
+    y = x @ w
+    with torch.autocast("cpu"):
+        return y[None] @ y.split(8)[0][None]
+
+
+@pytest.mark.parametrize(
+    ("program", "policy"),
+    [
+        (restored_strides, Policy()),
+        (rounded_after_a_write, Policy().with_rule(role="low_inputs")),
+        (views_in_an_autocast_block, Policy.named("autocast")),
+    ],
+)
+def test_a_second_rewrite_sees_what_the_first_did_to_memory(program, policy):
+    codes = []
+
+    def twice(gm, args):
+        once = rewrite(gm, *args, policy=policy)
+        codes.extend([gm.code, once.code, rewrite(once, *args, policy=policy).code])
+        return once
+
+    args = torch.randn(2, 8, 8).unbind()
+    assert_rounded(torch.compile(program, backend=twice)(*args), program(*args))
+    assert codes[0] != codes[1] == codes[2]
+
+
 def test_rewriting_changes_no_buffer_and_no_random_state():
     model, x = small_net(), torch.randn(2, 3, 8, 8)
     before, rng = copy.deepcopy(model.state_dict()), torch.get_rng_state()

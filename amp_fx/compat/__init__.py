@@ -81,6 +81,7 @@ def backward_without_autocast() -> contextlib.AbstractContextManager[Any]:
 # ---------------------------------------------------------------- example values
 
 _TRANSPARENT_SUBCLASSES = {"DTensor", "NestedTensor", "AsyncCollectiveTensor"}
+_MEMORY = "amp_fx_memory"  # on a retyped view: the value whose memory it stands for
 
 
 def _unwrapped(tensor: torch.Tensor) -> torch.Tensor:
@@ -104,7 +105,7 @@ def can_cast(tensor: torch.Tensor) -> bool:
 
 def storage_id(tensor: torch.Tensor) -> int:
     """A number that is equal for tensors that share memory."""
-    tensor = _unwrapped(tensor)
+    tensor = _unwrapped(getattr(tensor, _MEMORY, tensor))
     while is_traceable_wrapper_subclass(tensor):
         tensor = _unwrapped(getattr(tensor, tensor.__tensor_flatten__()[0][0]))
     return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)
@@ -135,13 +136,20 @@ def without_guards(mode: FakeTensorMode) -> contextlib.AbstractContextManager[An
     return mode.shape_env.suppress_guards() if mode.shape_env else contextlib.nullcontext()
 
 
-def retyped(value: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """An example value like `value`, in another dtype. Only plain tensors are rebuilt."""
+def retyped(
+    value: torch.Tensor, dtype: torch.dtype, view_of: torch.Tensor | None = None
+) -> torch.Tensor:
+    """An example value like `value`, in another dtype. Only plain tensors are rebuilt.
+
+    Its `storage_id` is new, or that of `view_of`.
+    """
     if not isinstance(value, FakeTensor) or not is_plain(value):
         return value
     with value.fake_mode, without_guards(value.fake_mode):
         result = torch.empty_strided(value.shape, value.stride(), dtype=dtype, device=value.device)
     result.requires_grad = value.requires_grad
+    if view_of is not None:
+        setattr(result, _MEMORY, getattr(view_of, _MEMORY, view_of))
     return result
 
 

@@ -73,8 +73,8 @@ def keeps_its_meaning(source, policy, dtype, training, ambient, dynamic, inner):
         assert described(got) == described(want)
         assert max(map(error, got, want)) < 5e-2
         assert not training or not error(got_grad, want_grad) > 0.25  # rounding moves relu's kink
-    if not policy.rules:
-        assert matrix_dtypes(run, ours, 6, training, ambient)[0] != FP32
+    if not policy.rules:  # the last matmul is lowered, where the first may be dead code
+        assert {*matrix_dtypes(run, ours, 6, training, ambient)} - {FP32}
 
 
 def listing(gm):

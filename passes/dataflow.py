@@ -21,6 +21,8 @@ RULE_KEY = "amp_fx_rule"  # on a rewritten node: the rule that decided it
 _MOVES = ops.EXACT | ops.CAST | {ITEM, "index", "repeat_interleave"}
 _SCALES = _MOVES | {"add", "sub", "rsub", "mul", "div"}
 _RANKS = _SCALES | {"softmax", "log_softmax", "sigmoid", "softplus", "sqrt", "tanh", "dropout"}
+# With these a Gram matrix becomes a covariance, or the kernel of a Gaussian process.
+_KERNELS = _SCALES | {"exp", "sqrt", "pow", "square", "reciprocal", "mean", "sum"}
 _PASSES_ON = ops.ANY_VIEW | ops.CAST | {ITEM, "clone", "dropout"}
 _NORMALIZES = {"layer_norm", "rms_norm", "pow", "square", "mean", "var", "var_mean", "std"}
 _NORMALIZES |= {"norm", "linalg_vector_norm", "normalize"}
@@ -51,6 +53,10 @@ class Flow:
     @functools.cached_property
     def ranked(self) -> set[fx.Node]:
         return self._reaching(_selects, _RANKS)
+
+    @functools.cached_property
+    def factorized(self) -> set[fx.Node]:
+        return self._reaching(lambda step: step.op in ops.FACTORIZATION, _KERNELS)
 
     @functools.cached_property
     def attention_scores(self) -> set[fx.Node]:
@@ -125,6 +131,10 @@ def router_scores(step: Step, flow: Flow) -> bool:
     return choices is not None and choices <= _MOST_EXPERTS
 
 
+def factorized(step: Step, flow: Flow) -> bool:
+    return step.node in flow.factorized and step.op not in ops.CONVOLUTION | ops.ATTENTION
+
+
 def widened_operand(step: Step, flow: Flow) -> bool:
     if step.node.meta.get(RULE_KEY) == "dataflow: widened_operand":
         return True  # an earlier rewrite removed the cast, which did nothing
@@ -158,6 +168,7 @@ RESIDUAL_WRITE = "the result is added to a residual stream, whose values can pas
 RULES: dict[Callable[[Step, Flow], bool], str] = {
     angles: "the result is an angle on its way to sin or cos, and 16 bits would lose its phase",
     router_scores: "the result ranks a few choices, and rounding would flip a near tie",
+    factorized: "the result is factorized or inverted, and rounding could change its rank",
     widened_operand: "the program itself widened an operand to float32",
     no_contraction: "this einsum multiplies no matrices, so 16 bits would add error and no speed",
 }

@@ -32,6 +32,7 @@ ANY_VIEW = VIEW | VIEW_OR_COPY
 EXACT = _kind("exact") | ANY_VIEW
 NORM = _kind("norm")
 PROMOTING = _kind("promoting")
+FACTORIZATION = _kind("factorization")
 CAST = _kind("cast")
 METADATA = _kind("metadata")
 COMPOSITE = _kind("composite")

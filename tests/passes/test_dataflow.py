@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from amp_fx import Policy
-from tests.support import BF16, FP32, rewritten
+from tests.support import BF16, FP32, error, rewritten
 
 
 def first_matrix_op(program, columns=8, **options):
@@ -30,6 +30,8 @@ def widened_and_cast_back(x, w):
         ("angles", lambda x, w: torch.polar(torch.ones(4, 8), x @ w)),
         ("router_scores", lambda x, w: (x @ w).softmax(-1).topk(2).indices),
         ("router_scores", lambda x, w: ((x @ w).sigmoid() + w[0]).max(-1).indices),
+        ("factorized", lambda x, w: torch.linalg.pinv(x @ w)),
+        ("factorized", lambda x, w: ((x @ w)[:, :4].mul(-0.5).exp() + torch.eye(4)).slogdet()),
         ("widened_operand", lambda x, w: x.float().view(2, 2, 8) @ w),
         ("widened_operand", widened_in_words),
         ("no_contraction", lambda x, w: torch.einsum("i,j->ij", x[0], w[0])),
@@ -48,6 +50,7 @@ def test_a_rule_keeps_matrix_work_in_float32(rule, program):
         widened_and_cast_back,
         lambda x, w: (x > 0).float() @ w,
         lambda x, w: (F.gelu(x @ w) @ w).sin(),
+        lambda x, w: torch.linalg.svdvals(F.gelu(x @ w) @ w),
         lambda x, w: (x @ w).max(-1).values,
         lambda x, w: (x @ w).sort().values,
         lambda x, w: torch.einsum("bi,ij", x, w),
@@ -55,6 +58,19 @@ def test_a_rule_keeps_matrix_work_in_float32(rule, program):
 )
 def test_lookalikes_are_lowered(program):
     assert first_matrix_op(program).dtype == BF16
+
+
+def test_a_covariance_stays_positive_definite():
+    def whitening(x, w):
+        features = x @ w
+        return torch.linalg.cholesky(features.T @ features / len(x) + 1e-4 * torch.eye(32))
+
+    x, w = torch.randn(8, 16), torch.randn(16, 32) / 4
+    with pytest.raises(torch.linalg.LinAlgError), torch.autocast("cpu"):
+        whitening(x, w)
+    got, graphs = rewritten(whitening, x, w)
+    assert graphs.dtypes("matmul") == [BF16, FP32]
+    assert error(got @ got.T, whitening(x, w) @ whitening(x, w).T) < 2e-2
 
 
 def test_a_vocabulary_is_no_router():

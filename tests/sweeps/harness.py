@@ -120,14 +120,18 @@ def _distance(got, want, dtype):
     return ((got - want)[held].norm() / size).item() / torch.finfo(dtype).eps
 
 
-def _fault(got, want, dtype, limits):
-    """The first difference. `limits` gives the distance allowed to each tensor, if it is judged."""
-    limits = iter(limits)
+def _fault(got, want, dtype, limits, others=()):
+    """The first difference. `limits` gives the distance allowed to each tensor, if it is judged.
+
+    A tensor may be that close to its like in `others` instead.
+    """
+    limits, others = iter(limits), iter(tensors(others))
     for part, ours, theirs in zip(("result", "input", "gradient"), got, want, strict=True):
         if (a := [*map(_described, ours)]) != (b := [*map(_described, theirs)]):
             return f"{part}s are {a}, and not {b}"
         for index, (a, b, most) in enumerate(zip(ours, theirs, limits, strict=False)):
-            if not (distance := _distance(a, b, dtype)) <= most:
+            distance, other = _distance(a, b, dtype), next(others, b)
+            if not (distance <= most or _distance(a, other, dtype) <= most):
                 return f"{part} {index} is off by {distance:.1f} epsilons:\n{a}\n{b}"
     return None
 
@@ -137,7 +141,8 @@ def check(make, inputs, setting, *, determined=True, layered=False):
 
     The program's first result is a `witness`. The reference is the inner backend on its own, which
     is compiled only where amp_fx differs from eager mode. The roundings of a `layered` program
-    compound, so it is allowed twice autocast's own error on top.
+    compound, so it is allowed twice autocast's own error on top. Values may be autocast's
+    under the policy that copies it, and float32's where the reference ran under autocast.
     """
 
     def run(wrap=lambda program: program, seed=0, **changes):
@@ -155,6 +160,10 @@ def check(make, inputs, setting, *, determined=True, layered=False):
             pairs = zip(tensors(run(ambient=True)), tensors(run(ambient=False)), strict=True)
             errors = torch.tensor([_distance(*pair, setting.dtype) for pair in pairs])
             limits = (_EPSILONS + 2 * errors.nan_to_num(0, 0)).tolist()
+    others = ()
+    if setting.policy == "autocast" or setting.ambient:
+        with contextlib.suppress(RuntimeError):
+            others = run(ambient=not setting.ambient)
     options, failure = {"policy": setting.policy, "dtype": setting.dtype}, None
     torch.compiler.reset()
     with torch._dynamo.config.patch(_DYNAMO):
@@ -162,13 +171,13 @@ def check(make, inputs, setting, *, determined=True, layered=False):
             got = run(lambda program: compiled(program, inner=setting.inner, **options))
         except Exception as error:
             failure = error
-        if failure or _fault(got, want, setting.dtype, limits):
+        if failure or _fault(got, want, setting.dtype, limits, others):
             try:
                 want = run(lambda program: torch.compile(program, backend=setting.inner))
             except Exception:
                 return False
             if failure:
                 raise failure
-            if fault := _fault(got, want, setting.dtype, limits):
+            if fault := _fault(got, want, setting.dtype, limits, others):
                 pytest.fail(fault)
     return got[0][0].item() == 1

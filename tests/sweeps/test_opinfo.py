@@ -12,6 +12,11 @@ from tests.support.slices import seeded, sliced
 from tests.sweeps.harness import SETTINGS, check, onwards, spread, through_matmul, witness
 
 OPS = {op.full_name: op for op in op_db if FP32 in op.supported_dtypes("cpu")}
+# The cases whose values are not judged, with the cause. Dtypes, shapes and strides still are.
+EXCEPTIONS = {
+    ("linalg.pinv.singular", "autocast_policy"): "Rounding a singular product raises its rank. "
+    "This policy has no dataflow rule to prevent that, and autocast itself raises.",
+}
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
@@ -40,6 +45,8 @@ def test_op(name, setting_name):
     forms = [(op.op, op.supports_autograd)]
     forms += [(op.inplace_variant, op.supports_inplace_autograd)] if op.inplace_variant else []
     forms += [(with_out(op.op), False)] if op.supports_out else []
+    determined = not op.has_nondeterministic_output and "empty" not in name
+    determined &= (name, setting_name) not in EXCEPTIONS
     checked = 0
     for function, grad in forms:
 
@@ -53,7 +60,6 @@ def test_op(name, setting_name):
         samples = itertools.islice(op.sample_inputs("cpu", FP32, requires_grad=grad), 100)
         for sample in spread(samples, setting_name):
             inputs = sample.input, sample.args, sample.kwargs
-            determined = not op.has_nondeterministic_output and "empty" not in name
             checked += check(lambda p=program: (p, []), inputs, setting, determined=determined)
     if not checked:
         pytest.skip("plain torch.compile captures none of these samples")

@@ -1,7 +1,7 @@
 """Run the tests on each supported torch, each in a virtual environment of its own.
 
-python tests/versions.py                        # all of them
-python tests/versions.py 2.11 2.13 -- -k masks  # some, with arguments for pytest
+python tests/versions.py                        # 2.11, 2.13, 2.14 and the newest
+python tests/versions.py 2.12 2.15 -- -k masks  # any releases, with arguments for pytest
 """
 
 import argparse
@@ -34,6 +34,7 @@ VERSIONS = {
     "2.14": Version(("torch==2.14.*",)),
     "newest": Version(("torch",), upgrade=True),
 }
+_RELEASE = re.compile(r"\d+\.\d+")
 
 
 def requirements(version: Version) -> list[str]:
@@ -68,19 +69,20 @@ def main(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("names", nargs="*", metavar="VERSION", help=", ".join(VERSIONS))
+    parser.add_argument("names", nargs="*", metavar="VERSION", help="such as 2.14, or newest")
     parser.add_argument(
         "--folder", type=Path, default=ROOT / ".venv-versions", help="holds the environments"
     )
     given = parser.parse_args(arguments[:end])
-    if unknown := [name for name in given.names if name not in VERSIONS]:
-        parser.error(f"unknown version {unknown[0]!r}. Valid choices: {', '.join(VERSIONS)}.")
+    for name in given.names:
+        if name not in VERSIONS and not _RELEASE.fullmatch(name):
+            parser.error(f"unknown version {name!r}. Give a release, such as 2.14, or newest.")
 
     outcomes, passed = [], True
     for name in given.names or VERSIONS:
         folder = given.folder.resolve() / f"venv{name.replace('.', '')}"
         try:
-            python = prepare(VERSIONS[name], folder)
+            python = prepare(VERSIONS.get(name, Version((f"torch=={name}.*",))), folder)
             found = subprocess.check_output([python, "-c", _DESCRIBE], text=True).strip()
         except subprocess.CalledProcessError:
             outcomes.append(f"{name}: could not be installed")

@@ -1,5 +1,4 @@
-"""Our kernels in graphs that we did not write. Inductor's passes run, and its graphs run eagerly,
-which is quick, and stricter about strides than generated code is."""
+"""Our kernels in graphs that we did not write."""
 
 import functools
 import itertools
@@ -15,7 +14,7 @@ import amp_fx
 from amp_fx.passes.cpu import convolutions, matmuls
 from tests.support import FP32, error, strides
 from tests.support.slices import long
-from tests.sweeps.architectures import NAMES, build
+from tests.sweeps.architectures import NAMES, TIMM, build
 
 pytestmark = [pytest.mark.usefixtures("kernels"), pytest.mark.filterwarnings("ignore")]
 OPS = {
@@ -26,16 +25,22 @@ OPS = {
 
 
 @pytest.fixture
-def ours(winner, monkeypatch):
-    """Collects the calls of our ops, which take every node that they can, however small."""
+def ours(request, winner, monkeypatch):
+    """Collects the calls of our ops, which take every node that they can, however small.
+
+    Inductor's passes run. Unless code is asked for, its graphs then run eagerly, which is quick,
+    and stricter about strides.
+    """
     winner("amp_fx")
     calls = []
 
-    def run_eagerly(gm, *args, **kwargs):
+    def finish(gm, *args, **kwargs):
         calls.extend(n for n in gm.graph.nodes if getattr(n.target, "namespace", "") == "amp_fx")
+        if getattr(request, "param", None) == "code":
+            return compile_fx.compile_fx_inner(gm, *args, **kwargs)
         return make_boxed_func(gm.forward)
 
-    inner = functools.partial(compile_fx.compile_fx, inner_compile=run_eagerly)
+    inner = functools.partial(compile_fx.compile_fx, inner_compile=finish)
     monkeypatch.setattr(compile_fx, "compile_fx", inner)
     for module in (matmuls, convolutions):
         monkeypatch.setattr(module, "_MIN_WORK", 0)
@@ -67,6 +72,28 @@ def test_architecture(ours, name):
     with torch.no_grad():
         served = torch.compile(forward, backend="amp_fx", options=everything("low"))()
     assert ours and 1e-5 < error(served, want[0]) < 5e-2 and strides(served) == strides(want[0])
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("ours", ["code"], indirect=True)
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("use", ["training", "frozen"])
+def test_architecture_in_generated_code(ours, name, use):
+    model, forward = build(name)
+    model.train(use == "training" and name in TIMM)  # these have batch norms, and no dropout
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+
+    def step(program):
+        if use == "training":
+            return with_gradients(program, weights)
+        with torch.no_grad(), torch._inductor.config.patch(freezing=True):
+            return (program(),)
+
+    want, peer = step(forward), step(torch.autocast("cpu")(forward))
+    got = step(torch.compile(forward, backend="amp_fx", options=everything("low")))
+    assert ours and list(map(strides, tree_leaves(got))) == list(map(strides, tree_leaves(want)))
+    for mine, theirs, exact in zip(got, peer, want, strict=True):
+        assert 1e-5 < error(mine, exact) < 2 * error(theirs, exact)  # one draw, so a wide margin
 
 
 @pytest.mark.long

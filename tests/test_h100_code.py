@@ -43,7 +43,8 @@ def test_a_training_step_has_its_casts_inside_other_kernels(dtype, tmp_path):
     assert (f"*{dtype}" in second["reads"]) == (dtype == "bf16")  # an fp16 residual write is fp32
 
     assert all(name.startswith("triton_") for name in stock["interpreted"])
-    assert [name for name in ours["interpreted"] if not name.startswith("triton_")] == [
+    names = [name.rstrip("_0123456789") for name in ours["interpreted"]]  # 2.16 numbers them
+    assert [name for name in names if not name.startswith("triton_")] == [
         *("norm_forward", "attention_forward", "norm_forward"),
         *("norm_backward", "attention_backward_queries", "attention_backward_keys"),
         "norm_backward",

@@ -9,7 +9,7 @@ from torch import fx, nn
 
 import amp_fx
 from amp_fx import AmpFxWarning, OptionError, Policy
-from tests.support import BF16, FP32, assert_rounded, error, matrix_dtypes
+from tests.support import BF16, FP32, HAS_TORCHSCRIPT, assert_rounded, error, matrix_dtypes
 from tests.support.slices import long
 
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
@@ -192,13 +192,15 @@ def test_traced_models_take_other_sizes_and_pass_torchscript(build, policy):
         want = model(x)
         assert set(matrix_dtypes(result, x)) == {BF16}
         assert_rounded(result(x), want, 3e-2)
-        assert_rounded(torch.jit.script(result)(x), want, 3e-2)
+        if HAS_TORCHSCRIPT:
+            assert_rounded(torch.jit.script(result)(x), want, 3e-2)
 
 
 def masked_attention(q, mask):
     return nn.functional.scaled_dot_product_attention(q.expand(2, 2, 4, 8), q, q, mask)
 
 
+@pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="this torch has no torch.jit.script")
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
 def test_fitted_masks_and_restored_strides_pass_torchscript(dtype):
     args = torch.randn(2, 2, 4, 8), torch.randn(4, 4)

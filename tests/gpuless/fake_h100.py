@@ -40,7 +40,7 @@ H100 = SimpleNamespace(
     shared_memory_per_block_optin=232448,
 )
 ON_THE_CPU = {
-    "empty_strided_cuda(": "empty_strided_cpu(",
+    "empty_strided_cuda(": "torch._C._dynamo.guards._empty_strided_cpu(",
     "with torch.cuda._DeviceGuard(0):": "if True:",
     "torch.cuda.set_device(0)": "pass",
 }

@@ -12,7 +12,18 @@ from torch.utils.checkpoint import checkpoint
 import amp_fx
 from amp_fx import Policy, Role
 from amp_fx.passes import wide_matmul
-from tests.support import BF16, FP16, FP32, Graphs, Kernels, compiled, error, python, rewritten
+from tests.support import (
+    BF16,
+    FP16,
+    FP32,
+    HAS_TORCHSCRIPT,
+    Graphs,
+    Kernels,
+    compiled,
+    error,
+    python,
+    rewritten,
+)
 from tests.support.trouble import CASES
 
 H100 = "cuda:sm_90"
@@ -129,7 +140,7 @@ def test_rewrite_uses_the_op_too(trace):
     result = amp_fx.rewrite(gm, (x,), policy=WIDE, target=H100, dtype="fp16")
     assert uses_op([result])
     assert 1e-5 < error(result(x), model(x)) < 2e-3
-    if trace:
+    if trace and HAS_TORCHSCRIPT:
         assert torch.equal(torch.jit.script(result)(x), result(x))
 
 

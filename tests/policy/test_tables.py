@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_u
 
 import amp_fx
 from amp_fx import Policy, Role
+from amp_fx.compat import TORCH_VERSION
 from amp_fx.policy import ops, tables
 from tests.support import BF16, FP16, FP32, Kernels
 from tests.support.op_samples import sample
@@ -108,8 +109,8 @@ class Shapeless(TorchDispatchMode):
         name = func.__name__.partition(".")[0]
         if name.startswith(("_convolution", "cudnn_conv", "_mps_conv", "grid_sampler_2d")):
             return torch.empty_like(args[0])
-        if name == "_thnn_fused_gru_cell":
-            return torch.empty_like(args[0]), torch.empty_like(args[0])
+        if name in ("_thnn_fused_gru_cell", "_lstm_mps"):
+            return tuple(torch.empty_like(args[0]) for _ in func._schema.returns)
         return func(*args, **(kwargs or {}))
 
 
@@ -151,7 +152,7 @@ def test_accelerator_row_gives_the_dtype_of_autocast(device, name):
     function, args = sample(name)
     if name == "_cudnn_rnn":
         pytest.skip("its autocast kernel needs a real GPU")
-    if name == "scaled_dot_product_attention" and device != "cuda":
+    if name == "scaled_dot_product_attention" and device != "cuda" and TORCH_VERSION < (2, 16):
         return check_attention_without_its_kernel(device, function, args)
     with FakeTensorMode(), Shapeless():
         args = tree_map_only(

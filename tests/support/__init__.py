@@ -14,6 +14,7 @@ import amp_fx
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 ROOT = Path(__file__).parents[2]
+HAS_TORCHSCRIPT = hasattr(torch.jit, "script")  # until torch 2.15
 MATRIX_KERNELS = ("mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "convolution")
 
 

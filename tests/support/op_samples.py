@@ -29,6 +29,10 @@ def sample(name):
         "_addmm_activation": (v, a, b),
         "_convolution": (aten._convolution.deprecated, *conv, False, False, True),
         "_grid_sampler_2d_cpu_fallback": grid,
+        "_lstm_mps": (
+            *(t(3, 2, 4), [t(1, 2, 4), t(1, 2, 4)], [t(16, 4), t(16, 4)]),
+            *(False, 1, 0.0, False, False, False),
+        ),
         "_mps_convolution": (*conv[:3], [0, 0], [1, 1], [1, 1], 1),
         "_native_multi_head_attention": (*[t(1, 3, 4)] * 3, 4, 2, t(12, 4), t(12), a, v),
         "_scaled_dot_product_flash_attention": qkv,

@@ -13,7 +13,7 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 
 from amp_fx.compat import TORCH_VERSION
 
-# Inductor 2.11 removes a cast down and up again, which is how a CPU graph spells low_inputs.
+# Before 2.13, Inductor removes a cast down and up again, which is how a CPU spells low_inputs.
 KEEPS_ROUNDINGS = TORCH_VERSION >= (2, 13)
 _STATE = (descriptors.ParamAOTInput, descriptors.BufferAOTInput)
 

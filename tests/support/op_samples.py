@@ -144,7 +144,7 @@ def sample(name):
         "huber_loss kl_div l1_loss linalg_vecdot linear matmul mm mse_loss polar smooth_l1_loss "
         "soft_margin_loss": (a, b),
         "cholesky_solve triangular_solve": (a, spd),
-        "linalg_lstsq": (t(4, 1), a),  # with more columns, its pivots vary from call to call
+        "linalg_lstsq": (torch.eye(4, 1) * 2, a),  # exact, as its rounding varies between calls
         "linalg_solve": (spd, a),
         "cumprod cumsum log_softmax softmax": (a, 1),
         "dot vdot": (v, w),

@@ -254,7 +254,7 @@ class _Rewriter:
             changed = isinstance(value, torch.Tensor) and value.dtype != dtype
             if dtype is not None and (changed or node in self._rounded_copies):
                 base = self._viewed(node)
-                value = compat.retyped(value, dtype, base and examples.value_of(base))
+                value = compat.retyped(value, dtype, examples.value_of(base) if base else None)
                 node.meta.pop("tensor_meta", None)
             node.meta[key] = value
 

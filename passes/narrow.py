@@ -24,6 +24,7 @@ FP32 = torch.float32
 _ARITHMETIC = ("add", "sub", "rsub", "mul", "div")  # these take any scalar, and overflow quietly
 _AMPLIFYING = ("sub", "rsub", "div")  # these can magnify an earlier rounding without bound
 _PER_CHANNEL_NORMS = ("batch_norm", "instance_norm")
+_IMAGE_NORMS = (*_PER_CHANNEL_NORMS, "group_norm")
 _ONLY_FIRST_RESULT_FOLLOWS = ("flex_attention", "_scaled_dot_product_flash_attention")
 
 
@@ -189,7 +190,7 @@ class Narrowing:
                     # the traffic of a float32 stream costs a fifth of a training step.
                     pays = last or group in convolved
                 else:
-                    pays = last or step.op not in ops.NORM or step.op in _PER_CHANNEL_NORMS
+                    pays = last or step.op not in ops.NORM or step.op in _IMAGE_NORMS
                 if not (pays and group in towards_low):
                     self._wide_nodes.add(node)
                     computed_on |= inputs

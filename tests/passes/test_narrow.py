@@ -107,6 +107,14 @@ def around(norm):
     return nn.Sequential(nn.Conv1d(8, 8, 1, bias=False), norm, nn.Conv1d(8, 8, 1))
 
 
+def test_a_group_norm_and_its_activation_stay_16_bit_between_convolutions():
+    model = around(nn.Sequential(nn.GroupNorm(2, 8), nn.SiLU()))
+    x = torch.randn(4, 8, 16)
+    got, graphs = rewritten(model, x)
+    assert graphs.dtypes("group_norm") == graphs.dtypes("silu") == [BF16]
+    assert error(got, model(x)) <= 1.1 * error(torch.autocast("cpu")(model)(x), model(x))
+
+
 def norm_cases():
     for name, dtype in itertools.product(NORMS, (BF16, FP16)):
         yield name, dtype, "eager"

@@ -74,6 +74,30 @@ def will_be_frozen(placeholder: fx.Node) -> bool:
     return lifted and config.freezing and not torch.is_grad_enabled()
 
 
+def needing_gradients(graph: fx.Graph) -> set[fx.Node]:
+    """The nodes of a joint graph that cannot run before backward does."""
+    found: set[fx.Node] = set()
+    for node in graph.nodes:
+        is_gradient = node.op == "placeholder" and node.name.startswith("tangents")
+        if is_gradient or not found.isdisjoint(node.all_input_nodes):
+            found.add(node)
+    return found
+
+
+def is_backward_op(node: fx.Node) -> bool:
+    """Whether autograd made this node. The partitioner may still run it in forward."""
+    return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
+
+
+def kept_in_backward(node: fx.Node) -> fx.Node:
+    node.meta["partitioner_tag"] = "must_be_in_backward"
+    return node
+
+
+def is_checkpointed(node: fx.Node) -> bool:
+    return node.meta.get("recompute") is not None
+
+
 def arguments(node: fx.Node) -> dict[str, Any]:
     """The arguments of a call of an ATen op by name, defaults included."""
     assert isinstance(node.target, torch._ops.OpOverload)

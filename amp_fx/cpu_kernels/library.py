@@ -20,7 +20,7 @@ OPS = torch.library.Library("amp_fx", "FRAGMENT")
 # In the order in which they use each other.
 _FILES = (
     *("runtime", "vectors", "packing", "epilogue", "blocked"),
-    *("few_rows", "matmul", "attention", "convolution", "pooling"),
+    *("few_rows", "matmul", "attention", "convolution", "pooling", "dropout"),
 )
 _NEEDS = {"avx512_bf16", "avx512_bw", "avx512_dq", "avx512_vl"}
 _ZEROS = [(0,) * (4 - rank) for rank in range(5)]

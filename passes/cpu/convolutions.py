@@ -31,6 +31,7 @@ class Problem:
     geometry: tuple[list[int], ...]  # stride, padding, dilation
     stored: torch.dtype  # the weight's dtype in memory
     frozen: bool
+    saves_a_pass: bool  # ours does, beside the convolution, which the timing does not show
 
     @property
     def outputs(self) -> list[int]:
@@ -67,7 +68,7 @@ class Problem:
             {STOCK: stock, "amp_fx": ours},
             inputs,
             tolerance=samples.tolerance(self.dtype),
-            favoured=STOCK if self.frozen else "amp_fx",  # ours also saves the passes around it
+            favoured="amp_fx" if self.saves_a_pass else STOCK,
         )
 
 
@@ -86,7 +87,8 @@ def choose(node: fx.Node, setup: Setup) -> choosing.Verdict | None:
     absorbed = weight.is_cast and weight.is_weight and not frozen
     dtype = value(x).dtype
     stored = torch.float32 if absorbed else dtype
-    problem = Problem(dtype, g.hints(value(x).shape), shape, geometry, stored, frozen)
+    saves = node.target is BACKWARD or (not frozen and epilogues.is_likely(node))
+    problem = Problem(dtype, g.hints(value(x).shape), shape, geometry, stored, frozen, saves)
     if problem.work < _MIN_WORK or value(weight.node).dtype != dtype or not setup.has_kernels:
         return None
     return (_forward if node.target is FORWARD else _backward)(node, given, problem.sample())

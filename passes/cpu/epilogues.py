@@ -24,6 +24,16 @@ class Epilogue:
     activation: str = "none"
 
 
+def is_likely(node: fx.Node) -> bool:
+    """Whether `after` will probably find work to take over. No node is added."""
+    if activations.after(node).activation != "none":
+        return True
+    (user, *others) = node.users
+    if user.target is CONVERT and user.users and not others:
+        return is_likely(user)
+    return not others and user.target in (ADD, SUB, MUL)
+
+
 def after(node: fx.Node, bias: fx.Node | None) -> Epilogue:
     """Adds the nodes that compute the scale and the bias, so the result must be used."""
     found, current = Epilogue(node, bias), node

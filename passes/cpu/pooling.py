@@ -1,5 +1,6 @@
 """The backward of max pooling, which Inductor 2.14 spells as a scatter into zeros."""
 
+import operator
 from typing import Any
 
 import torch
@@ -42,8 +43,37 @@ def choose(node: fx.Node, setup: Setup) -> choosing.Verdict | None:
     verdict = _contest(value(gradient).dtype, g.hints(planes)[1])
     if verdict.name != choosing.STOCK:
         geometry = (size, taps, stride, padding)
+        if chosen.target is operator.getitem and (masked := _relu_backward(last, g.source(chosen))):
+            last, gradient = masked, _masked_when_pooled(gradient, g.source(chosen), masked)
         layouts.replace(last, g.call(last, unpool, gradient, chosen, *geometry, value(last).dtype))
     return verdict
+
+
+def _relu_backward(unpooled: fx.Node, pool: fx.Node) -> fx.Node | None:
+    """``where(x <= 0, 0, unpooled)``, if it is the only reader and `pool` pools that x."""
+    where, *others = unpooled.users
+    if others or where.target is not aten.where.self or where.args[2] is not unpooled:
+        return None
+    mask, zeros = tuple[Any, ...](where.args[:2])
+    if mask.target is not aten.le.Scalar or mask.args[1] != 0 or not g.is_zeros(zeros):
+        return None
+    is_plain = not value(zeros).dim() and value(where).dtype == value(unpooled).dtype
+    same = _past_aliases(g.source(mask)) is _past_aliases(g.source(pool))
+    return where if is_plain and same and _values_of(pool) else None
+
+
+def _masked_when_pooled(gradient: fx.Node, pool: fx.Node, where: fx.Node) -> fx.Node:
+    """Only a window's maximum gets a gradient, so the maxima give the mask, and x is not saved."""
+    mask = g.call(where, aten.le.Scalar, _values_of(pool), 0)
+    return g.call(where, aten.where.self, mask, where.args[1], gradient)
+
+
+def _values_of(pool: fx.Node) -> fx.Node | None:
+    return next((item for item in pool.users if item.args[1:] == (0,)), None)
+
+
+def _past_aliases(node: fx.Node) -> fx.Node:
+    return _past_aliases(g.source(node)) if node.target is aten.alias.default else node
 
 
 def _unflattened(node: Any) -> fx.Node | None:
@@ -72,7 +102,7 @@ def _contest(dtype: torch.dtype, channels: int) -> choosing.Verdict:
     def stock(gradient: Tensor, _: Tensor, indices: Tensor) -> Tensor:
         zeros = gradient.new_zeros((4, channels, 64 * 64), dtype=torch.float32)
         summed = zeros.scatter_add_(2, indices.flatten(2), gradient.float().flatten(2))
-        return summed.unflatten(2, (64, 64)).to(dtype)
+        return summed.unflatten(2, (64, 64)).to(dtype, memory_format=torch.channels_last)
 
     def ours(gradient: Tensor, chosen: Tensor, _: Tensor) -> Tensor:
         return unpool(gradient, chosen, [64, 64], [2, 2], [2, 2], [0, 0], dtype)

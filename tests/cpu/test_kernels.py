@@ -10,9 +10,10 @@ import torch.nn.functional as F
 from amp_fx import AmpFxError
 from amp_fx.cpu_kernels.attention import HEADS_INSIDE, attention
 from amp_fx.cpu_kernels.convolution import convolution, input_gradient, weight_gradient
+from amp_fx.cpu_kernels.masks import dropout_mask
 from amp_fx.cpu_kernels.matmul import ACTIVATIONS, matmul, pack
 from amp_fx.cpu_kernels.pooling import unpool
-from tests.support import BF16, FP32, error
+from tests.support import BF16, FP32
 
 pytestmark = pytest.mark.usefixtures("kernels")
 SEEDS = [*range(25), *(pytest.param(n, marks=pytest.mark.long) for n in range(25, 300))]
@@ -41,7 +42,7 @@ def strided(draw, shape, dtype):
 def assert_only_rounded(got, want):
     """As close as the exact result would be, stored in that dtype."""
     assert got.shape == want.shape
-    assert error(got, want) <= 1.1 * error(want.to(got.dtype), want) + SUMMING
+    assert (got - want).norm() <= 1.1 * (want.to(got.dtype) - want).norm() + SUMMING * want.norm()
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -57,7 +58,7 @@ def test_matmul(draw):
     bias = draw.choice([None, strided(draw, (columns,), of_bias)])
     name = draw.choice(list(ACTIVATIONS))
     exact = a.to(compute).double() @ b.to(compute).double()
-    want = ACTIVATIONS[name](exact if bias is None else exact + bias) + 1e-30
+    want = ACTIVATIONS[name](exact if bias is None else exact + bias)
     assert_only_rounded(matmul(a, b, bias, compute, result, name), want)
     if not batch:
         assert_only_rounded(matmul(a, pack(b, compute), bias, compute, result, name, columns), want)
@@ -100,15 +101,21 @@ def test_turning_onednn_off_is_a_clear_error(without_onednn):
 
 
 def plain_attention(q, k, v, mask, causal, scale, kept=1):
-    """Rounds the weights and the output to the dtype of q, as any 16-bit attention does."""
+    """Rounds the weights and the output to the dtype of q, as any 16-bit attention does.
+
+    As in any flash kernel, PyTorch's included, softmax's backward reads that rounded output.
+    """
     wide = torch.promote_types(q.dtype, FP32)
     k, v = (t.repeat_interleave(q.shape[1] // t.shape[1], 1) for t in (k, v))
     scores = q.to(wide) @ k.to(wide).mT * (scale or q.shape[-1] ** -0.5)
     scores = scores if mask is None else scores + mask
     if causal:
         scores = scores.masked_fill(torch.ones(scores.shape[-2:]).triu(1).bool(), -math.inf)
-    weights = torch.ops.aten._safe_softmax(scores, -1) * kept
-    return (weights.to(q.dtype).to(wide) @ v.to(wide)).to(q.dtype)
+    weights = torch.ops.aten._safe_softmax(scores, -1)
+    out = (weights * kept).to(q.dtype).to(wide) @ v.to(wide)
+    scores = scores.nan_to_num()
+    zero = (weights.detach() * (scores - scores.detach())).sum(-1, True)  # it has a gradient
+    return (out + zero * (out - out.to(q.dtype)).detach()).to(q.dtype)
 
 
 def with_gradients(function, tensors, d_out):
@@ -122,7 +129,8 @@ def assert_as_accurate(ours, plain, tensors, d_out):
     results = (with_gradients(function, tensors, d_out) for function in (ours, plain))
     for got, theirs, want in zip(*results, exact, strict=True):
         assert got.dtype == theirs.dtype
-        assert error(got, want) <= 2.5 * error(theirs, want) + SUMMING
+        size = want.norm() or exact[0].norm()  # a query that sees one key has no gradient
+        assert (got - want).norm() <= 2.5 * (theirs - want).norm() + SUMMING * size
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -217,3 +225,21 @@ def test_unpool(draw):
     gradient = strided(draw, out.shape, draw.choice([BF16, FP32]))
     got = unpool(gradient, chosen.to(torch.int8), size, taps, stride, padding, FP32)
     torch.testing.assert_close(got, torch.autograd.grad(out, x, gradient.float())[0])
+
+
+def test_dropout_draws_the_published_words_of_philox():
+    words = torch.tensor([0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8])  # of counter and key 0
+    for threshold in (*words, *words + 1):
+        kept = dropout_mask([32], torch.tensor(0), threshold.item() / 2**32)
+        assert torch.equal(kept[::8].bool(), words >= threshold)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_dropout_keeps_its_share_with_no_pattern(draw):
+    key, probability = draw.getrandbits(63), draw.choice([0.1, 0.5, 0.9])
+    kept, other = (dropout_mask([1001, 999], torch.tensor(key ^ n), probability) for n in (0, 1))
+    assert kept.double().mean().item() == pytest.approx(1 - probability, abs=3e-3)
+    flat = kept.flatten().double()
+    for second in (other.flatten(), *(flat.roll(lag) for lag in (1, 8, 32, 1 << 16))):
+        assert torch.corrcoef(torch.stack([flat, second]))[0, 1].abs() < 6e-3
+    assert torch.equal(dropout_mask([77], torch.tensor(key), probability), kept[0, :77])

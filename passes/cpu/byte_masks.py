@@ -1,0 +1,82 @@
+"""Keep masks in memory as bytes.
+
+Inductor's C++ stores and loads a boolean tensor one element at a time, which can take longer than
+the layer's matmul. The same mask as uint8 is vectorized, and no larger.
+"""
+
+import math
+
+import torch
+from torch import fx
+
+from amp_fx.compat import lowering
+from amp_fx.cpu_kernels.masks import to_bytes
+from amp_fx.passes.cpu import aten_graph as g
+from amp_fx.passes.cpu.aten_graph import CONVERT, aten, value
+
+_MIN_ELEMENTS = 1 << 12
+_MIN_READS, _MIN_REPEATS = 1 << 16, 8  # from which a conversion of its own pays
+_COMPARISONS = (aten.gt, aten.ge, aten.lt, aten.le)
+_COMBINATIONS = (aten.bitwise_or, aten.bitwise_and, aten.logical_or, aten.logical_and)
+_READERS = (aten.where.self, aten.mul.Tensor, CONVERT)
+
+
+def convert_saved(graph: fx.Graph) -> None:
+    """The masks of dropout and of activations, which forward saves for backward."""
+    for mask in sorted(_from_comparisons(graph) - lowering.needing_gradients(graph)):
+        readers = [u for u in mask.users if u.target in _READERS and lowering.is_backward_op(u)]
+        is_large = math.prod(g.hints(value(mask).shape)) >= _MIN_ELEMENTS
+        if readers and is_large and not lowering.is_checkpointed(mask):
+            unpacked = _unpack(_pack(mask), min(readers))
+            lowering.kept_in_backward(g.source(unpacked))
+            for reader in readers:
+                reader.replace_input_with(mask, unpacked)
+
+
+def convert_given(graph: fx.Graph) -> None:
+    """A boolean input that is broadcast, as a causal mask is over the heads of attention."""
+    masks = _from_boolean_inputs(graph)
+    converted: dict[fx.Node, fx.Node] = {}
+    for where in graph.find_nodes(op="call_function", target=aten.where.self):
+        mask = g.source(where)
+        if not (g.is_supported(where) and mask in masks):
+            continue
+        given, wanted = (g.hints(value(node).shape) for node in (mask, where))
+        is_repeated = math.prod(wanted) >= max(_MIN_READS, _MIN_REPEATS * math.prod(given))
+        if is_repeated and given[-1:] == wanted[-1:]:
+            if mask not in converted:
+                converted[mask] = g.call(where, to_bytes, mask)
+            where.update_arg(0, _unpack(converted[mask], where))
+
+
+def _from_boolean_inputs(graph: fx.Graph) -> set[fx.Node]:
+    found: set[fx.Node] = set()
+    for node in graph.nodes:
+        tensor = value(node)
+        is_mask = isinstance(tensor, torch.Tensor) and tensor.dtype == torch.bool and tensor.is_cpu
+        if is_mask and (node.op == "placeholder" or not found.isdisjoint(node.all_input_nodes)):
+            found.add(node)
+    return found
+
+
+def _from_comparisons(graph: fx.Graph) -> set[fx.Node]:
+    found: set[fx.Node] = set()
+    for node in graph.nodes:
+        called, inputs = getattr(node.target, "overloadpacket", None), node.all_input_nodes
+        compares = called in _COMPARISONS and g.is_supported(*inputs)
+        if compares or (called in _COMBINATIONS and found.issuperset(inputs)):
+            found.add(node)
+    return found
+
+
+def _pack(mask: fx.Node) -> fx.Node:
+    """Through float32, because the direct cast is not vectorized either."""
+    place, scalar = mask.next, {"dtype": torch.float32, "device": value(mask).device}
+    one, zero = (g.call(place, aten.full.default, [], n, like=mask, **scalar) for n in (1, 0))
+    numbers = g.call(place, aten.where.self, mask, one, zero, like=mask)
+    return g.call(place, CONVERT, numbers, torch.uint8, like=mask)
+
+
+def _unpack(packed: fx.Node, before: fx.Node) -> fx.Node:
+    numbers = g.call(before, CONVERT, packed, torch.float32)
+    return g.call(before, aten.gt.Scalar, numbers, 0.5)

@@ -1,0 +1,56 @@
+"""The mask of dropout. Inductor's C++ draws its random numbers one at a time."""
+
+import math
+from typing import Any
+
+import torch
+from torch import fx
+
+from amp_fx import choosing, compat
+from amp_fx.cpu_kernels.masks import dropout_mask
+from amp_fx.passes.cpu import aten_graph as g
+from amp_fx.passes.cpu.aten_graph import CONVERT, aten, value
+from amp_fx.passes.cpu.machine import CPU, Setup
+
+TARGETS = (aten.gt.Scalar,)
+_BETWEEN = (CONVERT, aten.permute.default, aten.clone.default)
+_MIN_ELEMENTS = 1 << 13  # below this, the call costs more than it saves
+
+
+def choose(node: fx.Node, setup: Setup) -> choosing.Verdict | None:
+    """Replaces ``rand(size) > probability``, if nothing else reads the numbers."""
+    probability, chain = node.args[1], [g.source(node)]
+    while chain[0].target in _BETWEEN:
+        chain.insert(0, g.source(chain[0]))
+    if compat.qualified_name(chain[0].target) != "prims::inductor_random" or chain[0].kwargs:
+        return None
+    size, seed, distribution = tuple[Any, ...](chain[0].args)
+    if distribution != "rand" or not (isinstance(probability, float) and 0 < probability < 1):
+        return None
+    if not g.is_supported(*chain) or any(len(each.users) > 1 for each in chain):
+        return None
+    if math.prod(g.hints(value(node).shape)) < _MIN_ELEMENTS or not setup.has_kernels:
+        return None
+    verdict = _contest()
+    if verdict.name != choosing.STOCK:
+        kept = g.call(node, dropout_mask, size, seed, probability)
+        for step in chain[1:]:
+            if step.target is not CONVERT:
+                assert callable(step.target)
+                keywords: Any = step.kwargs
+                kept = g.call(node, step.target, kept, *step.args[1:], **keywords)
+        numbers = g.call(node, CONVERT, kept, torch.float32)
+        g.replace(node, g.call(node, aten.gt.Scalar, numbers, 0.5))
+    return verdict
+
+
+def _contest() -> choosing.Verdict:
+    """The two draw different masks, so the shares that they keep are compared."""
+    size = [1 << 18]
+    candidates = {
+        choosing.STOCK: lambda _: (torch.rand(size, device=CPU) > 0.25).float().mean(),
+        "amp_fx": lambda seed: dropout_mask(size, seed, 0.25).float().mean(),
+    }
+    return choosing.fastest(
+        "dropout", "any", CPU, candidates, lambda: [torch.tensor(1, device=CPU)], tolerance=0.02
+    )

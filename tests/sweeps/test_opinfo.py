@@ -45,7 +45,7 @@ def test_op(name, setting_name):
     forms = [(op.op, op.supports_autograd)]
     forms += [(op.inplace_variant, op.supports_inplace_autograd)] if op.inplace_variant else []
     forms += [(with_out(op.op), False)] if op.supports_out else []
-    determined = not op.has_nondeterministic_output and "empty" not in name
+    determined = not getattr(op, "has_nondeterministic_output", False) and "empty" not in name
     determined &= (name, setting_name) not in EXCEPTIONS
     checked = 0
     for function, grad in forms:

@@ -10,7 +10,8 @@ from torch import fx
 from amp_fx import compat
 from amp_fx.compat import lowering
 from amp_fx.cpu_kernels.matmul import ACTIVATIONS
-from amp_fx.passes.cpu.aten_graph import CONVERT, RESHAPES, aten, is_supported, source, value
+from amp_fx.passes.aten_graph import CONVERT, RESHAPES, aten, source, value
+from amp_fx.passes.cpu.operands import is_supported
 
 # Compositions of these are analytic, so two that agree at many points are the same function.
 _SMOOTH = (

@@ -11,11 +11,12 @@ from amp_fx import choosing, compat
 from amp_fx.choosing import STOCK, size_class
 from amp_fx.compat import lowering
 from amp_fx.cpu_kernels.attention import HEADS_INSIDE, attention_backward, attention_forward
+from amp_fx.passes import aten_graph as g
 from amp_fx.passes import layout
-from amp_fx.passes.cpu import aten_graph as g
+from amp_fx.passes.aten_graph import aten, value
 from amp_fx.passes.cpu import samples
-from amp_fx.passes.cpu.aten_graph import aten, value
 from amp_fx.passes.cpu.machine import CPU, Setup
+from amp_fx.passes.cpu.operands import is_supported
 
 FORWARD = aten._scaled_dot_product_flash_attention_for_cpu.default
 BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
@@ -69,7 +70,7 @@ def choose(node: fx.Node, setup: Setup) -> choosing.Verdict | None:
     given = lowering.arguments(node)
     q, k, v, mask = (given[name] for name in ("query", "key", "value", "attn_mask"))
     causal, scale = given["is_causal"], given["scale"]
-    if not g.is_supported(q, k, v, *([mask] if mask else [])) or not setup.has_kernels:
+    if not is_supported(q, k, v, *([mask] if mask else [])) or not setup.has_kernels:
         return None
     if given["dropout_p"] != 0 or isinstance(scale, fx.Node) or not fits(*map(value, (q, k, v))):
         return None

@@ -11,8 +11,9 @@ from torch import fx
 
 from amp_fx.compat import lowering
 from amp_fx.cpu_kernels.masks import to_bytes
-from amp_fx.passes.cpu import aten_graph as g
-from amp_fx.passes.cpu.aten_graph import CONVERT, aten, value
+from amp_fx.passes import aten_graph as g
+from amp_fx.passes.aten_graph import CONVERT, aten, value
+from amp_fx.passes.cpu.operands import is_supported
 
 _MIN_ELEMENTS = 1 << 12
 _MIN_READS, _MIN_REPEATS = 1 << 16, 8  # from which a conversion of its own pays
@@ -39,7 +40,7 @@ def convert_given(graph: fx.Graph) -> None:
     converted: dict[fx.Node, fx.Node] = {}
     for where in graph.find_nodes(op="call_function", target=aten.where.self):
         mask = g.source(where)
-        if not (g.is_supported(where) and mask in masks):
+        if not (is_supported(where) and mask in masks):
             continue
         given, wanted = (g.hints(value(node).shape) for node in (mask, where))
         is_repeated = math.prod(wanted) >= max(_MIN_READS, _MIN_REPEATS * math.prod(given))
@@ -63,7 +64,7 @@ def _from_comparisons(graph: fx.Graph) -> set[fx.Node]:
     found: set[fx.Node] = set()
     for node in graph.nodes:
         called, inputs = getattr(node.target, "overloadpacket", None), node.all_input_nodes
-        compares = called in _COMPARISONS and g.is_supported(*inputs)
+        compares = called in _COMPARISONS and is_supported(*inputs)
         if compares or (called in _COMBINATIONS and found.issuperset(inputs)):
             found.add(node)
     return found

@@ -14,10 +14,11 @@ from amp_fx.compat import lowering
 from amp_fx.cpu_kernels import onednn
 from amp_fx.cpu_kernels.convolution import axes_of, convolution, input_gradient, weight_gradient
 from amp_fx.cpu_kernels.matmul import pack
-from amp_fx.passes.cpu import aten_graph as g
+from amp_fx.passes import aten_graph as g
+from amp_fx.passes.aten_graph import CONVERT, aten, value
 from amp_fx.passes.cpu import epilogues, layouts, samples
-from amp_fx.passes.cpu.aten_graph import CONVERT, Operand, aten, value
 from amp_fx.passes.cpu.machine import CPU, Setup
+from amp_fx.passes.cpu.operands import Operand, absorbing, is_supported
 
 FORWARD, BACKWARD = TARGETS = (aten.convolution.default, aten.convolution_backward.default)
 _MIN_WORK, _SAMPLE_WORK = 1 << 20, 1 << 29  # multiply-adds
@@ -75,7 +76,7 @@ class Problem:
 def choose(node: fx.Node, setup: Setup) -> choosing.Verdict | None:
     given = lowering.arguments(node)
     x, weight = given["input"], Operand(given["weight"])
-    if given["transposed"] or given["groups"] != 1 or not g.is_supported(x, weight.node):
+    if given["transposed"] or given["groups"] != 1 or not is_supported(x, weight.node):
         return None
     shape, rank = tuple(value(weight.node).shape), value(x).dim() - 2
     geometry = tuple((list(given[name]) * 2)[:rank] for name in ("stride", "padding", "dilation"))
@@ -115,8 +116,8 @@ def _forward(node: fx.Node, given: dict[str, Any], p: Problem) -> choosing.Verdi
 
     verdict = p.contest("convolution", stock, ours, inputs)
     if verdict.name != STOCK:
-        tail = epilogues.after(node, given["bias"] and g.absorbing(given["bias"]))
-        last, weight = tail.last, g.absorbing(given["weight"])
+        tail = epilogues.after(node, given["bias"] and absorbing(given["bias"]))
+        last, weight = tail.last, absorbing(given["weight"])
         if p.frozen:
             weight = g.call(last, aten.permute.default, weight, [*range(2, len(shape)), 1, 0])
             weight = g.call(last, aten.reshape.default, weight, [-1, shape[0]])
@@ -155,7 +156,7 @@ def _backward(node: fx.Node, given: dict[str, Any], p: Problem) -> choosing.Verd
     if verdict.name == STOCK:
         return verdict
     gradient, x = given["grad_output"], given["input"]
-    weight = g.absorbing(given["weight"]) if wanted[0] else None
+    weight = absorbing(given["weight"]) if wanted[0] else None
     for item in list(node.users):
         if not item.users:
             node.graph.erase_node(item)

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 
 from amp_fx import choosing, compat
-from amp_fx.passes import examples, layout
+from amp_fx.passes import aten_graph, examples, layout
 from amp_fx.passes.context import Context
 from amp_fx.passes.cpu import machine
 from amp_fx.passes.identify import Step, Steps
@@ -31,7 +31,8 @@ def applies(step: Step, context: Context) -> bool:
     if not (isinstance(dropout, float) and 0 < dropout < 1 and machine.has_kernels(step, context)):
         return False
     from amp_fx.compat import lowering
-    from amp_fx.passes.cpu import aten_graph, attention
+    from amp_fx.passes.cpu import attention
+    from amp_fx.passes.cpu.operands import is_supported
 
     if context.options.inductor.get("fallback_random", lowering.setting("fallback_random")):
         return False  # the user wants the masks of eager mode
@@ -39,7 +40,7 @@ def applies(step: Step, context: Context) -> bool:
     order = layout.dense_order(step.results[0])
     return (
         all(compat.is_plain(t) and all(aten_graph.hints(t.shape)) for t in tensors)
-        and aten_graph.is_supported(*tensors[:3])
+        and is_supported(*tensors[:3])
         and attention.fits(*tensors[:3])
         and not (mask and (tensors[3].requires_grad or tensors[3].dtype == torch.float16))
         and not (isinstance(causal, fx.Node) or isinstance(scale, fx.Node))

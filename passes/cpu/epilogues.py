@@ -6,9 +6,10 @@ import torch
 from torch import fx
 
 from amp_fx.compat import lowering
+from amp_fx.passes import aten_graph as g
+from amp_fx.passes.aten_graph import CONVERT, aten, value
 from amp_fx.passes.cpu import activations
-from amp_fx.passes.cpu import aten_graph as g
-from amp_fx.passes.cpu.aten_graph import CONVERT, aten, value
+from amp_fx.passes.cpu.operands import is_supported
 
 ADD, SUB, MUL = aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor
 
@@ -39,7 +40,7 @@ def after(node: fx.Node, bias: fx.Node | None) -> Epilogue:
     found, current = Epilogue(node, bias), node
     while len(current.users) == 1 and not lowering.setting("emulate_precision_casts"):
         (user,) = current.users
-        if user.target not in (CONVERT, ADD, SUB, MUL) or user.kwargs or not g.is_supported(user):
+        if user.target not in (CONVERT, ADD, SUB, MUL) or user.kwargs or not is_supported(user):
             break
         if user.target is not CONVERT and not _take(found, current, user):
             break
@@ -54,7 +55,7 @@ def after(node: fx.Node, bias: fx.Node | None) -> Epilogue:
 
 def _take(found: Epilogue, current: fx.Node, user: fx.Node) -> bool:
     other = user.args[user.args[0] is current]
-    if not isinstance(other, fx.Node) or other is current or not g.is_supported(other):
+    if not isinstance(other, fx.Node) or other is current or not is_supported(other):
         return False
     shape, theirs = value(current).shape, value(other).shape
     if found.residual is not None or (user.target is SUB and user.args[0] is other):

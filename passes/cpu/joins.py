@@ -10,15 +10,16 @@ import torch
 from torch import fx
 
 from amp_fx import compat
-from amp_fx.passes.cpu import aten_graph as g
-from amp_fx.passes.cpu.aten_graph import CONVERT, aten, value
+from amp_fx.passes import aten_graph as g
+from amp_fx.passes.aten_graph import CONVERT, aten, value
+from amp_fx.passes.cpu.operands import is_supported
 
 
 def round_first(graph: fx.Graph) -> None:
     for cat in reversed(graph.find_nodes(op="call_function", target=aten.cat.default)):
         parts: Any = cat.args[0]
         casts = list(cat.users)
-        if not casts or not all(map(_rounds, casts)) or not g.is_supported(cat, *parts):
+        if not casts or not all(map(_rounds, casts)) or not is_supported(cat, *parts):
             continue
         joined = g.call(cat, aten.cat.default, [_rounded(p, cat) for p in parts], *cat.args[1:])
         if cat.kwargs or not all(compat.same_strides(value(joined), value(c)) for c in casts):

@@ -5,13 +5,13 @@ import logging
 from torch import fx
 
 from amp_fx.passes.cpu import (
-    aten_graph,
     attention,
     byte_masks,
     convolutions,
     joins,
     layouts,
     matmuls,
+    operands,
     pooling,
     random_masks,
     siblings,
@@ -25,7 +25,7 @@ _CHOOSERS = {target: kind.choose for kind in _KINDS for target in kind.TARGETS}
 
 
 def rewrite(graph: fx.Graph, setup: Setup, parameters: tuple[int, ...]) -> None:
-    aten_graph.mark_weights(graph, parameters)
+    operands.mark_weights(graph, parameters)
     joins.round_first(graph)
     siblings.merge(graph)
     tied_weights.merge_gradients(graph)

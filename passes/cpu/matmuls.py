@@ -12,10 +12,11 @@ from amp_fx import choosing, compat
 from amp_fx.choosing import STOCK, size_class
 from amp_fx.cpu_kernels import onednn
 from amp_fx.cpu_kernels.matmul import ACTIVATIONS, matmul, pack
+from amp_fx.passes import aten_graph as g
+from amp_fx.passes.aten_graph import CONVERT, VIEWS, aten, value
 from amp_fx.passes.cpu import activations, samples
-from amp_fx.passes.cpu import aten_graph as g
-from amp_fx.passes.cpu.aten_graph import CONVERT, VIEWS, Operand, aten, value
 from amp_fx.passes.cpu.machine import CPU, Setup
+from amp_fx.passes.cpu.operands import Operand, absorbing, is_supported
 from amp_fx.passes.cpu.tied_weights import SCATTERS
 
 TARGETS = (aten.mm.default, aten.addmm.default, aten.bmm.default)
@@ -44,7 +45,7 @@ class Problem:
 def choose(node: fx.Node, setup: Setup) -> choosing.Verdict | None:
     bias, (first, second) = (node.args[0] if len(node.args) == 3 else None), node.args[-2:]
     assert isinstance(first, fx.Node) and isinstance(second, fx.Node)
-    if node.kwargs or not g.is_supported(node, first, second) or not _is_row(bias, node):
+    if node.kwargs or not is_supported(node, first, second) or not _is_row(bias, node):
         return None
     *batch, rows, depth = g.hints(value(first).shape)
     sizes = (math.prod(batch), rows, depth, g.hints(value(node).shape)[-1])
@@ -90,11 +91,11 @@ def choose(node: fx.Node, setup: Setup) -> choosing.Verdict | None:
 
 
 def _call_ours(before: fx.Node, operands: list[Operand], bias: Any, p: Problem) -> fx.Node:
-    a, b = (g.absorbing(operand.node) for operand in operands)
+    a, b = (absorbing(operand.node) for operand in operands)
     columns = None
     if p.frozen:
         columns, b = value(b).shape[1], g.call(before, pack, b, p.compute)
-    bias = bias and g.absorbing(bias)
+    bias = bias and absorbing(bias)
     return g.call(before, matmul, a, b, bias, p.compute, p.result, p.activation, columns)
 
 

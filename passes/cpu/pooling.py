@@ -8,10 +8,11 @@ from torch import Tensor, fx
 
 from amp_fx import choosing, compat
 from amp_fx.cpu_kernels.pooling import MAX_TAPS, unpool
-from amp_fx.passes.cpu import aten_graph as g
+from amp_fx.passes import aten_graph as g
+from amp_fx.passes.aten_graph import CONVERT, RESHAPES, aten, value
 from amp_fx.passes.cpu import layouts, samples
-from amp_fx.passes.cpu.aten_graph import CONVERT, RESHAPES, aten, value
 from amp_fx.passes.cpu.machine import CPU, Setup
+from amp_fx.passes.cpu.operands import is_supported
 
 TARGETS = (aten.scatter_add.default,)
 _TO_INDICES = "prims::_low_memory_max_pool_offsets_to_indices"
@@ -28,7 +29,7 @@ def choose(node: fx.Node, setup: Setup) -> choosing.Verdict | None:
         return None
     if set(dilation) != {1} or len(taps) != 2 or taps[0] * taps[1] > MAX_TAPS:
         return None
-    if not (g.is_zeros(zeros) and dim == 1 and g.is_supported(gradient) and len(node.users) == 1):
+    if not (g.is_zeros(zeros) and dim == 1 and is_supported(gradient) and len(node.users) == 1):
         return None
     (last,) = node.users
     planes = (*value(chosen).shape[:2], *map(value, size))
@@ -37,7 +38,7 @@ def choose(node: fx.Node, setup: Setup) -> choosing.Verdict | None:
     if not (g.same_shape(value(gradient).shape, value(chosen).shape) and setup.has_kernels):
         return None
     while len(last.users) == 1 and (user := next(iter(last.users))).target in _COPIES:
-        if not g.is_supported(user):
+        if not is_supported(user):
             break
         last = user
     verdict = _contest(value(gradient).dtype, g.hints(planes)[1])

@@ -8,9 +8,10 @@ from torch import fx
 
 from amp_fx import choosing, compat
 from amp_fx.cpu_kernels.masks import dropout_mask
-from amp_fx.passes.cpu import aten_graph as g
-from amp_fx.passes.cpu.aten_graph import CONVERT, aten, value
+from amp_fx.passes import aten_graph as g
+from amp_fx.passes.aten_graph import CONVERT, aten, value
 from amp_fx.passes.cpu.machine import CPU, Setup
+from amp_fx.passes.cpu.operands import is_supported
 
 TARGETS = (aten.gt.Scalar,)
 _BETWEEN = (CONVERT, aten.permute.default, aten.clone.default)
@@ -27,7 +28,7 @@ def choose(node: fx.Node, setup: Setup) -> choosing.Verdict | None:
     size, seed, distribution = tuple[Any, ...](chain[0].args)
     if distribution != "rand" or not (isinstance(probability, float) and 0 < probability < 1):
         return None
-    if not g.is_supported(*chain) or any(len(each.users) > 1 for each in chain):
+    if not is_supported(*chain) or any(len(each.users) > 1 for each in chain):
         return None
     if math.prod(g.hints(value(node).shape)) < _MIN_ELEMENTS or not setup.has_kernels:
         return None

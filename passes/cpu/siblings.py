@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from amp_fx.passes.cpu import aten_graph as g
-from amp_fx.passes.cpu.aten_graph import CONVERT, RESHAPES, Operand, aten, value
+from amp_fx.passes import aten_graph as g
+from amp_fx.passes.aten_graph import CONVERT, RESHAPES, aten, value
 from amp_fx.passes.cpu.matmuls import FEW_ROWS
+from amp_fx.passes.cpu.operands import Operand, as_frozen, is_supported
 
 MM, ADDMM = aten.mm.default, aten.addmm.default
 
@@ -29,7 +30,7 @@ def merge(graph: fx.Graph) -> None:
 def _may_merge(node: fx.Node) -> bool:
     arguments: Any = node.args
     *bias, _, weight = arguments
-    if node.kwargs or not g.is_supported(node) or g.hints(value(node).shape)[0] > FEW_ROWS:
+    if node.kwargs or not is_supported(node) or g.hints(value(node).shape)[0] > FEW_ROWS:
         return False
     columns = value(node).shape[1]
     rows = all(g.same_shape(value(each).shape, [columns]) for each in bias)
@@ -51,7 +52,7 @@ def _merge(family: list[fx.Node]) -> None:
 
     def joined(position: int, dim: int) -> fx.Node:
         parts = [_moved(node.args[position], first) for node in family]
-        return g.as_frozen(g.call(first, aten.cat.default, parts, dim))
+        return as_frozen(g.call(first, aten.cat.default, parts, dim))
 
     bias = [joined(0, 0)] if first.target is ADDMM else []
     whole, start = g.call(first, first.target, *bias, first.args[-2], joined(-1, 1)), 0

@@ -10,8 +10,9 @@ import torch
 from torch import fx
 
 from amp_fx import compat
-from amp_fx.passes.cpu import aten_graph as g
-from amp_fx.passes.cpu.aten_graph import aten, value
+from amp_fx.passes import aten_graph as g
+from amp_fx.passes.aten_graph import aten, value
+from amp_fx.passes.cpu.operands import is_supported
 
 SCATTERS = (aten.index_put.default, aten._unsafe_index_put.default)
 _MASKED = aten._unsafe_masked_index_put_accumulate.default
@@ -23,7 +24,7 @@ def merge_gradients(graph: fx.Graph) -> None:
             if node.kwargs or not (isinstance(dense, fx.Node) and _scatters_into_zeros(sparse)):
                 continue
             assert isinstance(sparse, fx.Node)
-            if len(dense.users) == 1 and g.is_supported(node) and _alike(node, dense, sparse):
+            if len(dense.users) == 1 and is_supported(node) and _alike(node, dense, sparse):
                 g.replace(node, _scatter_into(dense, sparse, node))
                 break
 

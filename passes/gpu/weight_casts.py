@@ -11,26 +11,22 @@ from torch import fx
 
 from amp_fx import dtypes
 from amp_fx.compat import gpu
-from amp_fx.passes import wide_matmul
-from amp_fx.passes.gpu import aten_graphs
-from amp_fx.passes.gpu.aten_graphs import aten, value
+from amp_fx.passes.aten_graph import (
+    aten,
+    is_library_call,
+    is_static,
+    past_views,
+    readers,
+    value,
+)
+from amp_fx.passes.gpu.casts import empty_like, is_backward, is_gpu_cast, is_only_returned
 
 MOST_BYTES = 64 << 20  # of 16-bit tensors that a batch makes early, or keeps late
 MOST_TENSORS = 64  # two arguments each, of the 250 that Inductor allows a kernel
 
-_LIBRARY_CALLS = {
-    aten.mm,
-    aten.addmm,
-    aten.bmm,
-    aten.baddbmm,
-    aten.convolution,
-    aten.convolution_backward,
-    wide_matmul.OP.overloadpacket,
-}
-
 
 def batch(graph: fx.Graph) -> None:
-    casts = [n for n in graph.nodes if aten_graphs.is_gpu_cast(n) and _is_static(value(n))]
+    casts = [n for n in graph.nodes if is_gpu_cast(n) and is_static(value(n))]
     for group in _groups([cast for cast in casts if _is_of_weight(cast)]):
         _merge(graph, group, before=group[0])
     # A gradient that only leaves the graph is seen by nothing, DDP included, until the graph ends.
@@ -38,33 +34,25 @@ def batch(graph: fx.Graph) -> None:
         _merge(graph, group, before=group[-1])
 
 
-def _is_static(tensor: torch.Tensor) -> bool:
-    return all(isinstance(size, int) and size > 0 for size in tensor.shape)
-
-
 def _is_of_weight(cast: fx.Node) -> bool:
     """A graph input is rounded for a library call, so there is no kernel to fuse the cast into."""
     if value(cast).dtype not in dtypes.HALF or not cast.users:
         return False
-    base, views = aten_graphs.past_views(cast.all_input_nodes[0])
+    base, views = past_views(cast.all_input_nodes[0])
     if base.op != "placeholder" or any(len(view.all_input_nodes) > 1 for view in views):
         return False
     if any(user.op != "output" and gpu.has_effects(user) for user in base.users):
         return False
-    return any(map(_is_library_call, aten_graphs.readers(cast)))
-
-
-def _is_library_call(node: fx.Node) -> bool:
-    return getattr(node.target, "overloadpacket", None) in _LIBRARY_CALLS
+    return any(map(is_library_call, readers(cast)))
 
 
 def _is_of_gradient(cast: fx.Node) -> bool:
-    if value(cast).dtype != torch.float32 or not aten_graphs.is_only_returned(cast):
+    if value(cast).dtype != torch.float32 or not is_only_returned(cast):
         return False
-    made_by, _ = aten_graphs.past_views(cast.all_input_nodes[0])
+    made_by, _ = past_views(cast.all_input_nodes[0])
     if made_by.target is operator.getitem:
         made_by = made_by.all_input_nodes[0]
-    return _is_library_call(made_by) and aten_graphs.is_backward(cast.graph)
+    return is_library_call(made_by) and is_backward(cast.graph)
 
 
 def _groups(casts: Sequence[fx.Node]) -> Iterator[list[fx.Node]]:
@@ -88,7 +76,7 @@ def _merge(graph: fx.Graph, casts: Sequence[fx.Node], before: fx.Node) -> None:
     sources = [cast.all_input_nodes[0] for cast in casts]
     with graph.inserting_before(before):
         # Only the shape and dtype of these are read, so they are never allocated.
-        shapes = [aten_graphs.empty_like(graph, cast) for cast in casts]
+        shapes = [empty_like(graph, cast) for cast in casts]
         copies = graph.call_function(aten._foreach_copy.default, (shapes, sources))
         copies.meta["val"] = [value(cast) for cast in casts]
         items = [graph.call_function(operator.getitem, (copies, i)) for i in range(len(casts))]

@@ -8,18 +8,18 @@ from torch import fx
 
 from amp_fx import compat
 from amp_fx.compat import gpu
-from amp_fx.passes.gpu import aten_graphs
-from amp_fx.passes.gpu.aten_graphs import aten, value
+from amp_fx.passes.aten_graph import CONVERT, aten, past_views, value
+from amp_fx.passes.gpu.casts import is_backward, is_gpu_cast, is_only_returned
 
 
 def widen(graph: fx.Graph, half_types: frozenset[torch.dtype]) -> None:
-    if not aten_graphs.is_backward(graph) or (wide_mm := gpu.float32_mm()) is None:
+    if not is_backward(graph) or (wide_mm := gpu.float32_mm()) is None:
         return
-    for cast in graph.find_nodes(op="call_function", target=aten_graphs.CAST):
+    for cast in graph.find_nodes(op="call_function", target=CONVERT):
         # Where anything else reads the cast, Inductor fuses it, and 16 bits are fewer to move.
-        if not aten_graphs.is_gpu_cast(cast) or not aten_graphs.is_only_returned(cast):
+        if not is_gpu_cast(cast) or not is_only_returned(cast):
             continue
-        product, views = aten_graphs.past_views(cast.all_input_nodes[0], whole=True)
+        product, views = past_views(cast.all_input_nodes[0], whole=True)
         if product.target is not aten.mm.default or value(product).dtype not in half_types:
             continue
         chain = [product, *views]

@@ -1,6 +1,6 @@
-"""Reading and editing Inductor's joint graph."""
+"""The operands of a CPU kernel: which it takes, which are weights, and which casts it absorbs."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -9,32 +9,10 @@ from torch import fx
 from amp_fx import compat
 from amp_fx.compat import lowering
 from amp_fx.cpu_kernels.library import DTYPES
+from amp_fx.passes.aten_graph import CONVERT, VIEWS, aten, call, hints, source, value
 
-aten = torch.ops.aten
-CONVERT = torch.ops.prims.convert_element_type.default
-RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.reshape.default)
-VIEWS = (*RESHAPES, aten.permute.default, aten.t.default, aten.expand.default, aten.alias.default)
 _SLICES = (aten.slice.Tensor, aten.select.int, aten.squeeze.dim, aten.unsqueeze.default)
 _WEIGHT = "amp_fx_weight"  # on a weight: whether it is frozen
-_TAGS = {
-    *("partitioner_tag", "recompute", "ac_graph_id", "has_backward_hook", "autograd_backward"),
-    *("stack_trace", "nn_module_stack", "source_fn_stack", "original_aten", "from_node", "seq_nr"),
-    "custom",
-}
-
-
-def value(node: Any) -> Any:
-    return node.meta.get("val") if isinstance(node, fx.Node) else node
-
-
-def source(node: fx.Node) -> fx.Node:
-    first = node.args[0]
-    assert isinstance(first, fx.Node)
-    return first
-
-
-def hints(sizes: Sequence[Any]) -> tuple[int, ...]:
-    return tuple(compat.size_hint(size) or 0 for size in sizes)
 
 
 def is_supported(*nodes: Any) -> bool:
@@ -47,60 +25,6 @@ def is_supported(*nodes: Any) -> bool:
         and all(hints(t.shape))
         for t in map(value, nodes)
     )
-
-
-def is_zeros(node: Any) -> bool:
-    is_full = isinstance(node, fx.Node) and node.target is aten.full.default
-    return is_full and isinstance(node.args[1], int | float) and node.args[1] == 0
-
-
-def same_shape(a: Sequence[Any], b: Sequence[Any]) -> bool:
-    return len(a) == len(b) and all(map(compat.known_equal, a, b))
-
-
-def is_in_graph(node: fx.Node) -> bool:
-    return node.prev.next is node
-
-
-def call(
-    before: fx.Node,
-    target: Callable[..., Any],
-    *args: Any,
-    like: fx.Node | None = None,
-    **kwargs: Any,
-) -> fx.Node:
-    """A new node. It takes the tags of `like` or of `before`, which the partitioner reads."""
-    with before.graph.inserting_before(before):
-        node = before.graph.call_function(target, args, kwargs)
-    node.meta.update({k: v for k, v in (like or before).meta.items() if k in _TAGS})
-    evaluate(node)
-    return node
-
-
-def evaluate(node: fx.Node) -> None:
-    args, kwargs = fx.map_arg((node.args, node.kwargs), value)
-    mode = compat.fake_mode_of((args, kwargs)) or lowering.fake_mode()
-    assert mode is not None and callable(node.target)
-    with compat.faking(mode), compat.without_guards(mode):
-        node.meta["val"] = node.target(*args, **kwargs)
-
-
-def replace(old: fx.Node, new: fx.Node) -> None:
-    """Make the readers of `old` read `new`, and erase what only `old` needed."""
-    old.replace_all_uses_with(new)
-    inputs = old.all_input_nodes
-    old.graph.erase_node(old)
-    erase(*inputs)
-
-
-def erase(*unread: fx.Node) -> None:
-    pending = dict.fromkeys(unread)
-    while pending:
-        node, _ = pending.popitem()
-        is_call = node.op == "call_function" and is_in_graph(node)
-        if is_call and not node.users and not node.is_impure():
-            pending.update(dict.fromkeys(node.all_input_nodes))
-            node.graph.erase_node(node)
 
 
 def mark_weights(graph: fx.Graph, parameters: Collection[int]) -> None:

@@ -8,7 +8,7 @@ import torch
 from amp_fx import compat, sources
 from amp_fx.errors import OptionError
 from amp_fx.options import Options
-from amp_fx.passes import cpu, gpu
+from amp_fx.passes import cpu, gpu, sliced_casts
 from amp_fx.passes.plan import Plan
 from amp_fx.policy import Role
 
@@ -32,6 +32,7 @@ def inductor_settings(options: Options, plan: Plan, inputs: Sequence[Any]) -> di
 
     devices = {t.device for t in inputs if isinstance(t, torch.Tensor)}
     added = [cpu.additions(plan, options, inputs), gpu.additions(plan, options, devices)]
+    added.append(sliced_casts.additions(plan))  # last, for the casts that no kernel absorbed
     settings = {name: value for each in added for name, value in each.settings.items()}
     settings |= {name.replace("-", "_"): value for name, value in options.inductor.items()}
 

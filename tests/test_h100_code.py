@@ -68,6 +68,13 @@ def test_batch_norm_and_group_norm_get_their_casts_fused(tmp_path):
 
 
 @pytest.mark.long
+def test_a_loop_does_not_launch_a_cast_for_each_step(tmp_path):
+    (report,) = steps(tmp_path, "recurrence", {"dtype": "bf16"})
+    assert_matches_float32(report, TOLERANCES["bf16"])
+    assert len(report["cast_only"]) <= 3
+
+
+@pytest.mark.long
 def test_gradients_are_rounded_where_a_float32_matmul_is_not_allowed(tmp_path):
     settings = [{"policy": "autocast"}, {"target": "cuda:gfx942"}]
     for report in steps(tmp_path, "block", *({"dtype": "bf16", **each} for each in settings)):

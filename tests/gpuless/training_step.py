@@ -27,6 +27,18 @@ class Block(nn.Module):
         return x + self.down(F.gelu(self.up(self.norm2(x))))
 
 
+class Recurrence(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.read, self.carry = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)
+
+    def forward(self, x):
+        states = [self.read(x[:, 0]).tanh()]
+        for t in range(1, x.size(1)):
+            states.append((self.read(x[:, t]) + self.carry(states[-1])).tanh())
+        return torch.stack(states, 1)
+
+
 def describe(kernel):
     """Inductor names a kernel after its origin nodes, not its work, so read its body."""
     pointers = {k: v for k, v in kernel.triton_meta["signature"].items() if v.startswith("*")}
@@ -67,11 +79,19 @@ def convolutions():
     return nn.Sequential(*layers, nn.Conv2d(16, 8, 3, padding=1))
 
 
+MODELS = {
+    "block": (Block, (20, WIDTH)),
+    "recurrence": (Recurrence, (12, WIDTH)),
+    "convolutions": (convolutions, (8, 6, 6)),
+}
+
+
 def main(name, *settings):
     interpreter.install()
     fake_h100.install()
     torch.manual_seed(0)
-    model, shape = (Block(), (20, WIDTH)) if name == "block" else (convolutions(), (8, 6, 6))
+    build, shape = MODELS[name]
+    model = build()
     x, probe = torch.randn(2, 2, *shape)
     print(json.dumps([step(model, x, probe, json.loads(options)) for options in settings]))
 

@@ -77,3 +77,20 @@ def test_an_unrolled_loop_compiles_to_a_few_kernels(cut):
     got, (forward, _) = run_and_get_code(step, model, x, run=fast)
     assert forward.count("async_compile.cpp") <= 3
     assert_rounded(got, step(model, x))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("written_at", [3, STEPS - 1, 2 * STEPS - 1])
+def test_a_write_in_the_loop_is_seen_by_the_steps_after_it(written_at):
+    project, x = nn.Linear(16, 8), torch.randn(2 * STEPS, 4, 16)
+
+    def loop(x):
+        results = []
+        for t, piece in enumerate(x.unbind(0)):
+            results.append(project(piece))
+            if t == written_at:
+                x.mul_(-2)
+        return torch.stack(results), x
+
+    with torch.no_grad():
+        assert_rounded(compiled(loop, inner="inductor")(x.clone()), loop(x.clone()))

@@ -71,7 +71,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def environment(device: torch.device) -> dict[str, Any]:
     gpu = torch.cuda.get_device_name(device) if device.type == "cuda" else None
-    packages = ("amp_fx", "torch", "transformers", "timm")
+    packages = filter(importlib.util.find_spec, ("amp_fx", "torch", "transformers", "timm"))
     return {
         "hardware": {
             "cpu": torch.cpu.get_capabilities().get("cpu_name", platform.machine()),

@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-import timm
 import torch
 import torch.nn.functional as F
 import transformers
@@ -82,6 +81,8 @@ def whisper_encoder(source: Source) -> Workload:
 
 
 def resnet18(source: Source, training: bool) -> Workload:
+    import timm  # the other workloads run without it
+
     model = timm.create_model(
         "resnet18.a1_in1k", pretrained=not source.offline, zero_init_last=False
     )

@@ -9,6 +9,7 @@ from torch import fx
 from amp_fx import compat, inner
 from amp_fx.errors import AmpFxWarning
 from amp_fx.options import Options
+from amp_fx.passes import regions
 from amp_fx.report import log, record
 
 _FREEZING = (
@@ -49,6 +50,7 @@ class Backend:
     def reset(self) -> None:
         """Called by ``torch.compiler.reset()``."""
         self._warned.clear()
+        regions.CALLED_BARE.clear()
         while self._resettable:
             self._resettable.pop().reset()
 

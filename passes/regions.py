@@ -1,9 +1,11 @@
 """The autocast state in which each node was traced, for each device."""
 
 import dataclasses
+import functools
 import inspect
+import weakref
 from collections.abc import Iterator
-from types import FrameType
+from types import CodeType, FrameType
 
 import torch
 from torch import fx
@@ -18,6 +20,9 @@ _STATE_CHANGES = (
     torch.set_autocast_enabled,
     torch.set_autocast_dtype,
 )
+_REPLAYED_BLOCKS = 2  # that torch.utils.checkpoint opens to recompute: the device's and the CPU's
+# The functions that have been compiled for a call with no autocast block around it.
+CALLED_BARE: weakref.WeakSet[CodeType] = weakref.WeakSet()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,8 +57,12 @@ class Region:
 
 def ambient() -> Region:
     """The state around this call. Dynamo is told to compile again where the state differs."""
-    compat.guard_on(_inside_disabled_block, "inside autocast(enabled=False)")
-    blocked = _inside_disabled_block()
+    frame = compat.frame_being_compiled()
+    if frame and not compat.autocast_depth():
+        CALLED_BARE.add(frame[0])
+    probe = functools.partial(_inside_disabled_block, frame and weakref.ref(frame[0]))
+    compat.guard_on(probe, "inside autocast(enabled=False)")
+    blocked = probe()
     states = []
     for device in compat.autocast_devices():
         dtype, enabled = torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
@@ -65,10 +74,19 @@ def ambient() -> Region:
     return _custom_fwd(Region(tuple(states))) if in_custom_fwd else Region(tuple(states))
 
 
-def _inside_disabled_block() -> bool:
-    """A disabled block leaves no trace but in the nesting depth, which the enabled ones explain."""
-    depth = compat.autocast_depth()
-    return depth > 0 and depth > sum(map(torch.is_autocast_enabled, compat.autocast_devices()))
+def _inside_disabled_block(code: weakref.ref[CodeType] | None) -> bool:
+    """A disabled block leaves no trace but in the nesting depth, which the enabled ones explain.
+
+    A checkpoint must recompute what it computed, but it replays "no block" as disabled blocks. So
+    those do not count, unless this function has only ever run inside a block.
+    """
+    if not (depth := compat.autocast_depth()):
+        return False
+    enabled = sum(map(torch.is_autocast_enabled, compat.autocast_devices()))
+    is_replay = depth >= _REPLAYED_BLOCKS and compat.in_backward()
+    if is_replay and (enabled or (code is not None and code() in CALLED_BARE)):
+        depth -= _REPLAYED_BLOCKS
+    return depth > enabled
 
 
 def python_stack() -> Iterator[FrameType]:

@@ -71,11 +71,22 @@ def autocast_depth() -> int:
     return torch.autocast_decrement_nesting()
 
 
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
 def backward_without_autocast() -> contextlib.AbstractContextManager[Any]:
     """By default AOTAutograd traces backward under the caller's autocast, lowering fp32 work."""
     import torch._functorch.config as config
 
     return config.patch(backward_pass_autocast="off")
+
+
+def without_saved_tensor_hooks() -> contextlib.AbstractContextManager[Any]:
+    """Hide what a compile runs from the caller's hooks. ``checkpoint`` would count those saves."""
+    from torch._dynamo.utils import _disable_saved_tensors_hooks_during_tracing
+
+    return _disable_saved_tensors_hooks_during_tracing()
 
 
 # ---------------------------------------------------------------- example values
@@ -193,7 +204,12 @@ def faking(mode: FakeTensorMode) -> Iterator[None]:
     """Run ops on the values of `mode`, hidden from the compile that is in progress."""
     from torch._dispatch.python import enable_python_dispatcher
 
-    with torch._guards.tracing(None), mode, enable_python_dispatcher():
+    with (
+        torch._guards.tracing(None),
+        mode,
+        enable_python_dispatcher(),
+        without_saved_tensor_hooks(),
+    ):
         yield
 
 

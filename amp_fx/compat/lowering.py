@@ -11,7 +11,7 @@ from torch._functorch._aot_autograd import descriptors
 from torch._inductor import config
 from torch._inductor.custom_graph_pass import CustomGraphPass
 
-from amp_fx.compat import TORCH_VERSION
+from amp_fx.compat import TORCH_VERSION, without_saved_tensor_hooks
 
 # Before 2.13, Inductor removes a cast down and up again, which is how a CPU spells low_inputs.
 KEEPS_ROUNDINGS = TORCH_VERSION >= (2, 13)
@@ -43,7 +43,7 @@ class GraphPasses(CustomGraphPass):
 
 @contextlib.contextmanager
 def real_tensors() -> Iterator[None]:
-    """Leave the fake mode, the tracers and the dispatch modes of the compile in progress."""
+    """Leave the fake mode, the tracers, the dispatch modes and the hooks of a compile."""
     from torch._dispatch.python import no_python_dispatcher
     from torch._subclasses.fake_tensor import unset_fake_temporarily
     from torch.utils._python_dispatch import _disable_current_modes
@@ -57,6 +57,7 @@ def real_tensors() -> Iterator[None]:
         torch._C._DisableAutocast(),
         torch._C._DisableFuncTorch(),
         torch.inference_mode(False),
+        without_saved_tensor_hooks(),
     ):
         yield
 

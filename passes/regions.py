@@ -11,6 +11,7 @@ import torch
 from torch import fx
 
 from amp_fx import compat, dtypes
+from amp_fx.compat import capture
 from amp_fx.passes import identify
 
 _CUSTOM_WRAPPERS = ("decorate_fwd", "decorate_bwd")  # of torch.amp.custom_fwd and custom_bwd
@@ -83,7 +84,7 @@ def _inside_disabled_block(code: weakref.ref[CodeType] | None) -> bool:
     if not (depth := compat.autocast_depth()):
         return False
     enabled = sum(map(torch.is_autocast_enabled, compat.autocast_devices()))
-    is_replay = depth >= _REPLAYED_BLOCKS and compat.in_backward()
+    is_replay = depth >= _REPLAYED_BLOCKS and capture.in_backward()
     if is_replay and (enabled or (code is not None and code() in CALLED_BARE)):
         depth -= _REPLAYED_BLOCKS
     return depth > enabled

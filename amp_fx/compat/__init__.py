@@ -71,10 +71,6 @@ def autocast_depth() -> int:
     return torch.autocast_decrement_nesting()
 
 
-def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
-
-
 def backward_without_autocast() -> contextlib.AbstractContextManager[Any]:
     """By default AOTAutograd traces backward under the caller's autocast, lowering fp32 work."""
     import torch._functorch.config as config

@@ -74,6 +74,7 @@ def test_a_disabled_block_in_a_backward_hook_holds():
     out.register_hook(hook)
     out.sum().backward()
     assert seen == [FP32]
+    assert matrix_dtypes(fast, x) == [BF16]
 
 
 @pytest.mark.parametrize("inner", ["aot_eager", pytest.param("inductor", marks=pytest.mark.long)])

@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from amp_fx import cpu_kernels, triton_kernels  # noqa: F401  (a saved graph may call their ops)
 from amp_fx.errors import AmpFxError, AmpFxWarning, OptionError, PolicyError
 from amp_fx.policy import Policy, Role, Rule
 from amp_fx.standalone import plan_of, rewrite
@@ -36,6 +37,4 @@ def __getattr__(name: str) -> Any:
         return getattr(importlib.import_module("amp_fx.report"), name)
     if name in ("tune", "TuneResult", "TuneError"):
         return getattr(importlib.import_module("amp_fx.tuning"), name)
-    if name == "triton_kernels":
-        return importlib.import_module("amp_fx.triton_kernels")
     raise AttributeError(f"module 'amp_fx' has no attribute {name!r}")

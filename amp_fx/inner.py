@@ -10,6 +10,7 @@ from amp_fx.errors import OptionError
 from amp_fx.options import Options
 from amp_fx.passes import cpu, gpu, sliced_casts
 from amp_fx.passes.plan import Plan
+from amp_fx.passes.verify import verified
 from amp_fx.policy import Role
 
 
@@ -47,7 +48,7 @@ def inductor_settings(options: Options, plan: Plan, inputs: Sequence[Any]) -> di
         ours = [stage for stage in stages if stage.hook == hook]
         settings[hook] = lowering.GraphPasses(
             theirs if isinstance(theirs, list | tuple) else [theirs],
-            [stage.run for stage in ours],
+            [verified([stage.run for stage in ours])],
             " ".join([sources.digest(), *(stage.key for stage in ours)]),
         )
     return settings

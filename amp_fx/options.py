@@ -25,6 +25,16 @@ class Options:
     inner: str | compat.Compiler = "inductor"
     mode: str | None = None
     inductor: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    rehearses: "Options | None" = None  # the compile that an eager run of the graph stands for
+
+    @property
+    def planned(self) -> "Options":
+        """The options that say which backend and kernels a plan is made for."""
+        return self.rehearses or self
+
+    @property
+    def forces_triton(self) -> bool:
+        return self.kernels in ("triton", "amp_fx")
 
     @property
     def times_kernels(self) -> bool:
@@ -90,7 +100,7 @@ _READERS: dict[str, Any] = {
     "dtype": lambda value: dtypes.parse_half(value, OptionError),
     "policy": _policy,
     "cost_model": _cost_model,
-    "kernels": lambda value: _one_of("kernels", value, ["auto", "triton", "inductor"]),
+    "kernels": lambda value: _one_of("kernels", value, ["auto", "amp_fx", "triton", "inductor"]),
     "target": Target.parse,
     "inner": _inner,
     "mode": lambda value: _one_of("mode", value, compat.inductor_mode_names()),

@@ -6,7 +6,10 @@ import importlib.util
 import os
 from pathlib import Path
 
-_PACKAGES = ("amp_fx.passes", "amp_fx.triton_kernels", "amp_fx.cpu_kernels")
+_PACKAGES = (
+    *("amp_fx.passes", "amp_fx.triton_kernels", "amp_fx.cpu_kernels"),
+    *("amp_fx.choosing", "amp_fx.compat"),
+)
 
 
 def cache_folder() -> Path:

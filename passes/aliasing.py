@@ -11,7 +11,7 @@ import torch
 from torch import fx
 
 from amp_fx import compat
-from amp_fx.passes import examples
+from amp_fx.passes import examples, identify
 from amp_fx.passes.identify import ITEM, Step, Steps
 from amp_fx.passes.roles import Choice
 from amp_fx.policy import Role, ops
@@ -48,6 +48,23 @@ def is_view(step: Step) -> bool:
 def shares_input(step: Step) -> bool:
     inputs = {compat.storage_id(t) for arg in step.floats for t in examples.tensors_of(arg)}
     return any(compat.storage_id(result) in inputs for result in step.results)
+
+
+def may_be_written(node: fx.Node) -> bool:
+    """Whether the graph, or its caller afterwards, could write to the memory of this value."""
+    own = examples.tensors_of(node)
+    if any(map(compat.was_written, own)):
+        return True
+    memory = set(map(compat.storage_id, own))
+    for user in node.users:
+        op = identify.describe(node.graph.owning_module, user) if user.op != "output" else None
+        if op is None or node in op.written:
+            return True
+        shares = not memory.isdisjoint(map(compat.storage_id, op.results))
+        # A copy that only changes strides becomes a view once the strides are the wanted ones.
+        if (shares or op.op in ops.ANY_VIEW) and may_be_written(user):
+            return True
+    return False
 
 
 def segments(steps: Steps) -> dict[fx.Node, int]:

@@ -1,5 +1,6 @@
 """Reading and editing the ATen graphs that Inductor hands to a pass."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from torch import fx
 
 from amp_fx import compat
+from amp_fx.compat.sizes import served
 
 aten = torch.ops.aten
 CONVERT = torch.ops.prims.convert_element_type.default
@@ -15,6 +17,7 @@ VIEWS = (*RESHAPES, aten.permute.default, aten.t.default, aten.expand.default, a
 # Views that keep every element once.
 _WHOLE = {aten.permute, aten.t, aten.view, aten.reshape, aten.squeeze, aten.unsqueeze, aten.alias}
 _PARTIAL = {aten.slice, aten.select, aten.expand}
+_UNDECLARED_VIEWS = (aten._unsafe_view.default, aten.unsafe_split.Tensor)
 _LIBRARY = {
     aten.mm,
     aten.addmm,
@@ -23,6 +26,7 @@ _LIBRARY = {
     aten.convolution,
     aten.convolution_backward,
 }
+_TYPICAL = 128  # of a dynamic size
 _TAGS = {
     *("partitioner_tag", "recompute", "ac_graph_id", "has_backward_hook", "autograd_backward"),
     *("stack_trace", "nn_module_stack", "source_fn_stack", "original_aten", "from_node", "seq_nr"),
@@ -42,6 +46,11 @@ def source(node: fx.Node) -> fx.Node:
 
 def hints(sizes: Sequence[Any]) -> tuple[int, ...]:
     return tuple(compat.size_hint(size) or 0 for size in sizes)
+
+
+def typical(sizes: Sequence[Any]) -> tuple[int, ...]:
+    """Sizes to choose kernels for, whichever request came first."""
+    return tuple(served(size, _TYPICAL) or 0 for size in sizes)
 
 
 def is_zeros(node: Any) -> bool:
@@ -79,6 +88,21 @@ def readers(node: fx.Node) -> list[fx.Node]:
     for user in node.users:
         found += readers(user) if is_view(user) else [user]
     return found
+
+
+def viewed(node: fx.Node) -> fx.Node | None:
+    """The node whose memory this one shares, by any view, a split included."""
+    if node.target is operator.getitem:
+        return viewed(source(node))
+    is_alias = isinstance(node.target, compat.OpOverload) and node.target.is_view
+    return source(node) if is_alias or node.target in _UNDECLARED_VIEWS else None
+
+
+def escapes(node: fx.Node) -> bool:
+    """Whether the graph returns any part of this memory, which its caller may then write to."""
+    return any(
+        user.op == "output" or (viewed(user) is not None and escapes(user)) for user in node.users
+    )
 
 
 def is_library_call(node: fx.Node) -> bool:

@@ -5,12 +5,13 @@ import dataclasses
 import torch
 from torch import fx
 
+from amp_fx import compat
 from amp_fx.options import Options
 from amp_fx.passes.identify import Step
 from amp_fx.passes.regions import Region
 from amp_fx.passes.sites import Path, Renames, Site, Sites, path_of, refined_path
 from amp_fx.policy import ops
-from amp_fx.policy.hardware import Target
+from amp_fx.policy.hardware import Target, onednn_is_on
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +30,9 @@ class Context:
     def target(self, device: torch.device) -> Target:
         """The hardware to plan for."""
         if device not in self.targets:
-            self.targets[device] = self.options.target or Target.of(device)
+            self.targets[device] = target = self.options.target or Target.of(device)
+            if target.device == "cpu":
+                compat.guard_on(onednn_is_on, "oneDNN is on")
         return self.targets[device]
 
     def runs_on_cpu(self, device: torch.device) -> bool:

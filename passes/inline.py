@@ -63,7 +63,8 @@ def _wanted(step: Step, region: Region, flow: dataflow.Flow, context: Context) -
         ours_to_lower = step.dtype == torch.float32 or (state is not None and state.enabled)
         drops = step.argument(4, "dropout_p") not in (None, 0)
         falls_back = drops and context.runs_on_cpu(step.device)
-        return falls_back and ours_to_lower and not dropout.applies(step, context)
+        in_fp16 = state is not None and state.dtype == torch.float16
+        return falls_back and ours_to_lower and (in_fp16 or not dropout.applies(step, context))
     return _is_open(step.op, step.device, context)
 
 

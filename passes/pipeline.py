@@ -37,8 +37,8 @@ def _rewrite(subgraphs: Subgraphs, gm: fx.GraphModule, context: Context) -> Plan
     dtypes = apply(gm, steps, plan)
     bodies = subgraphs.rewrite(gm, steps, where, context, functools.partial(_rewrite, subgraphs))
     shield(gm, steps, where, plan, context.is_subgraph)
-    verify(gm, steps, plan, dtypes)
     for choose in (low_inputs.lower, gpu.choose, cpu.choose):
         plan = choose(gm, steps, plan, context)
+    verify(gm, steps, plan, dtypes)
     gm.recompile()
     return dataclasses.replace(plan, subgraphs=bodies)

@@ -15,6 +15,7 @@ from amp_fx.passes.context import Context
 from amp_fx.passes.identify import ITEM, Step, Steps
 from amp_fx.passes.regions import Autocast, Region
 from amp_fx.policy import Role, Rule, ops, tables
+from amp_fx.policy.hardware import onednn_is_on
 
 _LOW_ROLES = (Role.LOW, Role.LOW_INPUTS)
 _LOSS_SCALING = (
@@ -243,6 +244,8 @@ class Chooser:
         weighed = options.cost_model and not self._policy.mimics_autocast and not by_rule
         if weighed and dtype not in (fast := target.fast_dtypes()):
             cause = f"{target} has no fast {dtypes.name_of(dtype)}"
+            if target.device == "cpu" and not onednn_is_on():
+                cause += " without oneDNN (torch.backends.mkldnn)"
             other = (
                 f"options={{'dtype': '{dtypes.name_of(fast[0])}'}} is fast here, and "
                 if fast

@@ -73,7 +73,7 @@ def _stands_alone(cast: fx.Node) -> bool:
         and result.is_contiguous()
         and "stream" not in cast.meta.get("custom", {})
         and any(map(g.is_library_call, readers))
-        and not any(reader.op == "output" for reader in readers)
+        and not g.escapes(cast)
     )
 
 

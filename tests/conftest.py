@@ -3,6 +3,11 @@ import os
 import pytest
 import torch
 
+from amp_fx.backend import amp_fx
+
+if "amp_fx" not in torch.compiler.list_backends():  # a checkout that is not installed
+    torch._dynamo.register_backend(amp_fx, name="amp_fx")
+
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")

@@ -14,7 +14,6 @@ from amp_fx.errors import OptionError
 from amp_fx.triton_kernels import flash_configs, limits
 from amp_fx.triton_kernels import flash_kernels as kernels
 from amp_fx.triton_kernels.launching import (
-    LIBRARY,
     SOURCE,
     block_for,
     blocks_in,
@@ -95,12 +94,7 @@ def _in_four_dimensions(
     return out if len(leading) == 2 else out.reshape(*leading, *out.shape[-2:])
 
 
-LIBRARY.define(
-    "attention(Tensor q, Tensor k, Tensor v, Tensor? attn_mask, float dropout_p, bool is_causal, "
-    "float? scale, bool enable_gqa, ScalarType compute_dtype, ScalarType out_dtype, float? fill, "
-    "str source) -> Tensor"
-)
-LIBRARY.impl("attention", _in_four_dimensions, "CompositeImplicitAutograd")
+BODIES = {"attention": _in_four_dimensions}  # of the ops in ops.py
 
 
 @triton_op("amp_fx::attention_forward", mutates_args=())

@@ -1,4 +1,4 @@
-"""What the ops share: their library, autotuning, and the checks before a launch."""
+"""What the ops share: autotuning, and the checks before a launch."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -12,8 +12,6 @@ from torch.library import wrap_triton
 from amp_fx import sources
 from amp_fx.compat import gpu
 from amp_fx.errors import AmpFxError
-
-LIBRARY = torch.library.Library("amp_fx", "FRAGMENT")
 
 # An argument of each op that a graph holds. AOTAutograd's cache key leaves out an op's backward,
 # but it has the graph's arguments.

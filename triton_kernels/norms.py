@@ -1,5 +1,6 @@
 """Layer norm and RMS norm: the public functions, their ops, their launches and their autograd."""
 
+import functools
 import math
 from typing import Any
 
@@ -11,7 +12,6 @@ from amp_fx.errors import OptionError
 from amp_fx.triton_kernels import limits
 from amp_fx.triton_kernels import norm_kernels as kernels
 from amp_fx.triton_kernels.launching import (
-    LIBRARY,
     SOURCE,
     Config,
     block_for,
@@ -73,32 +73,28 @@ def _checked(
     return results[0] if residual is None else (results[0], results[1])
 
 
-def _register(name: str, centers: bool) -> None:
-    def in_two_dimensions(
-        x: Tensor,
-        residual: Tensor | None,
-        weight: Tensor | None,
-        bias: Tensor | None,
-        dims: int,
-        eps: float,
-        out_dtype: torch.dtype | None,
-        source: str,
-    ) -> list[Tensor]:
-        shape = math.prod(x.shape[:-dims]), math.prod(x.shape[-dims:])
-        rows = [t if t is None else with_adjacent_columns(t.reshape(shape)) for t in (x, residual)]
-        affine = [t if t is None else t.flatten().contiguous() for t in (weight, bias)]
-        results = _forward(*rows, *affine, eps, centers, out_dtype)
-        return [t.view(x.shape) for t in results[: 1 if residual is None else 2]]
-
-    LIBRARY.define(
-        f"{name}(Tensor x, Tensor? residual, Tensor? weight, Tensor? bias, int dims, float eps, "
-        "ScalarType? out_dtype, str source) -> Tensor[]"
-    )
-    LIBRARY.impl(name, in_two_dimensions, "CompositeImplicitAutograd")
+def _in_two_dimensions(
+    centers: bool,
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    dims: int,
+    eps: float,
+    out_dtype: torch.dtype | None,
+    source: str,
+) -> list[Tensor]:
+    shape = math.prod(x.shape[:-dims]), math.prod(x.shape[-dims:])
+    rows = [t if t is None else with_adjacent_columns(t.reshape(shape)) for t in (x, residual)]
+    affine = [t if t is None else t.flatten().contiguous() for t in (weight, bias)]
+    results = _forward(*rows, *affine, eps, centers, out_dtype)
+    return [t.view(x.shape) for t in results[: 1 if residual is None else 2]]
 
 
-_register("layer_norm", centers=True)
-_register("rms_norm", centers=False)
+BODIES = {  # of the ops in ops.py
+    "layer_norm": functools.partial(_in_two_dimensions, True),
+    "rms_norm": functools.partial(_in_two_dimensions, False),
+}
 
 
 def tiling(width: int) -> tuple[dict[str, Any], list[Config]]:

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import functools
 import math
 import threading
 import time
@@ -14,6 +15,7 @@ import torch
 
 from amp_fx import compat
 from amp_fx.choosing import cache
+from amp_fx.compat import gpu
 from amp_fx.errors import AmpFxWarning
 
 STOCK = "stock"
@@ -55,12 +57,15 @@ def fastest(
     Each is called with the real tensors of ``make_inputs()`` and returns tensors in any nesting.
     They agree if each relative L2 distance is within `tolerance`. Nothing is called where the
     verdict for `shape_class` is cached. A close result goes to `favoured`.
-    Grad mode is off, and the random state is put back.
+    Grad mode is off, and the random state is put back. If the contest fails, the stock one wins.
     """
     if len(candidates) == 1:
         return Verdict(STOCK, "no other kernel applies")
     if torch.are_deterministic_algorithms_enabled():
         return Verdict(STOCK, "nothing is timed under torch.use_deterministic_algorithms(True)")
+    if has_peers():
+        name = favoured if favoured in candidates else STOCK
+        return Verdict(name, "nothing is timed on one of several ranks, so that all compile alike")
     key = cache.key(kind, shape_class, device, list(candidates))
     with _lock:
         entry = cache.read(key)
@@ -73,8 +78,19 @@ def fastest(
                 verdict = _hold(kind, device, candidates, make_inputs(), tolerance, favoured)
         except torch.OutOfMemoryError:
             return Verdict(STOCK, "the device had no memory to spare for timing kernels")
+        except Exception as error:  # compilers, drivers and allocators raise types of their own
+            reason = f"the timing failed with {type(error).__name__}: {str(error).strip()[:300]}"
+            message = f"amp_fx: {kind} keeps its stock kernel, because {reason}"
+            warnings.warn(message, AmpFxWarning, stacklevel=2)
+            return Verdict(STOCK, reason)
         cache.write(key, dataclasses.asdict(verdict))
         return verdict
+
+
+def has_peers() -> bool:
+    """Kernels differ in what they save for backward, and so in the collectives recomputed there."""
+    ranks = torch.distributed
+    return ranks.is_available() and ranks.is_initialized() and ranks.get_world_size() > 1
 
 
 def _recently_spent() -> float:
@@ -146,17 +162,32 @@ def _time(
     kernels: Mapping[str, Kernel], inputs: Sequence[Any], device: torch.device
 ) -> dict[str, float]:
     """The best time of each, taking turns. Noise only ever adds time."""
-    synchronize = torch.get_device_module(device).synchronize
-    calls = 1 if device.type == "cpu" else 10  # a GPU's queue hides the time of a launch
+    once = _on_a_gpu if device.type == "cuda" else _on_the_host
     best, end = dict.fromkeys(kernels, math.inf), time.perf_counter() + _SECONDS
     for done in range(_ROUNDS[1]):
         if done >= _ROUNDS[0] and time.perf_counter() > end:
             break
         for name, kernel in kernels.items():
-            synchronize(device)
-            start = time.perf_counter()
-            for _ in range(calls):
-                kernel(*inputs)
-            synchronize(device)
-            best[name] = min(best[name], (time.perf_counter() - start) / calls)
+            best[name] = min(best[name], once(functools.partial(kernel, *inputs), device))
     return best
+
+
+def _on_the_host(call: Callable[[], Any], device: torch.device) -> float:
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+def _on_a_gpu(call: Callable[[], Any], device: torch.device) -> float:
+    """The card's own time. An eager call's Python can take longer, and compiled code has none.
+
+    So the card is kept busy until the host has queued the whole call.
+    """
+    with torch.cuda.device(device):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        gpu.spin(2 * _on_the_host(call, device))
+        start.record()
+        call()
+        end.record()
+        end.synchronize()
+    return start.elapsed_time(end) / 1e3

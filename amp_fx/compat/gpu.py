@@ -31,6 +31,11 @@ def nvidia_shared_memory(device: torch.device) -> int:
     return getattr(torch.cuda.get_device_properties(device), "shared_memory_per_block_optin", 0)
 
 
+def spin(seconds: float) -> None:
+    """Queue a kernel that lasts at least about this long, on a card of up to 2.5 GHz."""
+    torch.cuda._sleep(int(seconds * 2.5e9))
+
+
 def hint(value: Any) -> Any:
     """What a symbolic number was while tracing, or None if it depends on data. Others stay."""
     is_symbolic = isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool)

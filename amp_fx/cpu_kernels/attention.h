@@ -195,14 +195,27 @@ inline void store_transposed(Tensor target, const float* sums, Int keys, Int wid
     }
 }
 
-// The gradients of k and v are summed transposed, so that no block of scores has to be.
+// Beside an lse of this size, float32 has lost part of the logarithm of the row's sum. A row that a
+// mask hides everywhere with -1e9 has lost all of it.
+constexpr float COARSE_LSE = 256;
+
+// The gradients of k and v are summed transposed, so that no block of scores has to be. With too few
+// heads for the threads, each head's blocks of queries are shared out, and the shares added up.
 void attention_backward(const Attention& p) {
   constexpr Int ROWS = 64, COLUMNS = 256, STRIDE = COLUMNS + 16;
   const bool half = p.half;
   const Int per_word = half ? 2 : 1, group = p.heads / p.key_heads, padded = round_up(p.width, 16);
   const Packed rows_shape(half, ROWS, p.width), by_key(half, p.keys, p.width), by_width(half, p.width, p.keys);
   const Int sums_size = round_up(p.keys, PANEL) * p.width, left_stride = COLUMNS / per_word + 16;
-  in_parallel(p.threads, p.batches * p.key_heads, [&](Tasks& tasks) {
+  const Int wholes = p.batches * p.key_heads, blocks = ceil_div(p.queries, ROWS);
+  const Int pieces = std::clamp<Int>(p.threads / wholes, 1, group * blocks);
+  float* const shares = pieces > 1 ? (float*)shared_scratch.take(wholes * pieces * 2 * sums_size) : nullptr;
+  auto store_sums = [&](Int whole, const float* d_k, const float* d_v) {
+    const Int batch = whole / p.key_heads, key_head = whole % p.key_heads;
+    store_transposed(p.d_k.matrix(batch, key_head), d_k, p.keys, p.width, p.scale);
+    store_transposed(p.d_v.matrix(batch, key_head), d_v, p.keys, p.width, 1);
+  };
+  in_parallel(p.threads, wholes * pieces, [&](Tasks& tasks) {
     Word *k, *v, *k_across, *q, *d_out, *q_across, *d_out_across, *as_left, *as_right;
     float *weights, *d_scores, *d_q, *d_k, *d_v;
     const Int across_size = Packed(half, p.width, ROWS).left_size();
@@ -215,68 +228,100 @@ void attention_backward(const Attention& p) {
         std::pair(&d_scores, ROWS * STRIDE), std::pair(&d_q, ROWS * padded),
         std::pair(&d_k, sums_size), std::pair(&d_v, sums_size));
     for (Int task; tasks.next(task);) {
-      const Int batch = task / p.key_heads, key_head = task % p.key_heads;
+      const Int batch = task / pieces / p.key_heads, key_head = task / pieces % p.key_heads;
+      if (shares) d_k = shares + task * 2 * sums_size, d_v = d_k + sums_size;
       by_key.right(k, p.k.matrix(batch, key_head), p.keys);
       by_key.right(v, p.v.matrix(batch, key_head), p.keys);
       by_width.right(k_across, p.k.matrix(batch, key_head).transposed(), p.width);
       std::fill_n(d_k, sums_size, 0), std::fill_n(d_v, sums_size, 0);
-      for (Int head = key_head * group; head < (key_head + 1) * group; head++)
-        for (Int query = 0; query < p.queries; query += ROWS) {
-          const Span queries{query, std::min(ROWS, p.queries - query)};
-          auto rows_of = [&](const Tensor& whole) { return whole.matrix(batch, head).from(query, 0); };
-          const Tensor q_rows = rows_of(p.q), g_rows = rows_of(p.d_out), out_rows = rows_of(p.out);
-          const Packed across(half, p.width, queries.count);
-          rows_shape.left(q, q_rows, queries.count), rows_shape.left(d_out, g_rows, queries.count);
-          across.left(q_across, q_rows.transposed(), p.width);
-          across.left(d_out_across, g_rows.transposed(), p.width);
-          float delta[ROWS];
-          for (Int i = 0; i < queries.count; i++) {
-            Vec sum = all(0);
-            for (Int d = 0; d < p.width; d += 16)
-              sum = fma(load(g_rows.at(i, d), g_rows.half, first(p.width - d)),
-                        load(out_rows.at(i, d), out_rows.half, first(p.width - d)), sum);
-            delta[i] = _mm512_reduce_add_ps(sum);
-          }
-          for (Int key = 0, limit = key_limit(p, batch, head, queries); key < limit; key += COLUMNS) {
-            const Span keys{key, std::min(COLUMNS, limit - key)};
-            auto with_keys = [&](const Word* a, const Word* b, float* c) {
-              panel_product(half, queries.count, keys.count, rows_shape.words, {a, rows_shape.row_stride()},
-                            block_of_right(b, by_key, keys, {0, 0}), c, STRIDE, false);
-            };
-            with_keys(q, k, weights), with_keys(d_out, v, d_scores);
-            for (Int i = 0; i < queries.count; i++) {
-              const Row row(p, batch, head, query + i, keys);
-              const float lse = rows_of(p.lse).value(i, 0);
-              float *w = weights + i * STRIDE, *d = d_scores + i * STRIDE;
-              auto step = [&](Int j) __attribute__((always_inline)) {
-                Vec weight = exp_of(row.scores(w, j) - lse), kept = row.dropped(weight, j);
-                Vec d_weight = _mm512_maskz_load_ps(first(row.visible - j), d + j);
-                Vec result = kept * d_weight - weight * delta[i];
-                _mm512_store_ps(w + j, kept), _mm512_store_ps(d + j, result);
-                return result;
-              };
-              for (Int j = 0; j < keys.count; j += 32)
-                store_words(as_left + i * left_stride, j, half, step(j), step(j + 16));
-            }
-            panel_product(half, queries.count, p.width, round_up(words_of(keys.count, half), 8),
-                          {as_left, left_stride}, block_of_right(k_across, by_width, {0, 0}, {key / per_word, 0}),
-                          d_q, padded, key > 0);
-            auto over_queries = [&](const Word* a, float* b, float* sums) {
-              const Packed shape(half, keys.count, queries.count);
-              shape.right(as_right, floats(b, STRIDE).transposed(), keys.count);
-              for (Int j = 0; j < keys.count; j += PANEL)
-                tile_product(half, p.width, round_up(std::min(PANEL, keys.count - j), 16), round_up(shape.words, 8),
-                             a, across.row_stride(), as_right + j / PANEL * shape.panel_stride(),
-                             sums + (key + j) * p.width, PANEL, true);
-            };
-            over_queries(d_out_across, weights, d_v), over_queries(q_across, d_scores, d_k);
-          }
-          for (Int i = 0; i < queries.count; i++)
-            store_row(rows_of(p.d_q), i, d_q + i * padded, p.width, p.scale);
+      for (Int block = task % pieces; block < group * blocks; block += pieces) {
+        const Int head = key_head * group + block / blocks, query = block % blocks * ROWS;
+        const Span queries{query, std::min(ROWS, p.queries - query)};
+        auto rows_of = [&](const Tensor& whole) { return whole.matrix(batch, head).from(query, 0); };
+        const Tensor q_rows = rows_of(p.q), g_rows = rows_of(p.d_out), out_rows = rows_of(p.out);
+        const Packed across(half, p.width, queries.count);
+        rows_shape.left(q, q_rows, queries.count), rows_shape.left(d_out, g_rows, queries.count);
+        across.left(q_across, q_rows.transposed(), p.width);
+        across.left(d_out_across, g_rows.transposed(), p.width);
+        float delta[ROWS];
+        for (Int i = 0; i < queries.count; i++) {
+          Vec sum = all(0);
+          for (Int d = 0; d < p.width; d += 16)
+            sum = fma(load(g_rows.at(i, d), g_rows.half, first(p.width - d)),
+                      load(out_rows.at(i, d), out_rows.half, first(p.width - d)), sum);
+          delta[i] = _mm512_reduce_add_ps(sum);
         }
-      store_transposed(p.d_k.matrix(batch, key_head), d_k, p.keys, p.width, p.scale);
-      store_transposed(p.d_v.matrix(batch, key_head), d_v, p.keys, p.width, 1);
+        const Int limit = key_limit(p, batch, head, queries);
+        auto with_keys = [&](Span keys, const Word* a, const Word* b, float* c) {
+          panel_product(half, queries.count, keys.count, rows_shape.words, {a, rows_shape.row_stride()},
+                        block_of_right(b, by_key, keys, {0, 0}), c, STRIDE, false);
+        };
+        // A row whose lse is coarse has its weights summed again, and is divided by that sum.
+        float lse[ROWS], total[ROWS];
+        bool any_coarse = false;
+        auto is_coarse = [&](Int i) { return lse[i] > COARSE_LSE || lse[i] < -COARSE_LSE; };
+        for (Int i = 0; i < queries.count; i++) {
+          lse[i] = rows_of(p.lse).value(i, 0);
+          total[i] = !is_coarse(i), any_coarse |= is_coarse(i);
+        }
+        for (Int key = 0; any_coarse && key < limit; key += COLUMNS) {
+          const Span keys{key, std::min(COLUMNS, limit - key)};
+          with_keys(keys, q, k, weights);
+          for (Int i = 0; i < queries.count; i++) {
+            const Row row(p, batch, head, query + i, keys);
+            for (Int j = 0; j < keys.count && is_coarse(i); j += 16)
+              total[i] += _mm512_reduce_add_ps(exp_of(row.scores(weights + i * STRIDE, j) - lse[i]));
+          }
+        }
+        for (Int key = 0; key < limit; key += COLUMNS) {
+          const Span keys{key, std::min(COLUMNS, limit - key)};
+          with_keys(keys, q, k, weights), with_keys(keys, d_out, v, d_scores);
+          for (Int i = 0; i < queries.count; i++) {
+            const Row row(p, batch, head, query + i, keys);
+            const float shift = lse[i], share = total[i] == 0 ? 0 : 1 / total[i];
+            float *w = weights + i * STRIDE, *d = d_scores + i * STRIDE;
+            auto step = [&](Int j) __attribute__((always_inline)) {
+              Vec weight = exp_of(row.scores(w, j) - shift) * share, kept = row.dropped(weight, j);
+              Vec d_weight = _mm512_maskz_load_ps(first(row.visible - j), d + j);
+              Vec result = kept * d_weight - weight * delta[i];
+              _mm512_store_ps(w + j, kept), _mm512_store_ps(d + j, result);
+              return result;
+            };
+            for (Int j = 0; j < keys.count; j += 32)
+              store_words(as_left + i * left_stride, j, half, step(j), step(j + 16));
+          }
+          panel_product(half, queries.count, p.width, round_up(words_of(keys.count, half), 8),
+                        {as_left, left_stride}, block_of_right(k_across, by_width, {0, 0}, {key / per_word, 0}),
+                        d_q, padded, key > 0);
+          auto over_queries = [&](const Word* a, float* b, float* sums) {
+            const Packed shape(half, keys.count, queries.count);
+            shape.right(as_right, floats(b, STRIDE).transposed(), keys.count);
+            for (Int j = 0; j < keys.count; j += PANEL)
+              tile_product(half, p.width, round_up(std::min(PANEL, keys.count - j), 16), round_up(shape.words, 8),
+                           a, across.row_stride(), as_right + j / PANEL * shape.panel_stride(),
+                           sums + (key + j) * p.width, PANEL, true);
+          };
+          over_queries(d_out_across, weights, d_v), over_queries(q_across, d_scores, d_k);
+        }
+        for (Int i = 0; i < queries.count; i++)
+          store_row(rows_of(p.d_q), i, d_q + i * padded, p.width, p.scale);
+      }
+      if (!shares) store_sums(task, d_k, d_v);
     }
+  });
+  if (!shares) return;
+  const Int size = 2 * sums_size, runs = ceil_div(size, 4096);
+  in_parallel(p.threads, wholes * runs, [&](Tasks& tasks) {
+    for (Int task; tasks.next(task);) {
+      float* sums = shares + task / runs * pieces * size;
+      for (Int piece = 1, begin = task % runs * 4096; piece < pieces; piece++)
+        for (Int i = begin; i < std::min(size, begin + 4096); i += 16)
+          _mm512_store_ps(sums + i, _mm512_load_ps(sums + i) + _mm512_load_ps(sums + piece * size + i));
+    }
+  });
+  in_parallel(p.threads, wholes, [&](Tasks& tasks) {
+    for (Int task; tasks.next(task);)
+      store_sums(task, shares + task * pieces * size, shares + task * pieces * size + sums_size);
   });
 }
 

@@ -142,7 +142,8 @@ void convolution(const Convolution& p) {
     weight = packed;
   }
   auto is_identity = [](Axis a) { return a.taps == 1 && a.step == 1 && !a.origin && a.outputs == a.size; };
-  const bool in_place = is_identity(in.y) && is_identity(in.x) && in.channels % per_word == 0;
+  const bool in_place = is_identity(in.y) && is_identity(in.x) &&
+                        in.channels == padded_words(shape.words, in.half) * per_word;
   const Int rows = shape.words > BLOCK_WORDS ? 2 * STRIP : STRIP;
   Blocking blocking{bool(in.half), in.pixels(), p.columns, shape.words, even_pieces(in.pixels(), rows, 6),
                     even_pieces(p.columns, shape.words > BLOCK_WORDS ? 256 : 512, PANEL)};
@@ -151,8 +152,9 @@ void convolution(const Convolution& p) {
     if (in_place) return {(const Word*)in.data + pixels.begin * shape.words + words.begin, shape.words};
     const Int stride = round_up(words.count + 16, 16) | 16, begin = words.begin * per_word;
     const Span part{begin, std::min(words.count * per_word, in.depth() - begin)};
-    if (part.count % per_word)
-      for (Int i = 0; i < pixels.count; i++) scratch[i * stride + words.count - 1] = 0;
+    if (const Int read = padded_words(words.count, in.half); read * per_word > part.count)
+      for (Int i = 0; i < pixels.count; i++)
+        std::fill(scratch + i * stride + part.count / per_word, scratch + i * stride + read, 0);
     in.gather((char*)scratch, stride * 4, pixels, part);
     return {scratch, stride};
   };

@@ -84,13 +84,15 @@ void few_rows(const Matmul& p) {
     for (Int k = 0; k < p.depth; k += 4)
       std::memcpy(quads + i / 16 * 16 * p.depth + 16 * k + i % 16 * 4, a + i * stride + k, 16);
 
-  const Int run = std::clamp<Int>(p.columns / (8 * p.threads * WIDTH), 1, 16) * WIDTH;
+  // With more threads than tiles, a task is part of a tile.
+  const Int run = p.columns < WIDTH * p.threads ? round_up(ceil_div(p.columns, p.threads), 12)
+                                                : std::clamp<Int>(p.columns / (8 * p.threads * WIDTH), 1, 16) * WIDTH;
   const Int lines = ceil_div(LINES, ceil_div(p.rows, 4));
   in_parallel(p.threads, ceil_div(p.columns, run), [&](Tasks& tasks) {
     float tile[FEW_ROWS * PANEL];
     for (Int task; tasks.next(task);)
       for (Int n = task * run; n < std::min(p.columns, (task + 1) * run); n += WIDTH) {
-        const Int width = std::min(WIDTH, p.columns - n);
+        const Int width = std::min({WIDTH, run, p.columns - n});
         for (Int j = 0; j < width; j += 6) {
           const char *b[6], *ahead = p.b.at(n + j + 6);
           for (int r = 0; r < 6; r++) b[r] = p.b.at(std::min(n + j + r, p.columns - 1));

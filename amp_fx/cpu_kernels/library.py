@@ -34,12 +34,19 @@ def _load() -> ctypes.CDLL | None:
         return None
     source = "\n".join(Path(__file__).with_name(f"{name}.h").read_text() for name in _FILES)
     try:
-        return cpu.build(source)
+        built = cpu.build(source)
     except cpu.BUILD_ERRORS as error:
         cause = next((line for line in str(error).splitlines() if "error:" in line), error)
         message = f"amp_fx: the stock CPU kernels are used, because ours did not build: {cause}"
         warnings.warn(message, AmpFxWarning, stacklevel=2)
         return None
+    whole_tiles(built).value = "amx_bf16" in compat.cpu_features()
+    return built
+
+
+def whole_tiles(built: ctypes.CDLL) -> ctypes.c_int:
+    """The switch that pads each 16-bit sum to 32 elements. Results are the same either way."""
+    return ctypes.c_int.in_dll(built, "amp_fx_whole_tiles")
 
 
 def available() -> bool:
@@ -74,6 +81,9 @@ def call(name: str, layout: struct.Struct, *fields: Any) -> None:
         raise AmpFxError(
             "This graph was compiled to use oneDNN, which is now off (torch.backends.mkldnn). "
             "Turn it on again, or call torch.compiler.reset()."
+            if _load() is not None
+            else "This graph was compiled with amp_fx's CPU kernels, which need x86-64 Linux with "
+            "AVX512-BF16 and a C++ compiler. Compile it here, or with kernels='inductor'."
         )
     if getattr(_load(), name)(layout.pack(torch.get_num_threads(), *fields)):
         raise AmpFxError(f"The CPU kernel {name} could not get memory, or oneDNN refused a tile.")

@@ -36,7 +36,7 @@ void matmul(const Matmul& p) {
   const Word* whole_b = p.b_is_packed ? (const Word*)p.b.data : nullptr;
   const bool a_fits = p.a.half == p.half && p.a.stride[3] == 1 && p.a.stride[2] >= p.depth &&
                       p.a.stride[2] < 1 << 22 &&  // oneDNN addresses a tile in 32 bits
-                      p.depth % per_word == 0 && p.a.stride[2] % per_word == 0;
+                      p.depth == padded_words(a_shape.words, half) * per_word && p.a.stride[2] % per_word == 0;
   const bool tall = a_fits ? p.rows > 2048 || p.columns < 4 * PANEL * p.threads : p.rows > p.columns;
   if (single && !whole_b && tall && p.rows > STRIP && b_shape.right_size() <= SHARED_WORDS) {
     Word* packed = shared_scratch.take(b_shape.right_size());

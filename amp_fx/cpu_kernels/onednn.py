@@ -11,10 +11,10 @@ from torch import Tensor
 from amp_fx.cpu_kernels import library
 from amp_fx.cpu_kernels.library import OPS
 
-# oneDNN's name, arguments and algorithm for each activation.
+# oneDNN's name, arguments and algorithm for each activation. Its ReLU turns NaN into zero.
 _POST_OPS: dict[str, tuple[str, list[Any], str]] = {
     "none": ("none", [], ""),
-    "relu": ("relu", [], ""),
+    "relu": ("none", [], ""),
     "gelu": ("gelu", [], "none"),
     "gelu_tanh": ("gelu", [], "tanh"),
     "silu": ("swish", [], ""),
@@ -29,7 +29,8 @@ OPS.define(
 def with_weight(a: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> Tensor:
     """`weight` is [columns, depth], or what `pack` returns."""
     bias = None if bias is None else bias.contiguous()
-    return torch.ops.mkldnn._linear_pointwise.default(a, weight, bias, *_POST_OPS[activation])
+    out = torch.ops.mkldnn._linear_pointwise.default(a, weight, bias, *_POST_OPS[activation])
+    return out.relu_() if activation == "relu" else out
 
 
 def pack(b: Tensor, rows: int) -> Tensor:

@@ -24,6 +24,11 @@ void brgemm_release(bool);
 extern "C" int32_t torch_parallel_for(int64_t, int64_t, int64_t, void (*)(int64_t, int64_t, void*),
                                       void*);
 
+// Whether 16-bit products sum over whole tiles of 32 elements, as AMX needs. Python sets it.
+extern "C" {
+int amp_fx_whole_tiles = 0;
+}
+
 namespace {
 
 using Int = int64_t;
@@ -35,14 +40,17 @@ constexpr Int words_of(Int elements, bool half) { return half ? (elements + 1) /
 
 constexpr Int PANEL = 64;  // the columns of a packed right operand
 
+// The words that a tile product reads of a sum over `words`. Those that it adds must be zero.
+inline Int padded_words(Int words, bool half) { return half && amp_fx_whole_tiles ? round_up(words, 16) : words; }
+
 // c (+)= a * b, for a row-major `a` and one panel `b`. oneDNN uses AMX here where there is one.
 inline void tile_product(bool half, Int rows, Int columns, Int words, const Word* a, Int a_stride,
                          const Word* b, float* c, Int c_stride, bool accumulate) {
   using at::native::cpublas::brgemm;
   using Half = const c10::BFloat16*;
   if (half)
-    brgemm(rows, columns, 2 * words, 2 * a_stride, PANEL, c_stride, accumulate, Half(a), Half(b), c,
-           true);
+    brgemm(rows, columns, 2 * padded_words(words, half), 2 * a_stride, PANEL, c_stride, accumulate,
+           Half(a), Half(b), c, true);
   else
     brgemm(rows, columns, words, a_stride, PANEL, c_stride, accumulate, (const float*)a,
            (const float*)b, c, false);
@@ -112,7 +120,8 @@ inline void fault_in(Int threads, char* data, Int bytes) {
   Int begin = round_up(Int(data), PAGE), end = (Int(data) + bytes) / PAGE * PAGE;
   madvise((void*)begin, end - begin, MADV_HUGEPAGE);
   in_parallel(threads, (end - begin) / PAGE, [&](Tasks& tasks) {  // or all would wait for one page
-    for (Int page; tasks.next(page);) *(volatile char*)(begin + page * PAGE) = 0;
+    // A write that changes nothing: a strided result has other values between its own.
+    for (Int page; tasks.next(page);) asm volatile("orb $0, %0" : "+m"(*(char*)(begin + page * PAGE))::"cc");
   });
 #endif
 }

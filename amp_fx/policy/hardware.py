@@ -88,8 +88,15 @@ class Target:
         return f"{self.device}:{self.arch}" if self.arch else self.device
 
 
+def onednn_is_on() -> bool:
+    """Without it, PyTorch multiplies 16-bit matrices on a CPU with a scalar loop."""
+    return torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled)
+
+
 def _cpu_arch() -> str:
     """The best row that this CPU has, and that oneDNN, which runs the matrix work, may use."""
+    if not onednn_is_on():
+        return "generic"
     cap = os.environ.get("ONEDNN_MAX_CPU_ISA") or os.environ.get("DNNL_MAX_CPU_ISA") or ""
     rows = list(_TABLE["cpu"])
     best_allowed = _TABLE["onednn_caps"].get(cap.upper(), rows[0])

@@ -84,7 +84,7 @@ class _Traced:
 
 class _Session:
     def __init__(self, options: Options, saved: Saved, measures: bool, compiles: bool) -> None:
-        self._eager = dataclasses.replace(options, inner="eager")
+        self._eager = dataclasses.replace(options, inner="eager", rehearses=options)
         self._inductor = dataclasses.replace(options, inner="inductor") if compiles else None
         self._saved, self._watch = saved, Watch(saved.before_op)
         self._probes = Probes() if measures else None

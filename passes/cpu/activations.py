@@ -1,24 +1,15 @@
 """Find the activation that follows a product, however the program or Inductor spells it out."""
 
 import dataclasses
-import functools
 from typing import Any
 
-import torch
 from torch import fx
 
-from amp_fx import compat
 from amp_fx.compat import lowering
-from amp_fx.cpu_kernels.matmul import ACTIVATIONS
-from amp_fx.passes.aten_graph import CONVERT, RESHAPES, aten, source, value
+from amp_fx.passes.aten_graph import CONVERT, RESHAPES, source, value
+from amp_fx.passes.cpu import formulas
 from amp_fx.passes.cpu.operands import is_supported
 
-# Compositions of these are analytic, so two that agree at many points are the same function.
-_SMOOTH = (
-    *(aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor, aten.neg.default),
-    *(aten.erf.default, aten.exp.default, aten.sigmoid.default, aten.tanh.default),
-    aten.pow.Tensor_Scalar,
-)
 _EXACT = (CONVERT, *RESHAPES)
 _MAX_NODES = 20
 
@@ -52,7 +43,7 @@ def _next(region: dict[fx.Node, fx.Node | None]) -> fx.Node | None:
     for node in (user for inner in region for user in inner.users if user not in region):
         if node.target in RESHAPES:
             return node
-        if node.target in (CONVERT, aten.relu.default, *_SMOOTH) and is_supported(node):
+        if node.target in (CONVERT, *formulas.OPS) and is_supported(node) and not node.kwargs:
             inputs = node.all_input_nodes
             if all(arg in region and region[arg] is region.get(inputs[0]) for arg in inputs):
                 return node
@@ -60,32 +51,11 @@ def _next(region: dict[fx.Node, fx.Node | None]) -> fx.Node | None:
 
 
 def _name(nodes: list[fx.Node]) -> str | None:
-    computing = [node for node in nodes[1:] if node.target not in _EXACT]
-    targets = [node.target for node in computing]
-    if aten.relu.default in targets or not targets:
-        return "relu" if len(targets) == 1 else None
-    index = {nodes[0]: 0}
-    program: list[Any] = []
+    found = {nodes[0]: formulas.X}
     for node in nodes[1:]:
         if node.target in _EXACT:
-            index[node] = index[source(node)]
-            continue
-        args = tuple((index[a],) if isinstance(a, fx.Node) else a for a in node.args)
-        program.append((node.target, args, tuple(node.kwargs.items())))
-        index[node] = len(program)
-    return _recognise(tuple(program)) if index[nodes[-1]] == len(program) else None
-
-
-@functools.lru_cache(1024)
-def _recognise(program: tuple[tuple[compat.OpOverload, Any, Any], ...]) -> str | None:
-    """A one-element tuple among the arguments stands for the value of that number."""
-    with lowering.real_tensors():
-        near = torch.linspace(-12, 12, 97, dtype=torch.float64, device="cpu")
-        values = [torch.cat([near, near * 40, near / 1000])]
-        for op, args, kwargs in program:
-            given = (values[a[0]] if isinstance(a, tuple) else a for a in args)
-            values.append(op(*given, **dict(kwargs)))
-        for name in ("gelu", "gelu_tanh", "silu"):
-            if torch.allclose(values[-1], ACTIVATIONS[name](values[0]), rtol=1e-7, atol=1e-8):
-                return name
-    return None
+            found[node] = found[source(node)]
+        else:
+            terms: Any = [found[arg] if isinstance(arg, fx.Node) else arg for arg in node.args]
+            found[node] = formulas.OPS[node.target](*terms)
+    return formulas.name_of(found[nodes[-1]])

@@ -1,6 +1,7 @@
 """The kernel of each fused attention, forward and backward: PyTorch's flash kernel, or ours."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -15,13 +16,16 @@ from amp_fx.passes import aten_graph as g
 from amp_fx.passes import layout
 from amp_fx.passes.aten_graph import aten, value
 from amp_fx.passes.cpu import samples
-from amp_fx.passes.cpu.machine import CPU, Setup
+from amp_fx.passes.cpu.machine import OURS, Setup
 from amp_fx.passes.cpu.operands import is_supported
 
 FORWARD = aten._scaled_dot_product_flash_attention_for_cpu.default
 BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 TARGETS = (FORWARD, BACKWARD)
 _MAX_LENGTH = 512  # of a sample
+_FOR_HIDDEN_ROWS = choosing.Verdict(
+    OURS, "the stock kernel's gradient is wrong for a row that a finite mask hides everywhere"
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,14 +39,15 @@ class Problem:
     width: int
     causal: bool
     masked: bool
+    setup: Setup
 
     @classmethod
-    def of(cls, q: Tensor, k: Tensor, causal: bool, masked: bool) -> "Problem":
-        batches, heads, queries, width = g.hints(q.shape)
-        lengths = [size_class(n, _MAX_LENGTH) for n in (queries, g.hints(k.shape)[2])]
-        enough = max(2 * torch.get_num_threads(), 2 * _MAX_LENGTH**2 // (lengths[0] * lengths[1]))
+    def of(cls, q: Tensor, k: Tensor, causal: bool, masked: bool, setup: Setup) -> "Problem":
+        batches, heads, queries, width = g.typical(q.shape)
+        lengths = [size_class(n, _MAX_LENGTH) for n in (queries, g.typical(k.shape)[2])]
+        enough = max(2 * setup.threads, setup.scaled(2 * _MAX_LENGTH**2) // math.prod(lengths))
         heads = size_class(batches * heads, enough)
-        return cls(q.dtype, heads, lengths[0], lengths[1], width, causal, masked)
+        return cls(q.dtype, heads, lengths[0], lengths[1], width, causal, masked, setup)
 
     def inputs(self) -> list[Any]:
         """q, k, v, the mask and the gradient of the output."""
@@ -62,8 +67,8 @@ class Problem:
         inputs: Callable[[], list[Any]],
     ) -> choosing.Verdict:
         tolerance = samples.tolerance(self.dtype)
-        candidates = {STOCK: stock, "amp_fx": ours}
-        return choosing.fastest(kind, repr(self), CPU, candidates, inputs, tolerance=tolerance)
+        candidates = {STOCK: stock, OURS: ours}
+        return self.setup.contest(kind, repr(self), candidates, inputs, tolerance=tolerance)
 
 
 def choose(node: fx.Node, setup: Setup) -> choosing.Verdict | None:
@@ -74,7 +79,7 @@ def choose(node: fx.Node, setup: Setup) -> choosing.Verdict | None:
         return None
     if given["dropout_p"] != 0 or isinstance(scale, fx.Node) or not fits(*map(value, (q, k, v))):
         return None
-    problem = Problem.of(value(q), value(k), causal, mask is not None)
+    problem = Problem.of(value(q), value(k), causal, mask is not None, setup)
     settings = (mask, None, 0.0, causal, scale)
     replacement: tuple[Any, ...]
     if node.target is FORWARD:
@@ -87,7 +92,8 @@ def choose(node: fx.Node, setup: Setup) -> choosing.Verdict | None:
         )
     else:
         tensors = (given["grad_out"], q, k, v, given["out"], given["logsumexp"])
-        verdict, replacement = _backward_contest(problem), (attention_backward, *tensors, *settings)
+        verdict = _backward_contest(problem) if mask is None else _FOR_HIDDEN_ROWS
+        replacement = (attention_backward, *tensors, *settings)
     if verdict.name != STOCK:
         g.replace(node, g.call(node, *replacement))
     return verdict
@@ -120,12 +126,12 @@ def _forward_contest(p: Problem) -> choosing.Verdict:
 
 def _backward_contest(p: Problem) -> choosing.Verdict:
     def inputs() -> list[Any]:
-        q, k, v, mask, d_out = p.inputs()
-        return [mask, d_out, q, k, v, *FORWARD(q, k, v, 0.0, p.causal, attn_mask=mask)]
+        q, k, v, _, d_out = p.inputs()
+        return [d_out, q, k, v, *FORWARD(q, k, v, 0.0, p.causal)]
 
     return p.contest(
         "attention backward",
-        lambda mask, *tensors: BACKWARD(*tensors, 0.0, p.causal, attn_mask=mask),
-        lambda mask, *tensors: attention_backward(*tensors, mask, None, 0.0, p.causal, None),
+        lambda *tensors: BACKWARD(*tensors, 0.0, p.causal),
+        lambda *tensors: attention_backward(*tensors, None, None, 0.0, p.causal, None),
         inputs,
     )

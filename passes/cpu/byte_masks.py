@@ -26,7 +26,7 @@ def convert_saved(graph: fx.Graph) -> None:
     """The masks of dropout and of activations, which forward saves for backward."""
     for mask in sorted(_from_comparisons(graph) - lowering.needing_gradients(graph)):
         readers = [u for u in mask.users if u.target in _READERS and lowering.is_backward_op(u)]
-        is_large = math.prod(g.hints(value(mask).shape)) >= _MIN_ELEMENTS
+        is_large = math.prod(g.typical(value(mask).shape)) >= _MIN_ELEMENTS
         if readers and is_large and not lowering.is_checkpointed(mask):
             unpacked = _unpack(_pack(mask), min(readers))
             lowering.kept_in_backward(g.source(unpacked))
@@ -42,7 +42,7 @@ def convert_given(graph: fx.Graph) -> None:
         mask = g.source(where)
         if not (is_supported(where) and mask in masks):
             continue
-        given, wanted = (g.hints(value(node).shape) for node in (mask, where))
+        given, wanted = (g.typical(value(node).shape) for node in (mask, where))
         is_repeated = math.prod(wanted) >= max(_MIN_READS, _MIN_REPEATS * math.prod(given))
         if is_repeated and given[-1:] == wanted[-1:]:
             if mask not in converted:

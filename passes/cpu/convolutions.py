@@ -17,7 +17,7 @@ from amp_fx.cpu_kernels.matmul import pack
 from amp_fx.passes import aten_graph as g
 from amp_fx.passes.aten_graph import CONVERT, aten, value
 from amp_fx.passes.cpu import epilogues, layouts, samples
-from amp_fx.passes.cpu.machine import CPU, Setup
+from amp_fx.passes.cpu.machine import Setup
 from amp_fx.passes.cpu.operands import Operand, absorbing, is_supported
 
 FORWARD, BACKWARD = TARGETS = (aten.convolution.default, aten.convolution_backward.default)
@@ -33,6 +33,7 @@ class Problem:
     stored: torch.dtype  # the weight's dtype in memory
     frozen: bool
     saves_a_pass: bool  # ours does, beside the convolution, which the timing does not show
+    setup: Setup
 
     @property
     def outputs(self) -> list[int]:
@@ -45,7 +46,7 @@ class Problem:
     def sample(self) -> "Problem":
         """With fewer images, then with smaller ones, until it is quick to time."""
         p = self
-        while p.work > _SAMPLE_WORK and (p.image[0] > 1 or p.outputs[0] >= 16):
+        while p.work > p.setup.scaled(_SAMPLE_WORK) and (p.image[0] > 1 or p.outputs[0] >= 16):
             sizes, dim = list(p.image), 0 if p.image[0] > 1 else 2
             sizes[dim] -= sizes[0] // 2 if dim == 0 else p.outputs[0] // 2 * p.geometry[0][0]
             p = dataclasses.replace(p, image=tuple(sizes))
@@ -62,10 +63,9 @@ class Problem:
         self, kind: str, stock: Callable[..., Any], ours: Callable[..., Any], inputs: Any
     ) -> choosing.Verdict:
         image = (size_class(self.image[0]), self.image[1], *map(size_class, self.image[2:]))
-        return choosing.fastest(
+        return self.setup.contest(
             kind,
             repr(dataclasses.replace(self, image=image)),
-            CPU,
             {STOCK: stock, "amp_fx": ours},
             inputs,
             tolerance=samples.tolerance(self.dtype),
@@ -89,8 +89,10 @@ def choose(node: fx.Node, setup: Setup) -> choosing.Verdict | None:
     dtype = value(x).dtype
     stored = torch.float32 if absorbed else dtype
     saves = node.target is BACKWARD or (not frozen and epilogues.is_likely(node))
-    problem = Problem(dtype, g.hints(value(x).shape), shape, geometry, stored, frozen, saves)
-    if problem.work < _MIN_WORK or value(weight.node).dtype != dtype or not setup.has_kernels:
+    image = g.typical(value(x).shape)
+    problem = Problem(dtype, image, shape, geometry, stored, frozen, saves, setup)
+    is_small = problem.work < _MIN_WORK and not setup.forced
+    if is_small or value(weight.node).dtype != dtype or not setup.has_kernels:
         return None
     return (_forward if node.target is FORWARD else _backward)(node, given, problem.sample())
 

@@ -21,6 +21,8 @@ def round_first(graph: fx.Graph) -> None:
         casts = list(cat.users)
         if not casts or not all(map(_rounds, casts)) or not is_supported(cat, *parts):
             continue
+        if len(casts) > 1 and any(map(g.escapes, casts)):  # they must stay separate tensors
+            continue
         joined = g.call(cat, aten.cat.default, [_rounded(p, cat) for p in parts], *cat.args[1:])
         if cat.kwargs or not all(compat.same_strides(value(joined), value(c)) for c in casts):
             g.erase(joined)

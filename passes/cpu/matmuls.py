@@ -15,7 +15,7 @@ from amp_fx.cpu_kernels.matmul import ACTIVATIONS, matmul, pack
 from amp_fx.passes import aten_graph as g
 from amp_fx.passes.aten_graph import CONVERT, VIEWS, aten, value
 from amp_fx.passes.cpu import activations, samples
-from amp_fx.passes.cpu.machine import CPU, Setup
+from amp_fx.passes.cpu.machine import Setup
 from amp_fx.passes.cpu.operands import Operand, absorbing, is_supported
 from amp_fx.passes.cpu.tied_weights import SCATTERS
 
@@ -26,6 +26,7 @@ _MIN_WORK = 1 << 17  # multiply-adds and elements read: below this, the call is 
 _SAMPLE_WORK = 1 << 29  # multiply-adds
 _LARGE = 1 << 24  # the elements of a matrix that fits no cache
 FEW_ROWS, _COLD_BYTES = 64, 48 << 20
+_SOME_ROWS = 8  # a small request, which is timed beside a large one where the rows are dynamic
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +41,7 @@ class Problem:
     activation: str
     frozen: bool
     batched: bool
+    any_rows: bool  # the number of rows is dynamic, so that it may be small too
 
 
 def choose(node: fx.Node, setup: Setup) -> choosing.Verdict | None:
@@ -47,9 +49,9 @@ def choose(node: fx.Node, setup: Setup) -> choosing.Verdict | None:
     assert isinstance(first, fx.Node) and isinstance(second, fx.Node)
     if node.kwargs or not is_supported(node, first, second) or not _is_row(bias, node):
         return None
-    *batch, rows, depth = g.hints(value(first).shape)
-    sizes = (math.prod(batch), rows, depth, g.hints(value(node).shape)[-1])
-    if math.prod(sizes) + 8 * sizes[0] * depth * sizes[3] < _MIN_WORK:
+    *batch, rows, depth = g.typical(value(first).shape)
+    sizes = (math.prod(batch), rows, depth, g.typical(value(node).shape)[-1])
+    if math.prod(sizes) + 8 * sizes[0] * depth * sizes[3] < _MIN_WORK and not setup.forced:
         return None
 
     traced, operands = value(node).dtype, [Operand(first), Operand(second)]
@@ -73,6 +75,7 @@ def choose(node: fx.Node, setup: Setup) -> choosing.Verdict | None:
         activation=tail.activation,
         frozen=frozen,
         batched=bool(batch),
+        any_rows=not batch and not isinstance(value(node).shape[0], int),
     )
     verdict = _contest(problem, setup)
     if verdict.name != STOCK:
@@ -128,7 +131,7 @@ def _is_returned(node: fx.Node) -> bool:
 
 
 def _contest(p: Problem, setup: Setup) -> choosing.Verdict:
-    batches, rows, depth, columns = sizes = _sample_sizes(p)
+    batches, rows, depth, columns = sizes = _sample_sizes(p, setup)
     is_linear = not p.batched and p.compute == p.traced and onednn.supports(p.compute)
 
     def stock(a: Tensor, bias: Tensor | None, b: Tensor, *_: Any) -> Tensor:
@@ -165,19 +168,22 @@ def _contest(p: Problem, setup: Setup) -> choosing.Verdict:
         a = samples.matrix((*batch, rows, depth), p.stored[0], p.transposed[0])
         bias = samples.matrix((1, columns), p.traced)[0] if p.bias else None
         # With few rows the time goes into fetching the weight, which a model finds in no cache.
-        enough = min(_COLD_BYTES // (4 * depth * columns), _SAMPLE_WORK // math.prod(sizes), 32)
-        copies = max(1, enough) if rows <= FEW_ROWS and not p.batched else 1
-        return [a, bias, [right_operand(*batch) for _ in range(copies)]]
+        few = min(rows, _SOME_ROWS) if p.any_rows else rows
+        most = setup.scaled(_SAMPLE_WORK) // (few * depth * columns)
+        enough = min(setup.scaled(_COLD_BYTES) // (4 * depth * columns), most, 32)
+        copies = max(1, enough) if few <= FEW_ROWS and not p.batched else 1
+        rights = [right_operand(*batch) for _ in range(copies)]
+        calls = [(a[..., :few, :], bias, *right) for right in rights]
+        return [*calls, (a, bias, *rights[0])] if few < rows else calls
 
     def on_each(kernel: Callable[..., Tensor]) -> Callable[..., list[Tensor]]:
-        return lambda a, bias, rights: [kernel(a, bias, *right) for right in rights]
+        return lambda *calls: [kernel(*arguments) for arguments in calls]
 
     # A sample is run over and over, which hides the fresh memory that a separate pass needs.
     saves_a_pass = {*p.stored, p.result} != {p.compute} or p.activation != "none"
-    return choosing.fastest(
+    return setup.contest(
         "matmul",
         repr(dataclasses.replace(p, sizes=tuple(map(size_class, sizes)))),
-        CPU,
         {name: on_each(kernel) for name, kernel in kernels.items()},
         inputs,
         tolerance=samples.tolerance(p.compute, p.result),
@@ -185,14 +191,14 @@ def _contest(p: Problem, setup: Setup) -> choosing.Verdict:
     )
 
 
-def _sample_sizes(p: Problem) -> tuple[int, ...]:
+def _sample_sizes(p: Problem, setup: Setup) -> tuple[int, ...]:
     """A problem that is quick to time, and whose matrices still miss the caches if these do."""
-    batches, *sizes = p.sizes
+    (batches, *sizes), work = p.sizes, setup.scaled(_SAMPLE_WORK)
     large = p.compute == BF16 and math.prod(sizes) // min(sizes) >= _LARGE
-    while math.prod(sizes) > _SAMPLE_WORK * (32 if large else 1) or (
+    while math.prod(sizes) > work * (32 if large else 1) or (
         math.prod(sizes) // min(sizes) > 2 * _LARGE
     ):
         longest = sizes.index(max(sizes))
         sizes[longest] = sizes[longest] // 64 * 32
-    most = max(2 * torch.get_num_threads(), _SAMPLE_WORK // 4 // math.prod(sizes))
+    most = max(2 * setup.threads, work // 4 // math.prod(sizes))
     return min(batches, most), *sizes

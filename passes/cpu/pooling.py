@@ -11,7 +11,7 @@ from amp_fx.cpu_kernels.pooling import MAX_TAPS, unpool
 from amp_fx.passes import aten_graph as g
 from amp_fx.passes.aten_graph import CONVERT, RESHAPES, aten, value
 from amp_fx.passes.cpu import layouts, samples
-from amp_fx.passes.cpu.machine import CPU, Setup
+from amp_fx.passes.cpu.machine import Setup
 from amp_fx.passes.cpu.operands import is_supported
 
 TARGETS = (aten.scatter_add.default,)
@@ -37,11 +37,16 @@ def choose(node: fx.Node, setup: Setup) -> choosing.Verdict | None:
         return None
     if not (g.same_shape(value(gradient).shape, value(chosen).shape) and setup.has_kernels):
         return None
+    # Each row of the scatter must be one plane, because an index counts from its plane's start.
+    count, windows = planes[0] * planes[1], value(chosen).shape[2] * value(chosen).shape[3]
+    rows = [(zeros, planes[2] * planes[3]), (flat_indices, windows), (flat_gradient, windows)]
+    if not all(g.same_shape(value(each).shape, (count, width)) for each, width in rows):
+        return None
     while len(last.users) == 1 and (user := next(iter(last.users))).target in _COPIES:
         if not is_supported(user):
             break
         last = user
-    verdict = _contest(value(gradient).dtype, g.hints(planes)[1])
+    verdict = _contest(value(gradient).dtype, g.typical(planes)[1], setup)
     if verdict.name != choosing.STOCK:
         geometry = (size, taps, stride, padding)
         if chosen.target is operator.getitem and (masked := _relu_backward(last, g.source(chosen))):
@@ -91,17 +96,17 @@ def _unflattened(node: Any) -> fx.Node | None:
     return found
 
 
-def _contest(dtype: torch.dtype, channels: int) -> choosing.Verdict:
-    channels = choosing.size_class(channels, 64)
+def _contest(dtype: torch.dtype, channels: int, setup: Setup) -> choosing.Verdict:
+    channels, images = choosing.size_class(channels, 64), setup.scaled(4)
 
     def inputs() -> list[Tensor]:
-        gradient = samples.tensor((4, 32, 32, channels), dtype).movedim(-1, 1)
+        gradient = samples.tensor((images, 32, 32, channels), dtype).movedim(-1, 1)
         chosen = torch.randint_like(gradient, 4, dtype=torch.int8)
         even = torch.arange(0, 64, 2, device="cpu")
         return [gradient, chosen, (even[:, None] + chosen // 2) * 64 + even + chosen % 2]
 
     def stock(gradient: Tensor, _: Tensor, indices: Tensor) -> Tensor:
-        zeros = gradient.new_zeros((4, channels, 64 * 64), dtype=torch.float32)
+        zeros = gradient.new_zeros((images, channels, 64 * 64), dtype=torch.float32)
         summed = zeros.scatter_add_(2, indices.flatten(2), gradient.float().flatten(2))
         return summed.unflatten(2, (64, 64)).to(dtype, memory_format=torch.channels_last)
 
@@ -110,4 +115,4 @@ def _contest(dtype: torch.dtype, channels: int) -> choosing.Verdict:
 
     candidates = {choosing.STOCK: stock, "amp_fx": ours}
     shape_class = f"{dtype} {channels}"
-    return choosing.fastest("unpool", shape_class, CPU, candidates, inputs, tolerance=0)
+    return setup.contest("unpool", shape_class, candidates, inputs, tolerance=0)

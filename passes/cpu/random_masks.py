@@ -1,4 +1,7 @@
-"""The mask of dropout. Inductor's C++ draws its random numbers one at a time."""
+"""The mask of dropout. Inductor's C++ draws its random numbers one at a time.
+
+Ours are other numbers, so no timing chooses between the two.
+"""
 
 import math
 from typing import Any
@@ -10,7 +13,7 @@ from amp_fx import choosing, compat
 from amp_fx.cpu_kernels.masks import dropout_mask
 from amp_fx.passes import aten_graph as g
 from amp_fx.passes.aten_graph import CONVERT, aten, value
-from amp_fx.passes.cpu.machine import CPU, Setup
+from amp_fx.passes.cpu.machine import OURS, Setup
 from amp_fx.passes.cpu.operands import is_supported
 
 TARGETS = (aten.gt.Scalar,)
@@ -30,28 +33,15 @@ def choose(node: fx.Node, setup: Setup) -> choosing.Verdict | None:
         return None
     if not is_supported(*chain) or any(len(each.users) > 1 for each in chain):
         return None
-    if math.prod(g.hints(value(node).shape)) < _MIN_ELEMENTS or not setup.has_kernels:
+    is_small = math.prod(g.typical(value(node).shape)) < _MIN_ELEMENTS and not setup.forced
+    if is_small or not setup.has_kernels:
         return None
-    verdict = _contest()
-    if verdict.name != choosing.STOCK:
-        kept = g.call(node, dropout_mask, size, seed, probability)
-        for step in chain[1:]:
-            if step.target is not CONVERT:
-                assert callable(step.target)
-                keywords: Any = step.kwargs
-                kept = g.call(node, step.target, kept, *step.args[1:], **keywords)
-        numbers = g.call(node, CONVERT, kept, torch.float32)
-        g.replace(node, g.call(node, aten.gt.Scalar, numbers, 0.5))
-    return verdict
-
-
-def _contest() -> choosing.Verdict:
-    """The two draw different masks, so the shares that they keep are compared."""
-    size = [1 << 18]
-    candidates = {
-        choosing.STOCK: lambda _: (torch.rand(size, device=CPU) > 0.25).float().mean(),
-        "amp_fx": lambda seed: dropout_mask(size, seed, 0.25).float().mean(),
-    }
-    return choosing.fastest(
-        "dropout", "any", CPU, candidates, lambda: [torch.tensor(1, device=CPU)], tolerance=0.02
-    )
+    kept = g.call(node, dropout_mask, size, seed, probability)
+    for step in chain[1:]:
+        if step.target is not CONVERT:
+            assert callable(step.target)
+            keywords: Any = step.kwargs
+            kept = g.call(node, step.target, kept, *step.args[1:], **keywords)
+    numbers = g.call(node, CONVERT, kept, torch.float32)
+    g.replace(node, g.call(node, aten.gt.Scalar, numbers, 0.5))
+    return choosing.Verdict(OURS, "it draws 32 numbers at a time")

@@ -30,7 +30,7 @@ def merge(graph: fx.Graph) -> None:
 def _may_merge(node: fx.Node) -> bool:
     arguments: Any = node.args
     *bias, _, weight = arguments
-    if node.kwargs or not is_supported(node) or g.hints(value(node).shape)[0] > FEW_ROWS:
+    if node.kwargs or not is_supported(node) or g.typical(value(node).shape)[0] > FEW_ROWS:
         return False
     columns = value(node).shape[1]
     rows = all(g.same_shape(value(each).shape, [columns]) for each in bias)

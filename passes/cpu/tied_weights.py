@@ -1,9 +1,11 @@
 """The gradient of an embedding that is also the output layer.
 
 Autograd scatters into a matrix of zeros and adds the layer's gradient: three passes over the
-largest tensor of a language model. Scattering into the layer's gradient takes none.
+largest tensor of a language model. Scattering into the layer's gradient takes none. The rows of a
+repeated token are summed first, as they were, so that no sum changes its order.
 """
 
+import functools
 from typing import Any
 
 import torch
@@ -15,6 +17,7 @@ from amp_fx.passes.aten_graph import aten, value
 from amp_fx.passes.cpu.operands import is_supported
 
 SCATTERS = (aten.index_put.default, aten._unsafe_index_put.default)
+_PUT, _IOTA = aten.index_put.default, torch.ops.prims.iota.default
 _MASKED = aten._unsafe_masked_index_put_accumulate.default
 
 
@@ -30,30 +33,40 @@ def merge_gradients(graph: fx.Graph) -> None:
 
 
 def _scatters_into_zeros(node: Any) -> bool:
-    if not isinstance(node, fx.Node) or len(node.users) != 1 or not node.args:
+    """Whether it is the backward of an embedding, which adds whole rows at one list of indices."""
+    if not isinstance(node, fx.Node) or len(node.users) != 1:
         return False
-    if node.target is _MASKED:
-        indices: Any = node.args[2]
-        static = isinstance(value(node).shape[0], int)
-        return g.is_zeros(node.args[0]) and len(indices) == 1 and static
-    return node.target in SCATTERS and g.is_zeros(node.args[0]) and node.args[3:] == (True,)
+    if node.meta.get("original_aten") is not aten.embedding_dense_backward.default:
+        return False
+    if not (node.target is _MASKED or (node.target in SCATTERS and node.args[3:] == (True,))):
+        return False
+    indices: Any = node.args[2 if node.target is _MASKED else 1]
+    return g.is_zeros(node.args[0]) and len(indices) == 1 and g.is_static(value(node))
 
 
 def _scatter_into(dense: fx.Node, sparse: fx.Node, before: fx.Node) -> fx.Node:
+    call = functools.partial(g.call, before)
     arguments: Any = sparse.args[1:]
-    if sparse.target is not _MASKED:
-        assert callable(sparse.target)
-        return g.call(before, sparse.target, dense, *arguments)
-    # Inductor copies the target of the masked op, but runs index_put in place.
-    mask, (index,), values = arguments
-    rows = value(dense).shape[0]
-    index = g.call(before, aten.clamp_min.default, index, -rows)
-    index = g.call(before, aten.clamp_max.default, index, rows - 1)
-    zero = g.call(
-        before, aten.full.default, [], 0, dtype=value(values).dtype, device=torch.device("cpu")
-    )
-    values = g.call(before, aten.where.self, mask, values, zero)
-    return g.call(before, aten.index_put.default, dense, [index], values, True)
+    rows, cpu = value(dense).shape[0], torch.device("cpu")
+    if sparse.target is _MASKED:  # Inductor copies its target, but runs index_put in place
+        mask, (index,), values = arguments
+        index = call(aten.clamp_max.default, call(aten.clamp_min.default, index, -rows), rows - 1)
+        zero = call(aten.full.default, [], 0, dtype=value(values).dtype, device=cpu)
+        values = call(aten.where.self, mask, values, zero)
+    else:
+        (index,), values, _ = arguments
+    index = call(aten.reshape.default, index, [-1])
+    values = call(aten.reshape.default, values, [-1, value(dense).shape[1]])
+    count = value(index).shape[0]
+    count = count if isinstance(count, int) else call(aten.sym_size.int, index, 0)
+    integers = {"dtype": torch.int64, "device": cpu}
+    places = call(_IOTA, count, start=0, step=1, requires_grad=False, **integers)
+    # One of each token's places collects its rows. The others add zero.
+    table = call(aten.full.default, [rows], 0, **integers)
+    collector = call(aten.index.Tensor, call(_PUT, table, [index], places), [index])
+    shape = [count, value(dense).shape[1]]
+    zeros = call(aten.full.default, shape, 0, dtype=value(values).dtype, device=cpu)
+    return call(_PUT, dense, [index], call(_PUT, zeros, [collector], values, True), True)
 
 
 def _alike(*nodes: fx.Node) -> bool:

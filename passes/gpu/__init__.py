@@ -25,7 +25,8 @@ def choose(gm: fx.GraphModule, steps: Steps, plan: Plan, context: Context) -> Pl
         step.device is not None and step.device.type == "cuda" for step in steps.values()
     )
     may_time = options.times_kernels and on_gpu and not options.policy.mimics_autocast
-    if options.kernels == "triton" or may_time:
+    for_gpu = any(s.device and context.target(s.device).device == "cuda" for s in steps.values())
+    if options.kernels == "triton" or (options.forces_triton and for_gpu) or may_time:
         return kernels.choose(gm, steps, plan, context)
     return plan
 

@@ -46,15 +46,16 @@ def nvidia_generation(target: Target) -> int | None:
 
 
 def _judge(found: Match, reader: Reader, context: Context) -> Verdict:
-    device, forced = tensor(found.core[0]).device, context.options.kernels == "triton"
+    device, forced = tensor(found.core[0]).device, context.options.forces_triton
+    asked = f"kernels={context.options.kernels!r}"
     if reason := _why_unavailable(device, context):
         if forced:
-            context.warn(f"kernels='triton' has no effect on {device.type} tensors: {reason}.")
+            context.warn(f"{asked} has no effect on {device.type} tensors: {reason}.")
         return Verdict(STOCK, reason)
     if reason := _why_unsupported(found, reader):
         return Verdict(STOCK, reason)
     if forced:
-        return Verdict(timing.OURS, "kernels='triton' asks for it")
+        return Verdict(timing.OURS, f"{asked} asks for it")
     if device.type != "cuda":
         return Verdict(STOCK, "kernels are timed only on a GPU")
     return timing.contest(found, reader, context.options.mode)

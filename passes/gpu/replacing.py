@@ -15,7 +15,7 @@ _HEADS_SECOND = [0, 2, 1, 3]
 
 
 def replace(gm: fx.GraphModule, found: Match, reader: Reader) -> None:
-    getattr(triton_kernels, found.op)  # importing it registers the op
+    getattr(triton_kernels, found.op)  # imported here, outside any trace
     graph, anchor = gm.graph, found.result
     before, tracer = anchor.prev, fx.proxy.GraphAppendingTracer(graph)
     known: dict[fx.Node, Any] = {}  # example values that must not be computed by running the op

@@ -6,7 +6,6 @@ have fused across the op.
 
 import functools
 import math
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,7 +16,6 @@ from torch import Tensor, fx
 from amp_fx import choosing, compat, sources, triton_kernels
 from amp_fx.choosing import STOCK, Verdict
 from amp_fx.compat import gpu
-from amp_fx.errors import AmpFxWarning
 from amp_fx.passes.gpu.reading import ATTENTION, LAYER_NORM, Match, Reader, tensor
 from amp_fx.policy import ops
 
@@ -30,7 +28,7 @@ _TOLERANCE = 2e-2  # two correct bf16 kernels differ by about a quarter of this
 def contest(found: Match, reader: Reader, mode: str | None) -> Verdict:
     if reason := _unfit(found, reader):
         return Verdict(STOCK, reason)
-    getattr(triton_kernels, found.op)  # importing it registers the op
+    getattr(triton_kernels, found.op)  # imported here, outside any trace
     given = {name: found.example(name) for name in found.arguments}
     tensors = {name: value for name, value in given.items() if isinstance(value, Tensor)}
     settings = {name: value for name, value in given.items() if name not in tensors}
@@ -51,20 +49,14 @@ def contest(found: Match, reader: Reader, mode: str | None) -> Verdict:
     stock = _stock_attention if found.op == ATTENTION else _stock_norm
     described = [f"{name} {_shape_class(t)} {t.dtype}" for name, t in tensors.items()]
     described += [f"{name}={value}" for name, value in settings.items() if name != "eps"]
-    try:
-        return choosing.fastest(
-            found.op,
-            ", ".join([*described, f"gradients {learned}", f"max-autotune {tunes}"]),
-            tensor(found.core[0]).device,
-            {STOCK: candidate(stock), OURS: candidate(_ours)},
-            lambda: [_random_like(t) for t in tensors.values()],
-            tolerance=_TOLERANCE,
-        )
-    except Exception as error:  # compilers and drivers raise types of their own
-        reason = f"the timing failed with {type(error).__name__}: {str(error).strip()[:300]}"
-        message = f"amp_fx: {found.op} keeps its stock kernel, because {reason}"
-        warnings.warn(message, AmpFxWarning, stacklevel=2)
-        return Verdict(STOCK, reason)
+    return choosing.fastest(
+        found.op,
+        ", ".join([*described, f"gradients {learned}", f"max-autotune {tunes}"]),
+        tensor(found.core[0]).device,
+        {STOCK: candidate(stock), OURS: candidate(_ours)},
+        lambda: [_random_like(t) for t in tensors.values()],
+        tolerance=_TOLERANCE,
+    )
 
 
 def _unfit(found: Match, reader: Reader) -> str | None:

@@ -1,74 +1,84 @@
-"""Count the launches and bytes of one training step in Inductor's H100 code. Needs no GPU.
+"""Count what a step launches, moves and keeps on CUDA, beside autocast + Inductor. Needs no GPU.
 
-Each model is compiled by ``torch.compile``, once with amp_fx and once under autocast. The graphs
-are traced on the CPU and moved to a simulated H100 just before Inductor's post-grad passes. Nothing
-runs. `bytes` is Inductor's static estimate of what all kernels read and write.
+Each model is compiled for a stub card, on which no kernel runs. Bytes are Inductor's static
+estimates. The exit status is 1 if a target is missed.
 """
 
 import argparse
+import itertools
 import json
-import os
 import sys
-import tempfile
+from collections.abc import Callable
 from pathlib import Path
-
-os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the figures are the same beside a real GPU
-
-import torch
+from typing import Any
 
 if not __package__:  # run as a script
     sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
+from tests.gpuless import stub_card
+
+# isort: split
+import torch
+
 from amp_fx.backend import amp_fx
-from benchmarks.gpu_models import MODELS, Loss
+from benchmarks.gpu_architectures import ARCHITECTURES
+
+MOST_MOVED, MOST_KEPT = 1.01, 1.02  # times the peer's
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+USES = ("training", "inference")
 
 
-def structure(step: Loss) -> dict[str, int]:
-    from tests.gpuless.fake_h100 import graphs
+def count(program: Callable[[], torch.Tensor], trains: bool) -> dict[str, int]:
+    def step() -> None:
+        with torch.set_grad_enabled(trains):
+            loss = program()
+        if trains:
+            loss.backward()
 
-    graphs.clear()
-    torch.compiler.reset()
-    step().backward()
-    return {
-        "launches": sum(len(graph.launches) for graph in graphs),
-        "triton_launches": sum(name in g.kernels for g in graphs for name in g.launches),
-        "cast_only_launches": sum(len(graph.cast_only_launches) for graph in graphs),
-        "bytes": sum(graph.bytes for graph in graphs),
-    }
+    found = stub_card.measure(step)
+    return {"launches": len(found.launches), "moved": found.moved, "kept": found.kept * trains}
 
 
-def compare(loss: Loss, kernels: str) -> dict[str, dict[str, int]]:
-    options = {"target": "cuda:sm_90", "dtype": "bf16", "kernels": kernels}
-    return {
-        "amp_fx": structure(torch.compile(loss, backend=amp_fx, options=options)),
-        "autocast": structure(torch.autocast("cpu", torch.bfloat16)(torch.compile(loss))),
-    }
+def compare(name: str, dtype: str, use: str, kernels: str) -> dict[str, Any]:
+    with torch.device("cuda"):
+        model, loss = ARCHITECTURES[name]()
+    trains = model.train(use == "training").training
+    peer = count(torch.autocast("cuda", DTYPES[dtype])(torch.compile(loss)), trains)
+    options = {"dtype": dtype, "kernels": kernels}
+    ours = count(torch.compile(loss, backend=amp_fx, options=options), trains)
+    moved, kept = ours["moved"] / peer["moved"], ours["kept"] / peer["kept"] if trains else 0
+    verdict = {"moved": moved, "kept": kept, "meets": moved <= MOST_MOVED and kept <= MOST_KEPT}
+    return {"name": name, "dtype": dtype, "use": use, "amp_fx": ours, "autocast": peer} | verdict
 
 
-def main() -> None:
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
-    parser.add_argument("--only", nargs="+", choices=MODELS, default=list(MODELS))
-    parser.add_argument("--kernels", choices=["auto", "triton", "inductor"], default="auto")
-    arguments = parser.parse_args()
-
-    from tests.gpuless import fake_h100, interpreter
-
-    interpreter.install()
-    fake_h100.install(execute=False)
-    report = {name: compare(MODELS[name]()[1], arguments.kernels) for name in arguments.only}
+    parser.add_argument("--only", nargs="+", choices=ARCHITECTURES, default=list(ARCHITECTURES))
+    parser.add_argument("--dtype", nargs="+", choices=DTYPES, default=list(DTYPES))
+    parser.add_argument("--use", nargs="+", choices=USES, default=list(USES))
+    parser.add_argument(
+        "--kernels",
+        choices=["inductor", "triton", "amp_fx"],
+        default="inductor",
+        help="nothing can be timed on the stub card, so the default is the stock kernels",
+    )
+    arguments, rows = parser.parse_args(), []
+    if not arguments.json:
+        print(f"{'':36}{'launches (peer)':>16}{'MB moved':>10}{'over peer':>11}{'kept':>7}")
+    for case in itertools.product(arguments.only, arguments.dtype, arguments.use):
+        rows.append(row := compare(*case, arguments.kernels))
+        launches = f"{row['amp_fx']['launches']} ({row['autocast']['launches']})"
+        if not arguments.json:
+            print(
+                f"{' '.join(case):36}{launches:>16}{row['amp_fx']['moved'] / 1e6:10.0f}"
+                f"{row['moved']:11.3f}{row['kept']:7.3f}{'' if row['meets'] else '  misses'}",
+                flush=True,
+            )
     if arguments.json:
-        print(json.dumps(report))
-        return
-    print(f"{'':18}{'launches':>9}{'Triton':>8}{'cast only':>11}{'MB':>8}")
-    for name, both in report.items():
-        for backend, counts in both.items():
-            launches, triton, casts, moved = counts.values()
-            print(f"{name:8}{backend:10}{launches:9}{triton:8}{casts:11}{moved / 1e6:8.0f}")
-        print(f"{name:8}{'ratio':10}{both['amp_fx']['bytes'] / both['autocast']['bytes']:36.3f}")
+        print(json.dumps(rows))
+    return not all(row["meets"] for row in rows)
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as empty:
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = empty
-        main()
+    sys.exit(main())

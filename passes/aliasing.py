@@ -57,7 +57,7 @@ def may_be_written(node: fx.Node) -> bool:
         return True
     memory = set(map(compat.storage_id, own))
     for user in node.users:
-        op = identify.describe(node.graph.owning_module, user) if user.op != "output" else None
+        op = identify.of(user) if user.op != "output" else None
         if op is None or node in op.written:
             return True
         shares = not memory.isdisjoint(map(compat.storage_id, op.results))

@@ -65,7 +65,7 @@ class _Rewriter:
                 given[arg] = self._widened(given[arg], arg, node)
         node.args, node.kwargs = fx.map_arg((node.args, node.kwargs), given.__getitem__)
         if decision.mask is not None:
-            self._fit_mask(step, decision.mask)
+            self._fit_mask(step, decision.mask, decision.averages)
         if decision.fold:
             assert step.first is not None
             rows = self._emit(lambda x: x.contiguous(), step.first, source=node, before=node)
@@ -123,11 +123,13 @@ class _Rewriter:
 
         return self._once((arg, place), build)
 
-    def _fit_mask(self, step: Step, dtype: torch.dtype) -> None:
+    def _fit_mask(self, step: Step, dtype: torch.dtype, averages: bool) -> None:
         node, mask = step.node, step.argument(3, "attn_mask")
 
         def build() -> Any:
-            return self._emit(lambda m: masks.fit(m, dtype), mask, source=node, before=node)
+            return self._emit(
+                lambda m: masks.fit(m, dtype, averages), mask, source=node, before=node
+            )
 
         origin = self._like.get(mask, mask)
         private = self._plan[origin].mutable or self._steps[origin].differentiable

@@ -1,11 +1,15 @@
 """The cost model: a node is lowered only where the gain exceeds the cost of its casts.
 
 A kernel takes as long as its arithmetic or its memory traffic, whichever is longer, at the static
-rates of the target. Sizes are the traced ones, read without guards.
+rates of the target. A node with dynamic sizes is decided for the largest that its graph serves:
+16 bits lose little on a small request, and float32 loses much on a large one.
 """
 
 import dataclasses
+import math
+from collections.abc import Callable
 
+import sympy
 import torch
 from torch import fx
 
@@ -18,10 +22,14 @@ from amp_fx.passes.roles import Choice
 from amp_fx.policy import Role, ops
 from amp_fx.policy.hardware import NOMINAL_RATES, Rates
 
+Evaluate = Callable[[sympy.Expr], int | None]
 _LOW_ROLES = (Role.LOW, Role.LOW_INPUTS)
 # The bytes that a cast moves for each element.
 _OWN_KERNEL, _EXTRA_OUTPUT = 6, 2
 _BACKWARD = 2  # the backward of a product is two more
+# cuBLAS in float32, on an H100 with up to 256 rows: it reaches half of the peak, does not hide its
+# reads behind that, and from 9 rows on works in tiles of 32.
+_OF_THE_PEAK, _VECTOR_ROWS, _TILE_ROWS = 0.5, 8, 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,10 +73,13 @@ class CostModel:
                 continue
             rates, choice = self._context.target(step.device).rates(), choices[node]
             self._flops[node] = flops
-            self._estimates[node] = estimate = self._estimate(step, rates or NOMINAL_RATES)
+            self._estimates[node] = self._estimate(step, rates or NOMINAL_RATES, self._sizes.hint)
             if rates is not None and self._may_veto(step, choice, regions[node]):
                 assert choice.dtype is not None
+                estimate = self._estimate(step, rates, self._sizes.largest)
                 numbers = estimate.describe(choice.dtype)
+                if costs.flops(step, self._sizes).free_symbols:
+                    numbers += ", for a large request, since its sizes are dynamic"
                 self._choices[node] = (
                     dataclasses.replace(choice, reason=f"{choice.reason}; {numbers}")
                     if estimate.pays
@@ -100,29 +111,51 @@ class CostModel:
         return (
             options.cost_model
             and not options.policy.mimics_autocast
-            and not (options.kernels == "triton" and "cuda" in devices)  # they cast in registers
+            and not (options.planned.forces_triton and "cuda" in devices)  # they cast in registers
             and choice.role in _LOW_ROLES
             and choice.rule in ("table", "dataflow: residual_write")
             and not any(state is not None and state.dtype_is_chosen for state in states)
         )
 
-    def _estimate(self, step: Step, rates: Rates) -> Estimate:
+    def _estimate(self, step: Step, rates: Rates, value: Evaluate) -> Estimate:
+        from amp_fx.passes import cpu
+
+        assert step.device is not None
         passes = 1 + _BACKWARD * step.differentiable
-        flops = self._flops[step.node]
-        wide_bytes = self._sizes.hint(costs.traffic(step, self._sizes, torch.float32)) or 0
-        cast_bytes = sum(self._cast_bytes(arg, step) for arg in costs.operand_nodes(step))
+        flops = value(costs.flops(step, self._sizes)) or 0
+        wide_bytes = value(costs.traffic(step, self._sizes, torch.float32)) or 0
+        half_bytes, cast_bytes = wide_bytes // 2, 0
+        in_registers = cpu.rounds_weights(step, self._context)
+        for arg in costs.operand_nodes(step):
+            elements = sum(
+                value(self._sizes.product(t.shape)) or 0 for t in examples.tensors_of(arg)
+            )
+            cost = self._cast_bytes(arg, step, elements)
+            if cost and in_registers and self._is_weight(arg):
+                half_bytes = wide_bytes  # it is still read as float32
+            else:
+                cast_bytes += cost
         for weight in step.layer.parameters() if step.layer is not None else ():
             cast_bytes += weight.numel() * _OWN_KERNEL * (1 + step.differentiable)
+        fp32 = max(flops / rates.fp32, wide_bytes / rates.memory)
+        if self._context.target(step.device).device == "cuda":
+            rows = value(costs.rows(step, self._sizes)) or 1
+            padded = rows if rows <= _VECTOR_ROWS else math.ceil(rows / _TILE_ROWS) * _TILE_ROWS
+            fp32 = flops * padded / rows / (rates.fp32 * _OF_THE_PEAK) + wide_bytes / rates.memory
         return Estimate(
-            fp32=passes * max(flops / rates.fp32, wide_bytes / rates.memory),
-            half=passes * max(flops / rates.half, wide_bytes / 2 / rates.memory),
+            fp32=passes * fp32,
+            half=passes * max(flops / rates.half, half_bytes / rates.memory),
             casts=cast_bytes / rates.memory,
         )
 
-    def _cast_bytes(self, arg: fx.Node, reader: Step) -> int:
+    def _is_weight(self, arg: fx.Node) -> bool:
+        source = self._steps[arg]
+        while source.first is not None and aliasing.is_view(source):
+            source = self._steps[source.first]
+        return isinstance(examples.value_of(source.node), torch.nn.Parameter)
+
+    def _cast_bytes(self, arg: fx.Node, reader: Step, elements: int) -> int:
         """The traffic that rounding one operand adds, and widening its gradient."""
-        tensors = examples.tensors_of(arg)
-        elements = sum(self._sizes.hint(self._sizes.product(t.shape)) or 0 for t in tensors)
         source, alone = self._steps[arg], len(arg.users) == 1
         while source.first is not None and (source.op == ITEM or aliasing.is_view(source)):
             alone = alone and (source.op == ITEM or len(source.first.users) == 1)

@@ -7,27 +7,42 @@ import sympy
 import torch
 from torch import fx
 
-from amp_fx.compat.sizes import expression_of
+from amp_fx.compat.sizes import bounded, expression_of
 from amp_fx.passes import examples
 from amp_fx.passes.identify import Step
 from amp_fx.policy import ops
 
+_LARGE = 4096  # stands for a dynamic size that has no smaller bound
 _WITH_ADDEND = ("addmm", "_addmm_activation", "addmv", "baddbmm", "addbmm")
 
 
 class Sizes:
-    """Turns sizes into expressions, and expressions into the values seen while tracing."""
+    """Turns sizes into expressions, and expressions into numbers."""
 
     def __init__(self) -> None:
         self._hints: dict[sympy.Symbol, int] = {}
+        self._largest: dict[sympy.Symbol, int] = {}
 
     def product(self, shape: Iterable[int | torch.SymInt]) -> sympy.Expr:
-        return sympy.Mul(*(expression_of(size, self._hints) for size in shape))
+        factors = []
+        for size in shape:
+            factors.append(expression_of(size, self._hints))
+            if new := factors[-1].free_symbols & (self._hints.keys() - self._largest.keys()):
+                self._largest |= bounded(new, size, _LARGE)
+        return sympy.Mul(*factors)
 
     def hint(self, expression: sympy.Expr) -> int | None:
         """None if it depends on data."""
-        value = expression.xreplace(self._hints) if expression.free_symbols else expression
-        return None if getattr(value, "free_symbols", None) else int(value)
+        return _at(expression, self._hints)
+
+    def largest(self, expression: sympy.Expr) -> int | None:
+        """With each dynamic size as large as the graph allows, whatever was traced."""
+        return _at(expression, self._largest)
+
+
+def _at(expression: sympy.Expr, values: dict[sympy.Symbol, int]) -> int | None:
+    value = expression.xreplace(values) if expression.free_symbols else expression
+    return None if getattr(value, "free_symbols", None) else int(value)
 
 
 def operand_nodes(step: Step) -> list[fx.Node]:
@@ -48,6 +63,14 @@ def traffic(step: Step, sizes: Sizes, dtype: torch.dtype) -> sympy.Expr:
     """The bytes that a node reads and writes if all its tensors have `dtype`."""
     tensors = (*operands(step), *step.results)
     return dtype.itemsize * sympy.Add(*(sizes.product(t.shape) for t in tensors))
+
+
+def rows(step: Step, sizes: Sizes) -> sympy.Expr:
+    """The rows of a product that meet one matrix on its right."""
+    shape, is_batched = step.results[0].shape, operands(step)[-1].dim() > 2
+    if step.op in ops.CONVOLUTION:
+        return sizes.product((shape[0], *shape[2:]))
+    return sizes.product(shape[-2:-1] if is_batched else shape[:-1])
 
 
 def flops(step: Step, sizes: Sizes) -> sympy.Expr:

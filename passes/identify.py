@@ -107,6 +107,13 @@ def describe(gm: fx.GraphModule, node: fx.Node) -> Step:
     return dataclasses.replace(step, in_place=in_place, written=tuple(nodes))
 
 
+def of(node: fx.Node) -> Step:
+    """The step of a node as it stands now in its graph."""
+    gm = node.graph.owning_module
+    assert gm is not None
+    return describe(gm, node)
+
+
 def op_before_split(node: fx.Node) -> str | None:
     """For an input, the op that made it, if DDP cut it off from this graph's own larger graph."""
     calls = node.meta.get("source_fn_stack") if node.op == "placeholder" else None

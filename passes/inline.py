@@ -87,7 +87,7 @@ def _inline(gm: fx.GraphModule, step: Step, region: Region, context: Context) ->
     try:
         if mode is None or not all(map(compat.is_plain, tensors)):
             raise NotImplementedError("its inputs are no plain tensors")
-        with _as_traced(step, region):
+        with as_traced(step, region):
             graph = _trace(step, mode, context)
             if graph is not None:
                 _splice(gm, step, graph, mode)
@@ -124,7 +124,7 @@ def _trace(step: Step, mode: compat.FakeTensorMode, context: Context) -> fx.Grap
 
 
 @contextlib.contextmanager
-def _as_traced(step: Step, region: Region) -> Iterator[None]:
+def as_traced(step: Step, region: Region) -> Iterator[None]:
     """Enter the grad mode and the autocast state in which the node was traced."""
     assert step.device is not None
     device, state = step.device.type, region.on(step.device.type)
@@ -158,10 +158,10 @@ def _splice(gm: fx.GraphModule, step: Step, inner: fx.Graph, mode: compat.FakeTe
         new.meta[key] = examples.evaluate(gm, new, mode)
         return new
 
-    def as_traced(new: Any, old: Any) -> Any:
+    def like(new: Any, old: Any) -> Any:
         """A fused op can claim another dtype or layout than its parts give, as under autocast."""
         if isinstance(old, tuple | list):
-            return tuple(as_traced(*pair) for pair in zip(new, old, strict=True))
+            return tuple(like(*pair) for pair in zip(new, old, strict=True))
         if not isinstance(new, fx.Node) or not isinstance(old, torch.Tensor):
             return new
         if examples.value_of(new).dtype != old.dtype:
@@ -177,7 +177,7 @@ def _splice(gm: fx.GraphModule, step: Step, inner: fx.Graph, mode: compat.FakeTe
             for old in inner.nodes:
                 args, kwargs = fx.map_arg((old.args, old.kwargs), copies.get)
                 if old.op == "output":
-                    result = as_traced(args[0], examples.value_of(node))
+                    result = like(args[0], examples.value_of(node))
                 elif old.op != "placeholder" and (old.users or old.op != "get_attr"):
                     copies[old] = add(old.op, old.target, args, kwargs)
     except Exception:

@@ -5,7 +5,7 @@ another order, and a later ``.view`` would fail.
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -74,6 +74,25 @@ def needs_folding(step: Step, context: Context) -> bool:
     return not all(
         compat.known_equal(rows.stride(a), rows.stride(b) * rows.shape[b])
         for a, b in itertools.pairwise(outer)
+    )
+
+
+def only_merges_heads(result: fx.Node, op_of: Callable[[fx.Node], str | None]) -> bool:
+    """Whether the program only puts attention's heads side by side, so that no stride can show."""
+
+    def readers(node: fx.Node) -> list[fx.Node]:
+        return [user for user in node.users if op_of(user) != "_assert_tensor_metadata"]
+
+    def order(node: fx.Node) -> list[int] | None:
+        return dense_order(examples.value_of(node))
+
+    users = readers(result)
+    if len(users) != 1 or op_of(users[0]) not in ("transpose", "permute"):
+        return False
+    return (order(result), order(users[0])) == ([0, 1, 2, 3], [0, 2, 1, 3]) and all(
+        op_of(user) in ("contiguous", "reshape", "flatten")
+        and order(user) == list(range(examples.value_of(user).dim()))
+        for user in readers(users[0])
     )
 
 

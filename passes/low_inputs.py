@@ -21,22 +21,26 @@ _ON_TENSOR_CORES = {
     "kernel": KERNEL,
     "kernel_reason": "cuBLAS multiplies the 16-bit operands and writes float32, through out_dtype",
 }
+_SCALED = {
+    "kernel": "scaled_matmul",
+    "kernel_reason": "cuBLAS scales its float32 sum before it rounds, and the reader undoes that",
+}
 
 
 def lower(gm: fx.GraphModule, steps: Steps, plan: Plan, context: Context) -> Plan:
     changes = {}
     for step, decision in zip(steps.values(), plan.decisions, strict=True):
         if decision.role is Role.LOW_INPUTS and wide_matmul.serves(step, decision.dtype, context):
-            _use_op(gm.graph, step)
-            changes[decision.name] = _ON_TENSOR_CORES
+            is_scaled = decision.headroom > 1
+            _use_op(gm.graph, step, wide_matmul.SCALED_OP if is_scaled else wide_matmul.OP)
+            changes[decision.name] = _SCALED if is_scaled else _ON_TENSOR_CORES
     return plan.changed(changes) if changes else plan
 
 
-def _use_op(graph: fx.Graph, step: Step) -> None:
+def _use_op(graph: fx.Graph, step: Step, target: Any) -> None:
     """The node itself stays, as the last of the new calls, so that the plan still names it."""
     node, found = step.node, wide_matmul.operands(step)
     assert found is not None
-    target: Any = wide_matmul.OP
     args: Any = (found.left.args[0], found.right.args[0], step.op == "linear", sources.digest())
     if found.addend is not None:  # Inductor fuses the sum into whatever reads it
         with graph.inserting_before(node):

@@ -7,11 +7,10 @@ import weakref
 from torch import fx
 
 from amp_fx.options import Options
-from amp_fx.passes import cpu, gpu, low_inputs, regions
+from amp_fx.passes import canonical, cpu, gpu, low_inputs, regions
 from amp_fx.passes import plan as planning
 from amp_fx.passes.apply import apply
 from amp_fx.passes.context import Context
-from amp_fx.passes.inline import inline
 from amp_fx.passes.plan import Plan
 from amp_fx.passes.shield import shield
 from amp_fx.passes.sites import Sites
@@ -31,9 +30,10 @@ def run(gm: fx.GraphModule, options: Options) -> Plan:
 
 
 def _rewrite(subgraphs: Subgraphs, gm: fx.GraphModule, context: Context) -> Plan:
-    steps = inline(gm, context)
+    steps, unfused = canonical.run(gm, context)
     where = regions.track(gm.graph, context.region)
     plan = planning.make(steps, where, context)
+    plan = plan.changed({name: {"kernel_reason": reason} for name, reason in unfused.items()})
     dtypes = apply(gm, steps, plan)
     bodies = subgraphs.rewrite(gm, steps, where, context, functools.partial(_rewrite, subgraphs))
     shield(gm, steps, where, plan, context.is_subgraph)

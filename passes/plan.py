@@ -8,7 +8,7 @@ import torch
 from torch import fx
 
 from amp_fx import dtypes
-from amp_fx.passes import aliasing, cost_model, examples, layout, narrow, roles
+from amp_fx.passes import aliasing, cost_model, examples, layout, masks, narrow, roles
 from amp_fx.passes.context import Context, source_line
 from amp_fx.passes.identify import ITEM, Step, Steps
 from amp_fx.passes.narrow import FP32, Typing
@@ -36,6 +36,8 @@ class Decision:
     # The rest tells `apply` what to do.
     inputs: tuple[tuple[str, torch.dtype], ...] = ()  # an input that is not here arrives as traced
     mask: torch.dtype | None = None  # the dtype that attention's mask is fitted to
+    averages: bool = False  # a row that the fitted mask hides everywhere averages the values
+    headroom: int = 1  # a float32 result is rounded to 16 bits after a division by this, if above 1
     result: torch.dtype | None = None  # what the op returns, if that is known
     stored: torch.dtype | None = None  # what its readers get
     view: bool = False  # it shares the memory of its first argument
@@ -128,6 +130,8 @@ class _Planner:
             seconds=self._costs.seconds(step, typing.compute or step.dtype),
             inputs=tuple((arg.name, dtype) for arg, dtype in inputs.items()),
             mask=mask,
+            averages=not context.options.cost_model,  # in float16 that takes a pass over the query
+            headroom=choice.headroom,
             result=typing.result,
             stored=typing.stored,
             view=planned_view and node is not group.root,
@@ -165,6 +169,8 @@ class _Planner:
             return inputs | {mask: compute}, None
         if typing.result == FP32 or self._context.runs_on_cpu(step.device):
             return inputs | {mask: FP32}, None
+        if not masks.may_swallow(mask):
+            return inputs | {mask: compute}, None
         return inputs | {mask: FP32}, compute
 
     def _of_any_dtype(self, step: Step) -> list[fx.Node]:

@@ -32,6 +32,7 @@ class Choice:
     reason: str
     dtype: torch.dtype | None = None  # the 16-bit type of a low role
     greedy: bool = False  # a follow node that takes its widest input's dtype, whatever comes next
+    headroom: int = 1  # as in a Decision
 
 
 def keep(rule: str, reason: str) -> Choice:
@@ -142,7 +143,11 @@ class Chooser:
             choice = self._lowered(step, region, choice, by_rule=rule is not None)
         if self._needs_wide_result(step, choice):
             rule_name, reason = "dataflow: residual_write", dataflow.RESIDUAL_WRITE
-            return Choice(Role.LOW_INPUTS, rule_name, reason, choice.dtype)
+            headroom = 1
+            if self._context.options.cost_model:  # a float32 result has twice the bytes
+                headroom = wide_matmul.HEADROOM
+                reason += f", so it is stored in float16 at 1/{headroom} of its size"
+            return Choice(Role.LOW_INPUTS, rule_name, reason, choice.dtype, headroom=headroom)
         return choice
 
     def _needs_wide_result(self, step: Step, choice: Choice) -> bool:

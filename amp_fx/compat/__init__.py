@@ -129,10 +129,14 @@ def size_hint(size: int | torch.SymInt) -> int | None:
     return None if hint is None else int(hint)
 
 
-def known_equal(a: int | torch.SymInt, b: int | torch.SymInt) -> bool:
+def known_true(condition: bool | torch.SymBool) -> bool:
     from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-    return statically_known_true(a == b)
+    return statically_known_true(condition)
+
+
+def known_equal(a: int | torch.SymInt, b: int | torch.SymInt) -> bool:
+    return known_true(a == b)
 
 
 def same_strides(a: torch.Tensor, b: torch.Tensor) -> bool:
@@ -354,6 +358,13 @@ def freezing_is_on() -> bool:
     import torch._inductor.config as config
 
     return bool(config.freezing)
+
+
+def keeps_eager_randomness(options: Mapping[str, Any]) -> bool:
+    """Whether the user wants eager mode's random numbers, given these options of Inductor's."""
+    import torch._inductor.config as config
+
+    return bool(options.get("fallback_random", config.fallback_random))
 
 
 def cpu_features() -> set[str]:

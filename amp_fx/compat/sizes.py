@@ -19,10 +19,9 @@ def expression_of(size: int | torch.SymInt, hints: dict[sympy.Symbol, int]) -> s
     return node.expr
 
 
-def bounded(symbols: Iterable[sympy.Symbol], size: torch.SymInt, wanted: int) -> dict[Any, int]:
+def bounded(symbols: Iterable[sympy.Symbol], size: Any, wanted: int) -> dict[Any, int]:
     """`wanted` for each symbol of the graph of `size`, or the nearest value that it can have."""
-    node: Any = size.node
-    ranges = node.shape_env.var_to_range
+    ranges = size.node.shape_env.var_to_range
     return {s: int(max(ranges[s].lower, min(ranges[s].upper, wanted))) for s in symbols}
 
 

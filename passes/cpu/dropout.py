@@ -38,12 +38,11 @@ def applies(step: Step, context: Context) -> bool:
     *operands, mask, dropout, causal, scale = _arguments(step)
     if not (isinstance(dropout, float) and 0 < dropout < 1 and machine.has_kernels(step, context)):
         return False
-    from amp_fx.compat import lowering
     from amp_fx.passes.cpu.attention import fits
     from amp_fx.passes.cpu.operands import is_supported
 
-    if context.options.inductor.get("fallback_random", lowering.setting("fallback_random")):
-        return False  # the user wants the masks of eager mode
+    if compat.keeps_eager_randomness(context.options.inductor):
+        return False
     tensors = [examples.value_of(node) for node in (*operands, *([mask] if mask else []))]
     order = layout.dense_order(step.results[0])
     return (

@@ -59,7 +59,7 @@ def _scatter_into(dense: fx.Node, sparse: fx.Node, before: fx.Node) -> fx.Node:
     values = call(aten.reshape.default, values, [-1, value(dense).shape[1]])
     count = value(index).shape[0]
     count = count if isinstance(count, int) else call(aten.sym_size.int, index, 0)
-    integers = {"dtype": torch.int64, "device": cpu}
+    integers: Any = {"dtype": torch.int64, "device": cpu}
     places = call(_IOTA, count, start=0, step=1, requires_grad=False, **integers)
     # One of each token's places collects its rows. The others add zero.
     table = call(aten.full.default, [rows], 0, **integers)

@@ -84,7 +84,6 @@ def _why_unsupported(found: Match, reader: Reader) -> str | None:
     given = {name: found.example(name) for name in found.arguments}
     sizes = [size for value in inputs for size in (*value.shape, *value.stride())]
     numbers = [node for node in found.arguments.values() if isinstance(node, fx.Node)]
-    numbers += [factor for factor, _ in found.factors]
     if None in map(compat.size_hint, sizes) or any(gpu.hint(value_of(n)) is None for n in numbers):
         return "a size or a number in it depends on data"
     for node in found.inside:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from amp_fx import compat, dtypes
+from amp_fx import dtypes
 from amp_fx.compat import gpu
 from amp_fx.passes import aliasing, examples
 from amp_fx.passes.identify import ITEM, Steps
@@ -32,19 +32,12 @@ class Match:
     # The casts after the result that the op makes needless, and the views that lead to them.
     casts: list[fx.Node] = dataclasses.field(default_factory=list)
     views: list[fx.Node] = dataclasses.field(default_factory=list)
-    turned: tuple[str, ...] = ()  # arguments whose last two dimensions must be swapped
-    hides: bool = False  # the boolean mask marks what is hidden, not what is seen
-    # Numbers that are known only at run time, and whether each divides the scale or multiplies it.
-    factors: list[tuple[fx.Node, bool]] = dataclasses.field(default_factory=list)
     refusal: str | None = None
 
     def example(self, name: str) -> Any:
         """The value that an argument had while tracing."""
         found = self.arguments[name]
         value = examples.value_of(found) if isinstance(found, fx.Node) else found
-        if name in self.turned:
-            with compat.without_guards(value.fake_mode):
-                return value.transpose(-2, -1)
         return gpu.hint(value)
 
 

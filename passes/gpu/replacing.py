@@ -11,7 +11,6 @@ from amp_fx.passes import examples, layout
 from amp_fx.passes.gpu.reading import ATTENTION, Match, Reader, tensor
 
 _INHERITED = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom", "recompute")
-_HEADS_SECOND = [0, 2, 1, 3]
 
 
 def replace(gm: fx.GraphModule, found: Match, reader: Reader) -> None:
@@ -20,13 +19,15 @@ def replace(gm: fx.GraphModule, found: Match, reader: Reader) -> None:
     before, tracer = anchor.prev, fx.proxy.GraphAppendingTracer(graph)
     known: dict[fx.Node, Any] = {}  # example values that must not be computed by running the op
     with graph.inserting_before(anchor):
-        arguments = _arguments(found, tracer)
+        arguments = found.arguments.values()
         op = getattr(torch.ops.amp_fx, found.op).default
         call = tracer.create_proxy("call_function", op, (*arguments, sources.digest()), {})
         if found.op == ATTENTION:
             known[call.node] = tensor(anchor)
-            result = call if _merges_heads(anchor, reader) else layout.restore(call, tensor(anchor))
-            result = result.clone() if _may_be_written(found, reader) else result
+            is_free = layout.only_merges_heads(anchor, reader.op)
+            result = call if is_free else layout.restore(call, tensor(anchor))
+            if reader.plan[found.core[0]].mutable and reader.steps[found.core[0]].differentiable:
+                result = result.clone()  # backward reads the result
             new = {anchor: result.node}
         else:
             new = {}
@@ -45,43 +46,6 @@ def replace(gm: fx.GraphModule, found: Match, reader: Reader) -> None:
         _describe(gm, before, found.core[0], known.get(before))
         reader.position[before] = reader.position[anchor]
     _retire(graph, found, reader, new)
-
-
-def _arguments(found: Match, tracer: fx.proxy.GraphAppendingTracer) -> list[Any]:
-    arguments: dict[str, Any] = {
-        name: fx.Proxy(given, tracer) if isinstance(given, fx.Node) else given
-        for name, given in found.arguments.items()
-    }
-    for name in found.turned:
-        arguments[name] = arguments[name].transpose(-2, -1)
-    if found.hides:
-        arguments["attn_mask"] = arguments["attn_mask"].logical_not()
-    for factor, divides in found.factors:
-        combine = operator.truediv if divides else operator.mul
-        arguments["scale"] = combine(arguments["scale"], fx.Proxy(factor, tracer))
-    return list(arguments.values())
-
-
-def _merges_heads(result: fx.Node, reader: Reader) -> bool:
-    """Whether the program only puts heads beside each other, so that no stride can show."""
-    users = reader.readers(result)
-    if len(users) != 1 or reader.op(users[0]) not in ("transpose", "permute"):
-        return False
-    if layout.dense_order(tensor(result)) != [0, 1, 2, 3]:
-        return False
-    return layout.dense_order(tensor(users[0])) == _HEADS_SECOND and all(
-        reader.op(user) in ("contiguous", "reshape", "flatten")
-        and layout.dense_order(tensor(user)) == list(range(tensor(user).dim()))
-        for user in reader.readers(users[0])
-    )
-
-
-def _may_be_written(found: Match, reader: Reader) -> bool:
-    """Attention's backward pass reads its output. That of a matmul, which it replaces, does not."""
-    last = found.core[0]
-    is_returned = any(user.op == "output" for user in reader.final_readers(found.result))
-    exposed = reader.plan[last].mutable or (is_returned and len(found.core) > 1)
-    return exposed and reader.steps[last].differentiable
 
 
 def _describe(gm: fx.GraphModule, node: fx.Node, like: fx.Node, value: Any) -> None:

@@ -1,0 +1,204 @@
+"""Find ``dropout(softmax(mask(scale * q @ k.T))) @ v``, by its structure alone."""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from amp_fx import compat, dtypes
+from amp_fx.passes import examples
+from amp_fx.passes.identify import Steps
+from amp_fx.policy import ops
+
+HIDES = -1e4  # a constant of at most this, put in the place of scores, is a mask
+_CONSTANTS = {torch.full: 1, torch.tensor: 0, torch.scalar_tensor: 0}  # where the value stands
+
+
+class Mask(NamedTuple):
+    node: fx.Node
+    fill: float | None = None  # what takes the place of a hidden score. None: `node` is added.
+    marks_hidden: bool = False
+
+
+@dataclasses.dataclass
+class Written:
+    """Attention that the program wrote out."""
+
+    last: fx.Node  # the product with the values
+    inside: list[fx.Node]  # all its nodes
+    first: Any = None  # the product with the keys
+    q: Any = None
+    k: Any = None
+    v: Any = None
+    turned: tuple[str, ...] = ()  # the operands whose last two dimensions must be swapped
+    scale: float = 1.0
+    # Factors that are known only at run time, and whether each divides or multiplies.
+    factors: list[tuple[fx.Node, bool]] = dataclasses.field(default_factory=list)
+    masks: list[Mask] = dataclasses.field(default_factory=list)  # in the order of use
+    dropout: Any = 0.0
+
+
+def tensor(node: Any) -> Any:
+    """A node's example value if that is a tensor, or None."""
+    value = examples.value_of(node) if isinstance(node, fx.Node) else None
+    return value if isinstance(value, torch.Tensor) else None
+
+
+def _is_float(node: Any) -> bool:
+    return tensor(node) is not None and tensor(node).dtype in dtypes.MANAGED
+
+
+class Finder:
+    def __init__(self, steps: Steps) -> None:
+        self._steps = steps
+        self.position = {node: index for index, node in enumerate(steps)}
+
+    def at(self, last: fx.Node) -> Written | None:
+        """The attention that ends at this node, if any does."""
+        if (second := self._product(last)) is None:
+            return None
+        found = Written(last, [last], v=second[1])
+        node = self._past_casts(self._latest(second[0], last), found)
+        if self._op(node) == "dropout":
+            step = self._steps[node]
+            given = (step.argument(2, "training"), node.kwargs.get("train"), True)
+            training, share = next(g for g in given if g is not None), step.argument(1, "p")
+            if not isinstance(training, bool):
+                return None
+            found.dropout = (0.5 if share is None else share) if training else 0.0
+            node = self._past_casts(self._enter(node, found), found)
+        if self._op(node) != "softmax" or not _is_float(node):
+            return None
+        if self._steps[node].argument(1, "dim") not in (-1, tensor(node).dim() - 1):
+            return None
+        found.first = self._scores(self._enter(node, found), found)
+        if (first := self._product(found.first)) is None:
+            return None
+        found.inside.append(found.first)
+        found.q, found.k, keys_are_turned = first
+        found.turned = ("k",) * (not keys_are_turned) + ("v",) * second[2]
+        return found
+
+    def _op(self, node: Any) -> str | None:
+        step = self._steps.get(node) if isinstance(node, fx.Node) else None
+        is_plain = step is not None and step.layer is None and "__r" not in str(node.target)
+        return step.op if step is not None and is_plain else None
+
+    def _latest(self, node: Any, reader: fx.Node) -> Any:
+        """What `reader` sees of `node`, which statements such as ``x.mul_(2)`` may have changed."""
+        writers = [
+            user
+            for user in (node.users if isinstance(node, fx.Node) else ())
+            if user in self._steps and self._steps[user].in_place
+            if self._steps[user].first is node and self.position[user] < self.position[reader]
+        ]
+        return max(writers, key=self.position.__getitem__, default=node)
+
+    def _enter(self, node: fx.Node, found: Written, operand: Any = None) -> Any:
+        found.inside.append(node)
+        return self._latest(operand or self._steps[node].first, node)
+
+    def _past_casts(self, node: Any, found: Written) -> Any:
+        """A cast to a type narrower than the products' is the program's choice, and must stay."""
+        while self._op(node) in ops.CAST and _is_float(node) and _is_float(self._steps[node].first):
+            value, source = tensor(node), tensor(self._steps[node].first)
+            is_wide = value.dtype in (torch.float32, tensor(found.last).dtype)
+            if not is_wide or value.device != source.device:
+                break
+            node = self._enter(node, found)
+        return node
+
+    def _product(self, node: Any) -> tuple[fx.Node, fx.Node, bool] | None:
+        """The operands of a batched matrix product, and whether it is ``a @ b.T``."""
+        op, turned = self._op(node), False
+        if op in ("matmul", "bmm", "mm") and len(node.args) == 2:
+            operands = list(node.args)
+        elif op == "einsum" and len(node.args) > 1 and isinstance(node.args[0], str):
+            equation, *operands = node.args
+            operands = list(operands[0]) if isinstance(operands[0], list | tuple) else operands
+            terms = equation.replace(" ", "").replace("->", ",").split(",")
+            if "->" not in equation or len(terms) != 3 or len({term[:-2] for term in terms}) != 1:
+                return None
+            a, b, out = (term[-2:] for term in terms)
+            letters = terms[0].replace("...", "") + out[1:]
+            if len(out) != 2 or not letters.isalpha() or len(set(letters)) != len(letters):
+                return None
+            turned = b == out[1] + a[1]
+            if a[0] != out[0] or not (turned or b == a[1] + out[1]):
+                return None
+        else:
+            return None
+        if not all(_is_float(operand) and tensor(operand).dim() >= 2 for operand in operands):
+            return None
+        summed = tensor(operands[0]).shape[-1], tensor(operands[1]).shape[-1 if turned else -2]
+        return (operands[0], operands[1], turned) if compat.known_equal(*summed) else None
+
+    def _scores(self, node: Any, found: Written) -> Any:
+        """Walk from the softmax back to the product. No factor may follow an added mask."""
+        while True:
+            node = self._past_casts(node, found)
+            is_binary = self._op(node) is not None and len(node.args) == 2 and not node.kwargs
+            if is_binary and self._op(node) in ("mul", "div"):
+                scores = self._factor(node, found)
+            elif is_binary and self._op(node) == "add":
+                scores = self._added(node, found)
+            elif self._op(node) in ("masked_fill", "where") and len(node.args) == 3:
+                scores = self._filled(node, found)
+            else:
+                return node
+            if scores is None or (self._steps[node].in_place and scores is not node.args[0]):
+                return None
+            node = self._enter(node, found, scores)
+
+    def _factor(self, node: fx.Node, found: Written) -> Any:
+        (scores, factor), divides = node.args, self._op(node) == "div"
+        if not divides and (tensor(scores) is None or tensor(scores).dim() == 0):
+            scores, factor = factor, scores
+        if isinstance(factor, int | float) and 0 < factor < math.inf:
+            found.scale = found.scale / factor if divides else found.scale * factor
+        elif isinstance(factor, fx.Node) and (tensor(factor) is None or not tensor(factor).dim()):
+            found.factors.append((factor, divides))
+        else:
+            return None
+        return scores
+
+    def _added(self, node: fx.Node, found: Written) -> Any:
+        if found.scale != 1 or found.factors or any(tensor(arg) is None for arg in node.args):
+            return None
+        trial = Written(found.last, [])
+        is_first = self._product(self._scores(self._latest(node.args[0], node), trial))
+        scores, mask = node.args if is_first else node.args[::-1]
+        assert isinstance(mask, fx.Node)
+        found.masks.insert(0, Mask(mask))
+        return scores
+
+    def _filled(self, node: fx.Node, found: Written) -> Any:
+        scores, mask, fill = tuple[Any, ...](node.args)
+        hides = self._op(node) == "masked_fill"
+        if not hides and node.op != "call_method":
+            scores, mask = mask, scores
+        if not hides and _constant(scores) is not None:
+            scores, fill, hides = fill, scores, True
+        value = _constant(fill)
+        # A factor that is not known yet may change the sign of a fill, or shrink a finite one.
+        is_known = all(_is_a_root(factor) for factor, _ in found.factors) and value == -math.inf
+        if value is None or (found.factors and not is_known) or not value * found.scale <= HIDES:
+            return None
+        found.masks.insert(0, Mask(mask, value * found.scale, hides))
+        return scores
+
+
+def _is_a_root(factor: fx.Node) -> bool:
+    """Such as ``k.size(-1) ** 0.5`` with dynamic sizes, which is positive."""
+    value = examples.value_of(factor)
+    return isinstance(value, torch.SymFloat) and compat.known_true(value > 0)
+
+
+def _constant(value: Any) -> float | None:
+    if isinstance(value, fx.Node) and value.target in _CONSTANTS and tensor(value) is not None:
+        position = _CONSTANTS[value.target]
+        is_fixed = tensor(value).dim() == 0 and not compat.was_written(tensor(value))
+        value = value.args[position] if is_fixed and position < len(value.args) else None
+    return float(value) if isinstance(value, int | float) else None

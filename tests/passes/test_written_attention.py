@@ -1,0 +1,237 @@
+"""Written-out attention becomes one op before planning, and means what it did."""
+
+import dataclasses
+import math
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import amp_fx
+from amp_fx.options import Options
+from amp_fx.passes import pipeline
+from amp_fx.passes.cpu.machine import Setup
+from tests.support import BF16, FP32, assert_rounded, error, hostile
+from tests.support.slices import long
+
+SDPA = "scaled_dot_product_attention"
+LOWEST = torch.finfo(FP32).min
+EXACT = amp_fx.Policy().with_rule(role="fp32")
+
+
+def planned(program, dynamic=None, **options):
+    """`program`, planned as for Inductor but run eagerly, and a list that gets its decisions."""
+    parsed, decisions = Options.parse({"dtype": "bf16", "cost_model": False} | options), []
+
+    def backend(gm, inputs):
+        rehearsal = dataclasses.replace(parsed, inner="eager", rehearses=parsed)
+        decisions.extend(pipeline.run(gm, rehearsal).walk())
+        return gm.forward
+
+    return torch.compile(program, backend=backend, dynamic=dynamic), decisions
+
+
+def products(decisions):
+    return [(d.op, d.dtype) for d in decisions if d.flops]
+
+
+def random_attention(draw):
+    """A spelling of attention, and inputs whose mask hides some rows everywhere."""
+    batch = draw.choice([(2, 3), (2, 3), (2, 1), (4,), (), (2, 2, 3)])
+    queries, keys, width = draw.choice([1, 7, 40]), draw.choice([5, 33]), draw.choice([8, 16])
+    shared = tuple(draw.choice([size, size, 1]) for size in batch)
+    q = hostile.oddly_strided(draw, *batch, queries, width)
+    k, v = (hostile.oddly_strided(draw, *shared, keys, width) for _ in "kv")
+    rank = draw.randint(1, len(batch) + 2)
+    shape = [*(draw.choice([size, 1]) for size in (*batch, queries)), keys][-rank:]
+    hidden = torch.rand(shape) < 0.3
+    hidden[..., 0] = False
+    if rank > 1 and draw.random() < 0.7:
+        hidden.view(-1, keys)[0] = True
+    fill = str(draw.choice([-math.inf, LOWEST, -1e9, -1e4]))  # a float would become dynamic
+    added = torch.randn(shape).masked_fill(hidden, float(fill))
+
+    def in_place(s, hidden, added):
+        s.masked_fill_(hidden, float(fill))
+        return s
+
+    masking = draw.choice(
+        [
+            lambda s, hidden, added: s,
+            lambda s, hidden, added: s + added,
+            lambda s, hidden, added: added + s,
+            lambda s, hidden, added: s + hidden.long() * -3,
+            lambda s, hidden, added: s.masked_fill(hidden, float(fill)),
+            lambda s, hidden, added: torch.where(~hidden, s, float(fill)),
+            lambda s, hidden, added: torch.where(hidden, torch.full([], float(fill)), s),
+            lambda s, hidden, added: (s + added.clamp(min=-2)).masked_fill(hidden, -math.inf),
+            lambda s, hidden, added: s.masked_fill(hidden, -math.inf) / 2,
+            in_place,
+        ]
+    )
+    scores = draw.choice(
+        [
+            lambda q, k: q @ k.transpose(-2, -1) / math.sqrt(q.size(-1)),
+            lambda q, k: torch.matmul(q * 0.3, k.mT),
+            lambda q, k: 0.3 * torch.einsum("...id,...jd->...ij", q, k),
+            lambda q, k: (q @ k.mT) / torch.full([], 3.0),
+        ]
+    )
+    finish = draw.choice(
+        [
+            lambda out: out,
+            lambda out: out * out,
+            lambda out: out.transpose(1, 2).flatten(2) if out.dim() == 4 else out.add_(1),
+        ]
+    )
+
+    def program(q, k, v, hidden, added):
+        weights = F.softmax(masking(scores(q, k), hidden, added), -1, dtype=FP32).to(q.dtype)
+        return finish(F.dropout(weights, 0.1, training=False) @ v)
+
+    return program, (q, k, v, hidden, added)
+
+
+def check(run, program, inputs, tolerance):
+    got, want = (hostile.written_then_differentiated(f, inputs) for f in (run, program))
+    hostile.assert_same_meaning(got[0], want[0], tolerance)
+    if got[1] and want[0][0].isfinite().all():
+        # A row whose scores were swallowed does not depend on the keys. Eager mode says it does.
+        swallowed = -math.inf < inputs[4].amax(-1).min() < -1e8
+        for name, a, b in zip("qkv", got[1], want[1], strict=True):
+            if b.any() and not (swallowed and name == "k"):
+                assert error(a, b) < 2 * tolerance, name
+    elif got[1]:
+        assert not got[1][2].isfinite().all()
+
+
+@pytest.mark.parametrize("seed", [*range(24), *map(long, range(24, 300))])
+def test_a_gpus_form_means_the_same(seed):
+    draw = random.Random(seed)
+    program, inputs = random_attention(draw)
+    if draw.random() < 0.6:
+        inputs = (*(t.requires_grad_() for t in inputs[:3]), *inputs[3:])
+    dtype, policy = draw.choice([("bf16", None), ("fp16", None), ("bf16", EXACT)])
+    run, decisions = planned(
+        program, draw.random() < 0.3, target="cuda:sm_90", dtype=dtype, policy=policy
+    )
+    check(run, program, inputs, 2e-3 if policy else 3e-2)
+    assert [op for op, _ in products(decisions)] == [SDPA]
+
+
+@pytest.mark.parametrize("seed", [*range(4), *map(long, range(4, 60))])
+def test_inductors_code_for_a_cpu_means_the_same(seed):
+    draw = random.Random(seed)
+    program, inputs = random_attention(draw)
+    if draw.random() < 0.6:
+        inputs = (*(t.requires_grad_() for t in inputs[:3]), *inputs[3:])
+    has_ours = Setup.now().has_kernels
+    options = {"cost_model": False, "kernels": "amp_fx" if has_ours else "inductor"}
+    with amp_fx.collect() as collected:
+        check(torch.compile(program, backend="amp_fx", options=options), program, inputs, 3e-2)
+    ran = [(n.op, n.dtype) for graph in collected.report.graphs for n in graph.nodes if n.flops]
+    assert ran == [(SDPA, "bfloat16")] or not has_ours
+
+
+def attend(q, k, v):
+    return (q @ k.mT / 4).softmax(-1) @ v
+
+
+def in_float32(q, k, v):
+    with torch.autocast("cpu", enabled=False):
+        return attend(q, k, v)
+
+
+@pytest.mark.parametrize(
+    ("program", "options", "reason"),
+    [
+        (lambda q, k, v: ((p := (q @ k.mT).softmax(-1)) @ v, p), {}, "also read elsewhere"),
+        (lambda q, k, v: attend(q.float(), k.float(), v), {}, "widened an operand"),
+        (in_float32, {}, "autocast(enabled=False)"),
+        (attend, {"policy": amp_fx.Policy().with_rule(op="softmax", role="fp32")}, "the rule"),
+        (lambda q, k, v: attend(q[..., :6], k[..., :6], v), {"target": "cuda"}, "multiple of 8"),
+        (lambda q, k, v: attend(q[0], k[0], v), {}, "larger batch"),
+        (lambda q, k, v: attend(q, k, v[..., :8]), {}, "one head size"),
+    ],
+)
+def test_what_cannot_be_fused_stays_and_says_why(program, options, reason):
+    inputs = torch.randn(3, 2, 2, 12, 16).unbind()
+    run, decisions = planned(program, **options)
+    assert error(run(*inputs), program(*inputs)) < 2e-2
+    assert [op for op, _ in products(decisions)] == ["matmul"] * 2
+    assert all(reason in d.kernel_reason for d in decisions if d.flops)
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda q, k, v: (q @ k.mT).half().float().softmax(-1) @ v,
+        lambda q, k, v: (q @ k.mT * -0.1).softmax(-1) @ v,
+        lambda q, k, v: (1 / (q @ k.mT).exp()).softmax(-1) @ v,
+        lambda q, k, v: (q @ k.mT).masked_fill(q[..., :12] > 0, -5).softmax(-1) @ v,
+        lambda q, k, v: (q @ k.mT).softmax(-1).nan_to_num() @ v,
+        lambda q, k, v: torch.add(q @ k.mT, q[..., :12], alpha=2).softmax(-1) @ v,
+    ],
+)
+def test_what_only_looks_alike_is_not_fused(program):
+    run, decisions = planned(program)
+    run(*torch.randn(3, 2, 2, 12, 16))
+    assert products(decisions) == [("matmul", BF16)] * 2
+
+
+def test_a_rule_for_the_fused_op_holds_whether_or_not_it_is_fused():
+    policy = amp_fx.Policy().with_rule(op=SDPA, role="fp32")
+    q, k, v = torch.randn(3, 2, 2, 12, 16)
+    for values, want in ((v, [(SDPA, FP32)]), (v[..., :8], [("matmul", FP32)] * 2)):
+        run, decisions = planned(attend, dynamic=False, policy=policy)
+        run(q, k, values)
+        assert products(decisions) == want
+
+
+def test_explain_shows_the_fused_op_and_measures_it():
+    report = amp_fx.explain(attend, [*torch.randn(3, 2, 2, 12, 16)], numerics=True, cost_model=False)
+    (node,) = (node for node in report.graphs[0].nodes if node.flops)
+    assert node.op == SDPA and 1e-5 < node.numerics.error < 2e-2
+
+
+def test_other_backends_keep_the_products_and_their_second_derivative():
+    q = torch.randn(2, 2, 12, 16, requires_grad=True)
+    options = {"inner": "eager", "cost_model": False}
+    results = []
+    for run in (torch.compile(attend, backend="amp_fx", options=options), attend):
+        (first,) = torch.autograd.grad(run(q, q, q).square().sum(), q, create_graph=True)
+        results.append(torch.autograd.grad(first.square().sum(), q))
+    assert_rounded(*results, tolerance=5e-2)
+
+
+def test_a_long_sequence_saves_no_scores():
+    q, saved = torch.randn(1, 2, 1024, 32, requires_grad=True), []
+    run = torch.compile(attend, backend="amp_fx", options={"cost_model": False})
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        assert_rounded(run(q, q, q), attend(q.detach(), q.detach(), q.detach()))
+    assert max(t.numel() for t in saved) == q.numel()
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int32, torch.uint8])
+@pytest.mark.parametrize("target", ["cpu", "cuda:sm_90"])
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_an_integer_mask(target, dtype):
+    layer = nn.MultiheadAttention(16, 2, batch_first=True)
+
+    def program(q, mask):
+        scores = q @ q.mT / 4
+        chosen = torch.where(mask > 0, q @ q.mT / 4, -1e9)
+        return (
+            (scores + mask).softmax(-1) @ q,
+            (q @ q.mT / 4 + (1 - mask.long()) * -10000).softmax(-1) @ q,
+            (q @ q.mT / 4).masked_fill(mask == 0, -1e9).softmax(-1) @ q,
+            chosen.softmax(-1) @ q,
+            layer(q, q, q, attn_mask=mask == 0)[0],
+        )
+
+    inputs = torch.randn(2, 12, 16), torch.ones(12, 12).tril().to(dtype)
+    run, decisions = planned(program, target=target)
+    assert_rounded(run(*inputs), program(*inputs))
+    assert products(decisions).count((SDPA, BF16)) == 4

@@ -25,8 +25,9 @@ lint: $(VENV)/.dev
 bench: $(VENV)/.dev
 	$(BIN)/python benchmarks/models.py
 
-gpu: $(VENV)/.dev
-	$(BIN)/python benchmarks/gpu_suite.py
+# With the host's own torch, from this checkout. It installs nothing, so it needs no network.
+gpu:
+	$(PYTHON) benchmarks/gpu_suite.py
 
 docs: $(VENV)/.core
 	$(BIN)/python docs/generate_ops.py > docs/ops.md

@@ -18,7 +18,9 @@ def draw(reports: list[dict], path: Path) -> None:
     axes, height = figure.subplots(), 0.8 / len(reports)
     for number, report in enumerate(reports):
         ratios = {
-            names.index(name): each["speedup_over"][report["settings"]["peer"]]["median"]
+            names.index(name): min(
+                r["median"] for n, r in each["speedup_over"].items() if n != "openvino"
+            )
             for name, each in report["workloads"].items()
         }
         places = [row - 0.4 + height * (number + 0.5) for row in ratios]
@@ -29,7 +31,7 @@ def draw(reports: list[dict], path: Path) -> None:
     axes.invert_yaxis()
     hardware = reports[0]["hardware"]
     axes.set_xlabel(
-        f"speed-up over autocast + Inductor ({hardware['gpu'] or hardware['target']}, "
+        f"speed-up over the fastest stock set-up ({hardware['gpu'] or hardware['target']}, "
         f"{hardware['threads']} threads)"
     )
     axes.spines[["top", "right"]].set_visible(False)

@@ -66,7 +66,9 @@ def _transformer(name: str, head: str, **sizes: Any) -> Built:
 def _images(name: str, **sizes: Any) -> Built:
     import timm
 
-    model = timm.create_model(name, **sizes)
+    with torch.device("cpu"):  # its initialization needs a kernel that is compiled at run time
+        model = timm.create_model(name, **sizes)
+    model.to(torch.get_default_device())
     images, labels = torch.empty(32, 3, 224, 224), torch.zeros(32, dtype=torch.long)
     return model, lambda: F.cross_entropy(model(images), labels)
 

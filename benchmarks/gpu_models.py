@@ -47,6 +47,16 @@ def llama(
     return model.train(), lambda: model(tokens, labels=tokens, use_cache=False).loss
 
 
+def gpt2_eager(batch: int, length: int, depth: int = 3) -> tuple[nn.Module, Loss]:
+    """With its attention written out, and no dropout, so that gradients can be compared."""
+    import transformers
+
+    no_dropout = dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0)
+    config = transformers.GPT2Config(n_layer=depth, attn_implementation="eager", **no_dropout)
+    model, tokens = transformers.GPT2Model(config), torch.randint(50000, (batch, length))
+    return model.train(), lambda: model(tokens, use_cache=False)[0].pow(3).mean()
+
+
 def resnet(batch: int = 32, side: int = 224) -> tuple[nn.Module, Loss]:
     import torchvision
 
@@ -57,34 +67,46 @@ def resnet(batch: int = 32, side: int = 224) -> tuple[nn.Module, Loss]:
 
 MODELS: dict[str, Callable[..., tuple[nn.Module, Loss]]] = {
     "gpt": gpt,
+    "gpt_fp16": gpt,
     "llama": llama,
+    "gpt2_written_out": gpt2_eager,
     "resnet": resnet,
 }
+NEEDS = {"llama": ["transformers"], "gpt2_written_out": ["transformers"], "resnet": ["torchvision"]}
 # Large enough to keep a card busy, and the smallest for a dry run.
 SIZES = {
-    "gpt": ((16, 1024), (1, 8, 1, 1)),
+    "gpt": ((32, 1024), (1, 8, 1, 1)),
+    "gpt_fp16": ((32, 1024), (1, 8, 1, 1)),
     "llama": ((16, 1024), (1, 8, 3, 1)),
+    "gpt2_written_out": ((16, 1024), (1, 8, 1)),
     "resnet": ((256,), (2, 32)),
 }
 
 
+def peak_megabytes(step: gpu_timing.Step) -> float:
+    torch.cuda.reset_peak_memory_stats()
+    step()
+    return torch.cuda.max_memory_allocated() / 1e6
+
+
 def measure(device: torch.device, name: str) -> dict[str, Any]:
+    if reason := gpu_timing.missing(NEEDS.get(name, ())):
+        return {"status": reason}
     on_gpu = device.type == "cuda"
+    dtype, scale = (torch.float16, 4096) if name.endswith("fp16") else (torch.bfloat16, 1)
     with device:
         model, loss = MODELS[name](*SIZES[name][not on_gpu])
     weights, inner = list(model.parameters()), "inductor" if on_gpu else "eager"
-    options: dict[str, Any] = {"dtype": "bf16", "inner": inner}
+    options: dict[str, Any] = {"dtype": dtype, "inner": inner}
     if not on_gpu:
         options |= {"target": "cuda:sm_90", "cost_model": False}
-    programs = {
-        PEER: torch.autocast(device.type, torch.bfloat16)(torch.compile(loss, backend=inner))
-    }
-    for kernels in ["auto"] if name == "resnet" else ["auto", "triton"]:
+    programs = {PEER: torch.autocast(device.type, dtype)(torch.compile(loss, backend=inner))}
+    for kernels in ["auto", "triton"] if name == "gpt" else ["auto"]:
         chosen = options | {"kernels": kernels}
         programs[f"amp_fx_{kernels}"] = torch.compile(loss, backend=amp_fx, options=chosen)
 
     def gradients(program: Loss) -> torch.Tensor:
-        return torch.cat([g.flatten() for g in torch.autograd.grad(program(), weights)])
+        return torch.cat([g.flatten() for g in torch.autograd.grad(program() * scale, weights)])
 
     want = gradients(loss)
     errors = {n: ((gradients(p) - want).norm() / want.norm()).item() for n, p in programs.items()}
@@ -93,6 +115,8 @@ def measure(device: torch.device, name: str) -> dict[str, Any]:
     ratio = times[PEER] / times["amp_fx_auto"]
     return {
         "ms": times,
+        "card_ms": {n: gpu_timing.card_milliseconds(step, device) for n, step in steps.items()},
+        "peak_mb": {n: peak_megabytes(step) for n, step in steps.items() if on_gpu},
         "gradient_error": errors,
         "speedup": ratio,
         "meets_target": ratio >= TARGET,

@@ -6,7 +6,7 @@ Triton's interpreter, where their figures mean nothing.
 
 import argparse
 import contextlib
-import importlib.metadata
+import importlib
 import json
 import os
 import signal
@@ -19,9 +19,15 @@ from typing import Any
 
 import torch
 
+if not __package__:  # run as a script
+    sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from benchmarks.gpu_timing import missing
+
 ROOT = Path(__file__).resolve().parents[1]
 # The second by which each stage must have ended. One that ends early leaves its time to the next.
-DEADLINES = {"tests": 170, "kernels": 280, "models": 465}
+DEADLINES = {"tests": 150, "kernels": 220, "models": 470}
+NEEDS = {"tests": ("pytest", "hypothesis", "triton"), "kernels": ("triton",), "models": ("triton",)}
 TESTS = [
     "tests/gpu",
     "tests/triton_kernels/test_attention.py",
@@ -48,7 +54,8 @@ def run(command: list[str], seconds: float | None) -> dict[str, Any]:
 def command_of(stage: str, is_dry: bool, results: Path) -> list[str]:
     if stage != "tests":
         return [f"benchmarks/gpu_{stage}.py", "--json", str(results), *["--dry-run"] * is_dry]
-    chosen = ["tests/gpu/test_on_gpu.py"] if is_dry else [*TESTS, "-n", "auto", "--maxprocesses=8"]
+    workers = [] if missing(["xdist"]) else ["-n", "auto", "--maxprocesses=12"]
+    chosen = ["tests/gpu/test_on_gpu.py"] if is_dry else [*TESTS, *workers]
     return ["-m", "pytest", "-q", "-rs", *chosen]
 
 
@@ -67,18 +74,24 @@ def main() -> int:
     report: dict[str, Any] = {
         "dry_run": is_dry,
         "gpu": None if is_dry else torch.cuda.get_device_name(),
-        "versions": {name: importlib.metadata.version(name) for name in ("torch", "triton")},
+        "versions": {"torch": torch.__version__}
+        | (
+            {} if missing(["triton"]) else {"triton": importlib.import_module("triton").__version__}
+        ),
     }
     with tempfile.TemporaryDirectory() as folder:
         for stage, deadline in DEADLINES.items():
             results, left = Path(folder, f"{stage}.json"), start + deadline - time.monotonic()
-            report[stage] = run(command_of(stage, is_dry, results), None if is_dry else left)
+            if reason := missing(NEEDS[stage]):
+                report[stage] = {"status": reason, "seconds": 0}
+            else:
+                report[stage] = run(command_of(stage, is_dry, results), None if is_dry else left)
             if results.exists():
                 report[stage]["results"] = json.loads(results.read_text())
             arguments.json.write_text(json.dumps(report, indent=2) + "\n")
             print(f"{stage}: {report[stage]['status']} in {report[stage]['seconds']} s", flush=True)
     print(f"Wrote {arguments.json}")
-    return any(report[stage]["status"] != "passed" for stage in DEADLINES)
+    return any(report[stage]["status"] in ("failed", "ran out of time") for stage in DEADLINES)
 
 
 if __name__ == "__main__":

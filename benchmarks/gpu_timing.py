@@ -1,10 +1,11 @@
 """What the GPU benchmarks share: their arguments, their clock and their report."""
 
 import argparse
+import importlib.util
 import json
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,12 @@ import torch
 
 Step = Callable[[], Any]
 Case = Callable[[torch.device], dict[str, Any]]
+
+
+def missing(packages: Iterable[str]) -> str | None:
+    """Why something that needs these packages is left out, if it must be."""
+    absent = [name for name in packages if importlib.util.find_spec(name) is None]
+    return f"skipped for want of {', '.join(absent)}" if absent else None
 
 
 def milliseconds(steps: Mapping[str, Step], device: torch.device) -> dict[str, float]:
@@ -31,6 +38,17 @@ def milliseconds(steps: Mapping[str, Step], device: torch.device) -> dict[str, f
             synchronize()
             times[name].append((time.perf_counter() - start) / calls * 1e3)
     return {name: statistics.median(each) for name, each in times.items()}
+
+
+def card_milliseconds(step: Step, device: torch.device) -> float | None:
+    """The time that a step's kernels take, without the host's. None in a dry run."""
+    if device.type != "cuda":
+        return None
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for _ in range(5):
+            step()
+        torch.cuda.synchronize()
+    return sum(event.device_time_total for event in profile.key_averages()) / 5e3
 
 
 def main(description: str | None, cases: Mapping[str, Case], dry_cases: list[str]) -> None:

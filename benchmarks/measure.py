@@ -8,8 +8,10 @@ from typing import Any
 from unittest import mock
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from amp_fx import choosing
+from amp_fx.backend import amp_fx
 from amp_fx.compat import cpu as compat_cpu
 from amp_fx.compat import lowering
 from amp_fx.passes import pipeline
@@ -18,6 +20,7 @@ from benchmarks.workloads import Workload
 
 PEER = "autocast_inductor"
 FP32_PEER = "fp32_inductor"
+BF16_PEER = "bf16_weights_inductor"  # the whole model in 16 bits, which only inference can afford
 OURS, OPENVINO = "amp_fx", "openvino"
 Step = Callable[[], list[torch.Tensor]]
 
@@ -46,8 +49,18 @@ def make_steps(
         "eager_fp32": step(program, False),
         **({"eager_autocast": step(program, True)} if peer == PEER else {}),
         peer: step(torch.compile(program), peer == PEER),
-        OURS: step(torch.compile(program, backend="amp_fx", options=dict(options)), False),
+        OURS: step(torch.compile(program, backend=amp_fx, options=dict(options)), False),
     }
+
+
+def in_16_bits(workload: Workload, dtype: torch.dtype) -> Step:
+    """Plain Inductor on a workload whose weights and inputs this converts."""
+    workload.model.to(dtype)
+    args = tree_map_only(
+        torch.Tensor, lambda t: t.to(dtype) if t.is_floating_point() else t, workload.args
+    )
+    program = torch.no_grad()(torch.compile(workload.program))
+    return lambda: [program(*args)]
 
 
 def seconds(step: Step, device: torch.device, calls: int = 1) -> float:
@@ -139,8 +152,13 @@ def measure(
     options: Mapping[str, Any],
     peer: str = PEER,
     openvino: bool = False,
+    twin: Workload | None = None,
 ) -> dict[str, Any]:
+    """`twin` is a second copy of an inference workload, to be run with 16-bit weights."""
     steps = make_steps(workload, device, options, peer)
+    if twin is not None:
+        dtype = options.get("dtype") or torch.get_autocast_dtype(device.type)
+        steps[BF16_PEER] = in_16_bits(twin, dtype)
     if openvino and not workload.model.training:
         steps[OPENVINO] = openvino_runner.make_step(workload)
     with own_time() as spent:

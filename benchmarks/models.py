@@ -1,4 +1,4 @@
-"""Time amp_fx beside eager float32, eager autocast and autocast + Inductor."""
+"""Time amp_fx beside eager float32, autocast + Inductor and a model with 16-bit weights."""
 
 import argparse
 import importlib.metadata
@@ -20,8 +20,8 @@ if not __package__:  # run as a script
 
 from amp_fx import OptionError, dtypes
 from amp_fx.policy.hardware import Target
-from benchmarks.measure import FP32_PEER, OPENVINO, OURS, PEER, measure
-from benchmarks.workloads import WORKLOADS, Source
+from benchmarks.measure import BF16_PEER, FP32_PEER, OPENVINO, OURS, PEER, measure
+from benchmarks.workloads import WORKLOADS, Source, Workload
 
 FLOOR = 0.97  # no workload may be slower than this, relative to the peer
 HEADER = (
@@ -71,7 +71,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def environment(device: torch.device) -> dict[str, Any]:
     gpu = torch.cuda.get_device_name(device) if device.type == "cuda" else None
-    packages = filter(importlib.util.find_spec, ("amp_fx", "torch", "transformers", "timm"))
+    packages = filter(importlib.util.find_spec, ("torch", "transformers", "timm"))
     return {
         "hardware": {
             "cpu": torch.cpu.get_capabilities().get("cpu_name", platform.machine()),
@@ -88,7 +88,12 @@ def row(name: str, measured: dict[str, Any], peer_name: str) -> str:
     results, ratios = measured["results"], measured["speedup_over"]
     peer, ours, ratio = results[peer_name], results[OURS], ratios[peer_name]
     autocast = results.get("eager_autocast", {"ms": math.nan})
-    beside = f"  over OpenVINO: {ratios[OPENVINO]['median']:.2f}" if OPENVINO in ratios else ""
+    others = {BF16_PEER: "16-bit weights", OPENVINO: "OpenVINO"}
+    beside = "".join(
+        f"  over {label}: {ratios[key]['median']:.2f}"
+        for key, label in others.items()
+        if key in ratios
+    )
     return (
         f"{name:18}{results['eager_fp32']['ms']:8.1f}{autocast['ms']:9.1f}"
         f"{peer['ms']:7.1f}{ours['ms']:8.1f}"
@@ -112,24 +117,38 @@ def run(arguments: argparse.Namespace) -> None:
     settings |= {"peer": peer} | {key: getattr(arguments, key) for key in flags}
     report = environment(device) | {"settings": settings, "workloads": {}}
 
+    def build(name: str) -> Workload:
+        torch.manual_seed(0)
+        return WORKLOADS[name](Source(device, arguments.offline, layers))
+
     # The first compile of a process also sets up the compiler, which no contender should pay for.
     torch.compile(lambda x: x.sin() + 1)(torch.ones(64, device=device))
     print(f"{report['hardware']}, {dtype}. The peer is {peer}.\n{HEADER}")
     for name in arguments.only:
         torch.compiler.reset()
-        torch.manual_seed(0)
-        workload = WORKLOADS[name](Source(device, arguments.offline, layers))
+        workload, twin = build(name), None
+        if peer == PEER and not workload.model.training and not arguments.no_cost_model:
+            twin = build(name)
         with torch._inductor.config.patch(freezing=arguments.freezing):
             measured = measure(
-                workload, device, arguments.rounds, options, peer, arguments.openvino
+                workload, device, arguments.rounds, options, peer, arguments.openvino, twin
             )
         report["workloads"][name] = measured
         print(row(name, measured, peer), flush=True)
         ratios = {n: w["speedup_over"][peer]["median"] for n, w in report["workloads"].items()}
         report["geometric_mean_speedup"] = statistics.geometric_mean(ratios.values())
+        report["geometric_mean_over_strongest"] = statistics.geometric_mean(
+            min(
+                ratio["median"]
+                for rival, ratio in each["speedup_over"].items()
+                if rival != OPENVINO
+            )
+            for each in report["workloads"].values()
+        )
         arguments.json.write_text(json.dumps(report, indent=2) + "\n")
     slow = [name for name, ratio in ratios.items() if ratio < FLOOR]
     print(f"Geometric mean over the peer: {report['geometric_mean_speedup']:.2f}")
+    print(f"Over the fastest stock set-up of each: {report['geometric_mean_over_strongest']:.2f}")
     print(f"Below {FLOOR}: {', '.join(slow) or 'none'}")
 
 

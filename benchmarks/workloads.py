@@ -125,6 +125,7 @@ def distilgpt2_train(source: Source) -> Workload:
 
 WORKLOADS: dict[str, Callable[[Source], Workload]] = {
     "bert_8x128": lambda source: bert(source, 8, 128),
+    "bert_whole_8x128": lambda source: bert(dataclasses.replace(source, layers=None), 8, 128),
     "bert_1x16": lambda source: bert(source, 1, 16),
     "dinov2": dinov2,
     "whisper_encoder": whisper_encoder,

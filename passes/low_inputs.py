@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import fx
 
-from amp_fx import sources
-from amp_fx.passes import wide_matmul
+from amp_fx import compat, sources
+from amp_fx.passes import examples, scaled_matmul, wide_matmul
 from amp_fx.passes.context import Context
 from amp_fx.passes.identify import Step, Steps
 from amp_fx.passes.plan import Plan
@@ -32,21 +32,28 @@ def lower(gm: fx.GraphModule, steps: Steps, plan: Plan, context: Context) -> Pla
     for step, decision in zip(steps.values(), plan.decisions, strict=True):
         if decision.role is Role.LOW_INPUTS and wide_matmul.serves(step, decision.dtype, context):
             is_scaled = decision.headroom > 1
-            _use_op(gm.graph, step, wide_matmul.SCALED_OP if is_scaled else wide_matmul.OP)
+            _use_op(gm.graph, step, is_scaled)
             changes[decision.name] = _SCALED if is_scaled else _ON_TENSOR_CORES
     return plan.changed(changes) if changes else plan
 
 
-def _use_op(graph: fx.Graph, step: Step, target: Any) -> None:
+def _use_op(graph: fx.Graph, step: Step, is_scaled: bool) -> None:
     """The node itself stays, as the last of the new calls, so that the plan still names it."""
     node, found = step.node, wide_matmul.operands(step)
     assert found is not None
+    target: Any = scaled_matmul.OP if is_scaled else wide_matmul.OP
     args: Any = (found.left.args[0], found.right.args[0], step.op == "linear", sources.digest())
-    if found.addend is not None:  # Inductor fuses the sum into whatever reads it
+    addend = found.addend
+    if is_scaled:
+        shape = examples.value_of(addend).shape if addend else ()
+        is_bias = len(shape) == 1 and compat.known_equal(shape[0], step.results[0].shape[-1])
+        is_bias = is_bias and examples.value_of(found.right).dim() == 2
+        args, addend = (*args, addend if is_bias else None), None if is_bias else addend
+    if addend is not None:  # Inductor fuses the sum into whatever reads it
         with graph.inserting_before(node):
             product = graph.create_node("call_function", target, args, name=f"{node.name}_product")
         product.meta.update(node.meta)
-        target, args = operator.add, (product, found.addend)
+        target, args = operator.add, (product, addend)
     node.op, node.target, node.args, node.kwargs = "call_function", target, args, {}
     for widened in {found.left, found.right}:
         if not widened.users:

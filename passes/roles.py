@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from amp_fx import compat, dtypes
-from amp_fx.passes import dataflow, examples, sites, wide_matmul
+from amp_fx.passes import dataflow, examples, scaled_matmul, sites, wide_matmul
 from amp_fx.passes.context import Context
 from amp_fx.passes.identify import ITEM, Step, Steps
 from amp_fx.passes.regions import Autocast, Region
@@ -86,7 +86,8 @@ def _autocast(step: Step, region: Region, context: Context) -> Autocast | None:
 def user_rule(step: Step, context: Context, listed: Role | None) -> Rule | None:
     """The last rule that holds for a node. `listed` is the role that the table gives its op."""
     assert step.device is not None
-    for rule in reversed(context.options.policy.rules):
+    rules = context.options.policy.rules
+    for rule in reversed(rules and context.sites.candidates(rules, context.site(step))):
         if rule.op not in (None, step.op, *step.origins):
             continue
         if rule.device not in (None, context.target(step.device).device):
@@ -145,7 +146,7 @@ class Chooser:
             rule_name, reason = "dataflow: residual_write", dataflow.RESIDUAL_WRITE
             headroom = 1
             if self._context.options.cost_model:  # a float32 result has twice the bytes
-                headroom = wide_matmul.HEADROOM
+                headroom = scaled_matmul.HEADROOM
                 reason += f", so it is stored in float16 at 1/{headroom} of its size"
             return Choice(Role.LOW_INPUTS, rule_name, reason, choice.dtype, headroom=headroom)
         return choice

@@ -17,7 +17,7 @@ from torch import fx, nn
 
 from amp_fx import compat
 from amp_fx.passes import regions
-from amp_fx.policy import Rule
+from amp_fx.policy import Rule, globs
 
 OWNER_KEY = "amp_fx_owner"  # on an inlined node: the path of the module that it came from
 _ROOT = re.compile(r"\b([LG])\['([^']+)'\]")
@@ -90,6 +90,9 @@ class Sites:
         self._sites: dict[tuple[Path, frozenset[str]], Site] = {}
         self._names: dict[int, dict[str, nn.Module]] = {}
         self._matches: dict[tuple[Rule, Site], Match] = {}
+        self._found: dict[tuple[str | None, int], bool] = {}
+        self._candidates: dict[Site, tuple[Sequence[Rule], list[Rule]]] = {}
+        self._known_users: dict[tuple[Site, int], list[tuple[str, frozenset[str]]]] = {}
         self._aliases: dict[tuple[int, int], list[str]] = {}
         if frame := compat.frame_being_compiled():
             self._look_around(*frame)
@@ -181,7 +184,36 @@ class Sites:
             return
         # A glob is read against the outermost model in which it matches anything.
         roots = self._roots(site.anchor)
-        root = next((r for r in roots if any(map(rule.matches_name, self._modules(r)))), roots[0])
+        root = next((r for r in roots if self._is_in(rule, r)), roots[0])
+        yield from self._users(site, root)
+
+    def _is_in(self, rule: Rule, root: nn.Module) -> bool:
+        if (key := (rule.module, id(root))) not in self._found:
+            self._found[key] = any(map(rule.matches_name, self._modules(root)))
+        return self._found[key]
+
+    def candidates(self, rules: Sequence[Rule], site: Site) -> list[Rule]:
+        """The rules that are not plainly about other modules. A policy may have thousands."""
+        if (known := self._candidates.get(site)) is None or known[0] is not rules:
+            roots = [] if site.anchor is None or not rules else self._roots(site.anchor)
+            users = [(site.name, site.types), *(u for r in roots for u in self._users(site, r))]
+            names = "\n".join(name for name, _ in users)
+            types = {None, *(kind for _, kinds in users for kind in kinds)}
+            found = [
+                rule
+                for rule in rules
+                if rule.module_type in types and globs.needs(rule.module or "")[1] in names
+            ]
+            known = self._candidates[site] = rules, found
+        return known[1]
+
+    def _users(self, site: Site, root: nn.Module) -> list[tuple[str, frozenset[str]]]:
+        if (key := (site, id(root))) not in self._known_users:
+            self._known_users[key] = list(self._find_users(site, root))
+        return self._known_users[key]
+
+    def _find_users(self, site: Site, root: nn.Module) -> Iterator[tuple[str, frozenset[str]]]:
+        assert site.anchor is not None
         modules, shape = self._modules(root), _shape(site.anchor)
         kind = type(_unwrap(site.anchor))
         twins = [name for name, m in modules.items() if type(m) is kind and _shape(m) == shape]

@@ -3,9 +3,6 @@
 ``torch.mm(..., out_dtype=torch.float32)`` runs on tensor cores, but has no derivative and no CPU
 kernel (2.11 to 2.14). Inductor must not see it either: where a size is 1, its decompositions of mm
 and bmm ignore `out_dtype` and round the result. So it runs inside an op of our own.
-
-``amp_fx::scaled_matmul`` gives a float16 product more range without more bytes. Inductor must not
-see inside that either, because it moves addmm's `alpha` to after the rounding.
 """
 
 import functools
@@ -19,8 +16,6 @@ from amp_fx.passes import examples, layout
 from amp_fx.passes.context import Context
 from amp_fx.passes.identify import Step
 
-# Results reach 2.1e6. Those under 2e-3 become subnormal, with an error of up to 1e-6.
-HEADROOM = 32
 _ARGUMENTS = {
     "linear": ("input", "weight", "bias"),
     "matmul": ("input", "other"),
@@ -88,7 +83,7 @@ def _capability(device: torch.device) -> tuple[int, int]:
     return torch.cuda.get_device_capability(device)
 
 
-def _has_kernel(left: Tensor, right: Tensor) -> bool:
+def has_kernel(left: Tensor, right: Tensor) -> bool:
     """PyTorch raises for `out_dtype` in each of the other cases."""
     if not left.is_cuda or torch.version.hip or not (left.numel() and right.numel()):
         return False
@@ -98,12 +93,12 @@ def _has_kernel(left: Tensor, right: Tensor) -> bool:
     return _capability(left.device) >= (7, 0) and not accumulates_in_fp16
 
 
-def _matrices(tensor: Tensor, batched: bool) -> Tensor:
+def matrices(tensor: Tensor, batched: bool) -> Tensor:
     """One matrix with all the rows, or one batch with all the matrices."""
     return tensor.flatten(0, -3) if batched else torch.atleast_2d(tensor).flatten(0, -2)
 
 
-def _shape(left: Tensor, right: Tensor, transposed: bool) -> tuple[int, ...]:
+def result_shape(left: Tensor, right: Tensor, transposed: bool) -> tuple[int, ...]:
     return (*left.shape[:-1], right.shape[-2 if transposed else -1])
 
 
@@ -113,33 +108,17 @@ def product(left: Tensor, right: Tensor, transposed: bool, source: str) -> Tenso
     `source` is a hash of this code, because AOTAutograd's cache key leaves out the backward.
     """
     batched = right.dim() > 2
-    a, b = _matrices(left, batched), _matrices(right.mT if transposed else right, batched)
+    a, b = matrices(left, batched), matrices(right.mT if transposed else right, batched)
     multiply: Any = torch.bmm if batched else torch.mm
-    if _has_kernel(a, b):
+    if has_kernel(a, b):
         result = multiply(a, b, out_dtype=torch.float32)
     else:
         result = multiply(a.float(), b.float())
-    return result.contiguous().view(_shape(left, right, transposed))
+    return result.contiguous().view(result_shape(left, right, transposed))
 
 
 def _fake(left: Tensor, right: Tensor, transposed: bool, source: str) -> Tensor:
-    return left.new_empty(_shape(left, right, transposed), dtype=torch.float32)
-
-
-def _shrunk(left: Tensor, right: Tensor, transposed: bool) -> Tensor:
-    """The product over `HEADROOM`, in the operands' dtype."""
-    batched = right.dim() > 2
-    a, b = _matrices(left, batched), _matrices(right.mT if transposed else right, batched)
-    result = a.new_empty(_shape(a, b, False))
-    if _has_kernel(a, b):
-        (result.baddbmm_ if batched else result.addmm_)(a, b, beta=0, alpha=1 / HEADROOM)
-    else:
-        result.copy_(a.float() @ b.float() / HEADROOM)
-    return result.view(_shape(left, right, transposed))
-
-
-def _shrunk_fake(left: Tensor, right: Tensor, transposed: bool) -> Tensor:
-    return left.new_empty(_shape(left, right, transposed))
+    return left.new_empty(result_shape(left, right, transposed), dtype=torch.float32)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -158,20 +137,9 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         of_left = gradient @ (right if ctx.transposed else right.mT)
     if left is not None:
         if not ctx.batched:
-            left, gradient = _matrices(left, False), _matrices(gradient, False)
+            left, gradient = matrices(left, False), matrices(gradient, False)
         of_right = gradient.mT @ left if ctx.transposed else left.mT @ gradient
     return of_left, of_right, None, None
-
-
-class _Scaled(torch.autograd.Function):
-    """Inductor sees the widening, which it fuses into the reader. No gradient is scaled."""
-
-    @staticmethod
-    def forward(left: Tensor, right: Tensor, transposed: bool, source: str) -> Tensor:
-        return torch.ops.amp_fx.shrunk_matmul(left, right, transposed).float() * HEADROOM
-
-    setup_context = staticmethod(_save)
-    backward = staticmethod(_backward)  # type: ignore[assignment]
 
 
 # Not torch.library.custom_op, whose wrappers cost several microseconds more in each call.
@@ -181,10 +149,3 @@ _LIBRARY.impl("wide_matmul", product, "CompositeExplicitAutograd")
 torch.library.register_fake("amp_fx::wide_matmul", _fake, lib=_LIBRARY)
 torch.library.register_autograd("amp_fx::wide_matmul", _backward, setup_context=_save, lib=_LIBRARY)
 OP = torch.ops.amp_fx.wide_matmul.default
-
-_LIBRARY.define("shrunk_matmul(Tensor left, Tensor right, bool transposed) -> Tensor")
-_LIBRARY.impl("shrunk_matmul", _shrunk, "CompositeExplicitAutograd")
-torch.library.register_fake("amp_fx::shrunk_matmul", _shrunk_fake, lib=_LIBRARY)
-_LIBRARY.define("scaled_matmul(Tensor left, Tensor right, bool transposed, str source) -> Tensor")
-_LIBRARY.impl("scaled_matmul", _Scaled.apply, "CompositeImplicitAutograd")
-SCALED_OP = torch.ops.amp_fx.scaled_matmul.default

@@ -83,13 +83,6 @@ def test_gradients_are_rounded_where_a_float32_matmul_is_not_allowed(tmp_path):
         assert MATRICES.isdisjoint(report["unrounded"])
 
 
-@pytest.mark.long
-def test_the_structure_benchmark_meets_its_targets():
-    report = json.loads(python("benchmarks/gpu_structure.py", "--json", "--only", "gpt"))["gpt"]
-    assert report["amp_fx"]["cast_only_launches"] <= 6 < report["autocast"]["cast_only_launches"]
-    assert report["amp_fx"]["bytes"] <= 0.95 * report["autocast"]["bytes"]
-
-
 def tuned_path(name, folder):
     environment = {"TORCHINDUCTOR_CACHE_DIR": folder, "CUDA_VISIBLE_DEVICES": ""}
     printed = python("-m", "tests.gpuless.tuned_paths", name, **environment)

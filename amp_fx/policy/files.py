@@ -69,10 +69,14 @@ def _read(path: Path) -> dict[str, Any]:
     if _DOTTED_KEY.search(text):
         raise PolicyError("Not a policy: a key is nested too deeply.")
     try:
-        return tomllib.loads(text)
+        document = tomllib.loads(text)
+        repr(document)  # raises for a number that is too long to be quoted in an error
+        return document
     except RecursionError:
         raise PolicyError("Not a policy: a value is nested too deeply.") from None
     except ValueError as error:
+        if not isinstance(error, tomllib.TOMLDecodeError):
+            raise PolicyError("Not a policy: it has a number with thousands of digits.") from None
         raise PolicyError(f"Not a valid TOML file: {error}.{_hint(text, str(error))}") from None
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import reprlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -130,4 +131,8 @@ def canonical(spelling: object) -> str:
             return op.name
     see = "ATen op names such as linear, matmul, conv2d or softmax, and 'namespace::custom_op'"
     message = unknown("op", first, sorted(known_names()), see=see)
-    raise PolicyError(message.replace(repr(first), repr(spelling), 1))
+    raise PolicyError(
+        message.replace(
+            repr(first), reprlib.repr(spelling) if len(spelling) > 200 else repr(spelling), 1
+        )
+    )

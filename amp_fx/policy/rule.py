@@ -1,14 +1,13 @@
 """A user's rule: which nodes it matches, and the role that it gives them."""
 
 import dataclasses
-import fnmatch
 from typing import Any
 
 import torch
 
 from amp_fx import compat, dtypes
 from amp_fx.errors import PolicyError, unknown
-from amp_fx.policy import ops
+from amp_fx.policy import globs, ops
 from amp_fx.policy.tables import Role
 
 _MATCHERS = ("op", "module", "module_type", "device")
@@ -49,9 +48,11 @@ class Rule:
         """Whether the `module` glob matches this ``named_modules()`` name or an ancestor's."""
         if self.module is None:
             return True
+        if globs.needs(self.module)[1] not in name:
+            return False
         parts = name.split(".")
         ancestors = (".".join(parts[:n]) for n in range(len(parts) + 1))
-        return any(fnmatch.fnmatchcase(ancestor, self.module) for ancestor in ancestors)
+        return any(globs.matches(ancestor, self.module) for ancestor in ancestors)
 
     def __str__(self) -> str:
         matchers = [f"{key}={value!r}" for key, value in self.fields().items() if key in _MATCHERS]

@@ -1,15 +1,19 @@
 """Code that Dynamo did not capture: where it is, why, and what to do about it."""
 
 import dataclasses
+import math
 import re
 from collections.abc import Iterable
 from types import FrameType
 
+import torch
 from torch import nn
 
+from amp_fx import dtypes
 from amp_fx.compat import capture
 from amp_fx.report import stack
 from amp_fx.report.data import Gap
+from amp_fx.report.record import Record
 
 _AUTOCAST = "keep torch.autocast around the call, which covers code outside the graphs"
 _ADVICE = {
@@ -20,6 +24,7 @@ _ADVICE = {
     "disabled function": f"Remove torch.compiler.disable, or {_AUTOCAST}.",
     "recurrent layer": f"To run it in 16 bits, {_AUTOCAST}.",
 }
+_WORTH_SAYING = 1_000_000  # bytes
 _LIMIT = "Raise torch._dynamo.config.recompile_limit, or pass dynamic=True if sizes change."
 _RESUME = re.compile(r"^(?:torch_dynamo_resume_in_)+|_at_\d+$")
 
@@ -54,6 +59,25 @@ def of_stop(stop: capture.Stop) -> Gap | None:
     return _gap("graph break", lines[-1], _cause(stop))
 
 
+def after_graph(record: Record) -> Gap | None:
+    """The break that ends a graph, with the cost of the 16-bit results that it widens."""
+    gap = record.ends_at and of_stop(record.ends_at)
+    entries, extra = record.after.entries, 0
+    for name in (name for e in entries.values() if e.kind == "output" for name in e.inputs):
+        entry = entries[name]
+        given = entries[entry.inputs[0]].values if entry.target == "to" else ()
+        if given and given[0].dtype in dtypes.HALF and entry.values[0].dtype == torch.float32:
+            extra += 2 * math.prod(size or 0 for size in given[0].shape)
+    if gap is None or extra < _WORTH_SAYING:
+        return gap
+    advice = (
+        f"Its 16-bit results cross it in float32, which is {extra / 1e6:,.0f} MB more to write, "
+        "read and keep for backward. Keep torch.autocast around the call, and they cross in 16 "
+        "bits. Or remove its cause; fullgraph=True gives Dynamo's advice."
+    )
+    return dataclasses.replace(gap, advice=advice)
+
+
 def of_eager_work(frames: list[FrameType], modules: list[nn.Module], name: str) -> Gap:
     """Why the matrix op that `frames`, up to the compiled call, are running is in no graph."""
     users = [frame for frame in frames if stack.is_users(frame.f_code.co_filename)]
@@ -76,12 +100,14 @@ def of_eager_work(frames: list[FrameType], modules: list[nn.Module], name: str) 
     return _gap("skipped function", source, f"{function} runs eagerly", name)
 
 
-def merged(work: Iterable[Gap], stops: Iterable[capture.Stop]) -> tuple[Gap, ...]:
+def merged(
+    work: Iterable[Gap], records: Iterable[Record], stops: Iterable[capture.Stop]
+) -> tuple[Gap, ...]:
     """The places with matrix work, the largest first, then the other stops, each place once."""
     found = sorted(work, key=lambda gap: (-gap.flops, gap.source, gap.module))
     known = {gap.source for gap in found}
     others: dict[str, Gap] = {}
-    for gap in filter(None, map(of_stop, stops)):
+    for gap in filter(None, [*map(after_graph, records), *map(of_stop, stops)]):
         if gap.source not in known:
             others.setdefault(gap.source, gap)
     return (*found, *sorted(others.values(), key=_by_place))

@@ -4,9 +4,11 @@ import dataclasses
 import difflib
 from collections.abc import Iterator, Sequence
 
-from amp_fx.policy import Rule
+from amp_fx.policy import Rule, globs
 from amp_fx.report.data import Gap, Graph, Node
 from amp_fx.report.record import Record
+
+_MOST_HINTS = 50  # each takes a search among all module names
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,9 +24,11 @@ def idle(records: Sequence[Record], graphs: Sequence[Graph], gaps: Sequence[Gap]
     rules = dict.fromkeys(rule for record in records for rule in record.policy.rules)
     devices = {None, *(device for record in records for device in record.devices)}
     served = [name for graph in graphs if len(graph.served) > 1 for name in graph.served]
-    found = []
+    modules = "\n".join({node.module for node in nodes})
+    found: list[IdleRule] = []
     for rule in (rule for rule in rules if f"rule: {rule}" not in deciding):
-        winners = [node for node in nodes if rule.device in devices and _matches(rule, node)]
+        is_near = rule.device in devices and globs.needs(rule.module or "")[1] in modules
+        winners = [node for node in nodes if _matches(rule, node)] if is_near else []
         if any(f"[{rule}]" in warning for record in records for warning in record.plan.warnings):
             found.append(IdleRule(rule, True, "It matches only some users of a shared graph."))
         elif winners:
@@ -33,6 +37,8 @@ def idle(records: Sequence[Record], graphs: Sequence[Graph], gaps: Sequence[Gap]
             found.append(IdleRule(rule, True, note))
         elif rule.device not in devices:
             found.append(IdleRule(rule, False, f"No graph is planned for {rule.device}."))
+        elif len(found) >= _MOST_HINTS:
+            found.append(IdleRule(rule, False, "It matches nothing that ran."))
         else:
             names = {*served, *(node.module for node in nodes)}
             found.append(IdleRule(rule, False, _hint(rule, names, nodes, gaps)))
@@ -51,7 +57,7 @@ def _hint(rule: Rule, modules: set[str], nodes: Sequence[Node], gaps: Sequence[G
             return "That module runs outside the graphs."
         names = sorted({name for module in modules for name in _with_ancestors(module)})
         nearest = [name for name in names if name.endswith(f".{rule.module}")]
-        nearest = nearest or difflib.get_close_matches(rule.module, names, n=1)
+        nearest = nearest or difflib.get_close_matches(rule.module[:200], names, n=1)
         return f"Did you mean {nearest[0]!r}?" if nearest else "No module that ran has this name."
     if rule.op is not None:
         inside = sorted({n.op for n in nodes if n.flops and rule.matches_name(n.module)})

@@ -76,12 +76,11 @@ class Watch(capture.EagerMode):
         graphs: list[Graph] = []
         for number, (record, calls) in enumerate(list(self._calls.items())):
             graphs += graphs_of(record, f"graph_{number}", calls.total(), list(calls))
-        stops = [record.ends_at for record in records if record.ends_at is not None]
-        stops += self._stops.found() if self._found_stops is None else self._found_stops
+        stops = self._stops.found() if self._found_stops is None else self._found_stops
         work = [
             dataclasses.replace(g, flops=n, low_flops=low) for g, (n, low) in self._work.items()
         ]
-        uncaptured = gaps.merged(work, stops)
+        uncaptured = gaps.merged(work, records, stops)
         return Report(
             graphs=tuple(graphs),
             uncaptured=uncaptured,

@@ -19,7 +19,8 @@ def replace(gm: fx.GraphModule, found: Match, reader: Reader) -> None:
     before, tracer = anchor.prev, fx.proxy.GraphAppendingTracer(graph)
     known: dict[fx.Node, Any] = {}  # example values that must not be computed by running the op
     with graph.inserting_before(anchor):
-        arguments = found.arguments.values()
+        given = found.arguments.values()
+        arguments = [fx.Proxy(arg, tracer) if isinstance(arg, fx.Node) else arg for arg in given]
         op = getattr(torch.ops.amp_fx, found.op).default
         call = tracer.create_proxy("call_function", op, (*arguments, sources.digest()), {})
         if found.op == ATTENTION:

@@ -3,12 +3,14 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import amp_fx
 from amp_fx import triton_kernels
 from amp_fx.compat import gpu
 from examples.gpt import GPT, loss_of
-from tests.support import BF16, compiled, error
+from tests.support import BF16, compiled, error, hostile, planned
+from tests.support.trouble import CASES
 from tests.triton_kernels.accuracy import with_gradients
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -80,3 +82,66 @@ def test_auto_times_both_kernels_and_says_so():
         got = torch.compile(attend, backend="amp_fx", options={"dtype": "bf16"})(q)
     assert 1e-5 < error(got, attend(q)) < 1e-2
     assert "timed on this device" in collected.report.to_json()
+
+
+@pytest.mark.parametrize("fill", [-torch.inf, torch.finfo(torch.float32).min, -1e9, -1e4])
+@pytest.mark.parametrize("backend", [SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION])
+@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
+def test_fused_kernels_keep_the_hidden_rows_of_written_out_attention(dtype, backend, fill):
+    def added(q, k, v):
+        return (q @ k.mT / 8 + torch.where(hidden, fill, 0.0)).softmax(-1) @ v
+
+    def filled(q, k, v):
+        return (q @ k.mT / 8).masked_fill(hidden, fill).softmax(-1) @ v
+
+    hidden = torch.ones(128, 128, dtype=torch.bool, device="cuda").triu(1)
+    hidden[:, :9] = True
+    inputs = torch.randn(3, 2, 4, 128, 64, device="cuda").unbind()
+    for program in (added, filled):
+        run, decisions = planned(program, dtype=dtype)
+        with sdpa_kernel([backend, SDPBackend.EFFICIENT_ATTENTION], set_priority=True):
+            hostile.assert_same_meaning(run(*inputs), program(*inputs), 2e-2)
+            got, want = (with_gradients(version, inputs) for version in (run, program))
+        assert {d.op for d in decisions if d.flops} == {"scaled_dot_product_attention"}
+        hostile.assert_same_meaning(got[0], want[0], 2e-2)
+        if fill > -torch.inf:  # a swallowed score gives the keys no gradient, which is exact
+            limits = (2e-2, 0.2 if program is added else 2e-2, 2e-2)
+            assert all(
+                error(*pair) < most for *pair, most in zip(got[1:], want[1:], limits, strict=True)
+            )
+
+
+@pytest.mark.parametrize("rows", [2, 64, 4096])
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_cublas_scales_a_float16_product_before_it_rounds(rows, has_bias):
+    x, weight = (torch.rand(n, 16384, device="cuda").mul(16).half() for n in (rows, 256))
+    bias = torch.randn(256, device="cuda") * 1e4 if has_bias else None
+    want = F.linear(x.float(), weight.float(), bias)
+    assert want.min() > 10 * torch.finfo(torch.float16).max
+    assert error(torch.ops.amp_fx.scaled_matmul(x, weight, True, "", bias), want) < 1e-3
+    assert (
+        error(torch.ops.amp_fx.wide_matmul(x, weight, True, ""), x.float() @ weight.float().T)
+        < 1e-4
+    )
+
+
+def test_a_float16_residual_stream_trains_past_float16s_range():
+    model, (x,) = CASES["ffn_output_overflow"]()
+    model, x = model.cuda(), x.repeat(64, 1).cuda()
+    with amp_fx.collect() as collected:
+        got = torch.compile(model, backend="amp_fx", options={"dtype": "fp16"})(x)
+    assert "scaled_matmul" in {node.kernel for node in collected.report.nodes}
+    want, weights, probe = model(x), list(model.parameters()), torch.randn_like(got) * 2**12
+    assert 1e-5 < error(got, want) < 2e-3
+    assert error(*(torch.autograd.grad(out, weights, probe) for out in (got, want))) < 2e-2
+
+
+@pytest.mark.parametrize("kernels", ["inductor", "amp_fx"])
+def test_grouped_queries_train_at_any_length(kernels):
+    def attend(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+
+    run = compiled(attend, inner="inductor", dynamic=True, dtype="bf16", kernels=kernels)
+    for length in (70, 200):
+        inputs = [torch.randn(2, heads, length, 64, device="cuda") for heads in (12, 3, 3)]
+        assert 1e-5 < error(with_gradients(run, inputs), with_gradients(attend, inputs)) < 1e-2

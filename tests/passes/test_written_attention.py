@@ -1,6 +1,5 @@
 """Written-out attention becomes one op before planning, and means what it did."""
 
-import dataclasses
 import math
 import random
 
@@ -10,27 +9,13 @@ import torch.nn.functional as F
 from torch import nn
 
 import amp_fx
-from amp_fx.options import Options
-from amp_fx.passes import pipeline
 from amp_fx.passes.cpu.machine import Setup
-from tests.support import BF16, FP32, assert_rounded, error, hostile
+from tests.support import BF16, FP32, assert_rounded, error, hostile, planned
 from tests.support.slices import long
 
 SDPA = "scaled_dot_product_attention"
 LOWEST = torch.finfo(FP32).min
 EXACT = amp_fx.Policy().with_rule(role="fp32")
-
-
-def planned(program, dynamic=None, **options):
-    """`program`, planned as for Inductor but run eagerly, and a list that gets its decisions."""
-    parsed, decisions = Options.parse({"dtype": "bf16", "cost_model": False} | options), []
-
-    def backend(gm, inputs):
-        rehearsal = dataclasses.replace(parsed, inner="eager", rehearses=parsed)
-        decisions.extend(pipeline.run(gm, rehearsal).walk())
-        return gm.forward
-
-    return torch.compile(program, backend=backend, dynamic=dynamic), decisions
 
 
 def products(decisions):
@@ -191,7 +176,9 @@ def test_a_rule_for_the_fused_op_holds_whether_or_not_it_is_fused():
 
 
 def test_explain_shows_the_fused_op_and_measures_it():
-    report = amp_fx.explain(attend, [*torch.randn(3, 2, 2, 12, 16)], numerics=True, cost_model=False)
+    report = amp_fx.explain(
+        attend, [*torch.randn(3, 2, 2, 12, 16)], numerics=True, cost_model=False
+    )
     (node,) = (node for node in report.graphs[0].nodes if node.flops)
     assert node.op == SDPA and 1e-5 < node.numerics.error < 2e-2
 

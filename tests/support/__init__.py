@@ -1,6 +1,7 @@
 """Ways to compile a test's program and to see what it really ran."""
 
 import collections
+import dataclasses
 import os
 import subprocess
 import sys
@@ -11,6 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import amp_fx
+from amp_fx.options import Options
+from amp_fx.passes import pipeline
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 ROOT = Path(__file__).parents[2]
@@ -46,6 +49,18 @@ def rewritten(program, *args, **options):
     """The result of `program`, and its rewritten graphs."""
     graphs = Graphs()
     return compiled(program, inner=graphs, **options)(*args), graphs
+
+
+def planned(program, dynamic=None, **options):
+    """`program`, planned as for Inductor but run eagerly, and a list that gets its decisions."""
+    parsed, decisions = Options.parse({"dtype": "bf16", "cost_model": False} | options), []
+
+    def backend(gm, inputs):
+        rehearsal = dataclasses.replace(parsed, inner="eager", rehearses=parsed)
+        decisions.extend(pipeline.run(gm, rehearsal).walk())
+        return gm.forward
+
+    return torch.compile(program, backend=backend, dynamic=dynamic), decisions
 
 
 class Kernels(TorchDispatchMode):

@@ -31,7 +31,8 @@ def assert_same_meaning(got, want, tolerance):
     assert _aliases(got) == _aliases(want)
     for index, (a, b) in enumerate(zip(got, want, strict=True)):
         assert (a.dtype, a.shape, strides(a)) == (b.dtype, b.shape, strides(b)), index
-        assert torch.equal(finite := b.isfinite(), a.isfinite()), index
+        finite = b.isfinite()
+        assert torch.equal(a.isfinite(), finite), index
         if b[finite].any():
             assert error(a[finite], b[finite]) < tolerance, index
             # One wrong element among millions does not show in a norm.

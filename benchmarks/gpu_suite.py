@@ -28,6 +28,7 @@ ROOT = Path(__file__).resolve().parents[1]
 # The second by which each stage must have ended. One that ends early leaves its time to the next.
 DEADLINES = {"tests": 150, "kernels": 220, "models": 470}
 NEEDS = {"tests": ("pytest", "hypothesis", "triton"), "kernels": ("triton",), "models": ("triton",)}
+VERSIONS = ("torch", "triton")
 TESTS = [
     "tests/gpu",
     "tests/triton_kernels/test_attention.py",
@@ -74,10 +75,7 @@ def main() -> int:
     report: dict[str, Any] = {
         "dry_run": is_dry,
         "gpu": None if is_dry else torch.cuda.get_device_name(),
-        "versions": {"torch": torch.__version__}
-        | (
-            {} if missing(["triton"]) else {"triton": importlib.import_module("triton").__version__}
-        ),
+        "versions": {n: missing([n]) or importlib.import_module(n).__version__ for n in VERSIONS},
     }
     with tempfile.TemporaryDirectory() as folder:
         for stage, deadline in DEADLINES.items():

@@ -18,7 +18,7 @@ def verify(gm: fx.GraphModule, steps: Steps, plan: Plan, dtype: dict[fx.Node, to
     _lint(gm.graph)
     decisions = dict(zip(steps, plan.decisions, strict=True))
     for node in gm.graph.nodes:
-        found = _dtypes(node.all_input_nodes, dtype)
+        found = _dtypes(node.all_input_nodes, dtype, steps)
         if node not in steps:
             if node.target == "to" and node in dtype and found == {node.args[1]}:
                 _fail(node, "casts a value to the dtype that it has")
@@ -32,26 +32,30 @@ def verify(gm: fx.GraphModule, steps: Steps, plan: Plan, dtype: dict[fx.Node, to
             call = node
             while getattr(call.target, "namespace", None) != "amp_fx" and call.all_input_nodes:
                 call = call.all_input_nodes[0]
-            given = _dtypes(call.all_input_nodes[:2], dtype)
+            given = _dtypes(call.all_input_nodes[:2], dtype, steps)
             if call.op.startswith("call") and step.op in ops.MATRIX and given != {decision.dtype}:
                 _fail(node, f"is planned in {decision.dtype} but its kernel gets {given}")
         elif decision.role is Role.LOW and step.op not in ops.NORM:
             if step.op in ops.ATTENTION:  # its mask may be wider
-                found = _dtypes([step.argument(*at) for at in enumerate(("query", "key"))], dtype)
+                found = _dtypes(
+                    [step.argument(*at) for at in enumerate(("query", "key"))], dtype, steps
+                )
             if found != {decision.dtype}:
                 _fail(node, f"is planned in {decision.dtype} but gets {found}")
         elif decision.role is Role.LOW_INPUTS and found - {torch.float32}:
             _fail(node, f"is planned with a float32 result but gets {found}")
 
 
-def _dtypes(nodes: Sequence[fx.Node], known: dict[fx.Node, torch.dtype]) -> set[torch.dtype]:
+def _dtypes(
+    nodes: Sequence[fx.Node], known: dict[fx.Node, torch.dtype], steps: Steps
+) -> set[torch.dtype]:
     """A node that a kernel brought along has only its example value."""
     found = set()
     for node in nodes:
         value = examples.value_of(node)
         if node in known:
             found.add(known[node])
-        elif isinstance(value, torch.Tensor) and value.is_floating_point():
+        elif node not in steps and isinstance(value, torch.Tensor) and value.is_floating_point():
             found.add(value.dtype)
     return found
 

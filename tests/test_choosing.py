@@ -122,3 +122,30 @@ def test_the_random_state_is_left_as_it_was(race):
     before = torch.get_rng_state()
     race.winner()
     assert torch.equal(torch.get_rng_state(), before)
+
+
+@pytest.mark.parametrize("failure", [RuntimeError("no such driver"), MemoryError("no such driver")])
+def test_a_contest_that_fails_keeps_the_stock_kernel_and_is_held_again(race, failure):
+    def fail(*_):
+        raise failure
+
+    kernels = {STOCK: race.kernel(0.02), "quick": race.kernel(0.01)}
+    for candidates, inputs in ((kernels, fail), (kernels | {STOCK: fail}, lambda: [torch.ones(9)])):
+        with pytest.warns(AmpFxWarning, match="keeps its stock kernel.*no such driver"):
+            assert fastest("double", "small", CPU, candidates, inputs, tolerance=0).name == STOCK
+    assert race.winner() == "quick"
+
+
+def test_a_card_without_memory_keeps_the_stock_kernel(race):
+    def exhausted(x):
+        raise torch.OutOfMemoryError
+
+    assert race.winner(hungry=race.kernel(0.001, exhausted)) == STOCK
+
+
+def test_one_of_several_ranks_times_nothing_and_reads_no_timing(race, monkeypatch):
+    assert race.winner() == "quick"
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 2)
+    race.calls = 0
+    assert (race.winner(), race.calls) == (STOCK, 0)

@@ -76,7 +76,7 @@ def _read(path: Path) -> dict[str, Any]:
         raise PolicyError("Not a policy: a value is nested too deeply.") from None
     except ValueError as error:
         if not isinstance(error, tomllib.TOMLDecodeError):
-            raise PolicyError("Not a policy: it has a number with thousands of digits.") from None
+            raise PolicyError("Not a valid TOML file: a number is too long.") from None
         raise PolicyError(f"Not a valid TOML file: {error}.{_hint(text, str(error))}") from None
 
 

@@ -28,7 +28,7 @@ def compiled(record: Record) -> None:
     def report() -> Report:
         return Report(
             graphs=tuple(build.graphs(record, name)),
-            uncaptured=gaps.merged((), filter(None, [record.ends_at])),
+            uncaptured=gaps.merged((), [record], ()),
             warnings=record.plan.warnings,
         )
 

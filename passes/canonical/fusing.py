@@ -63,7 +63,7 @@ class _Fuser:
             if not layout.only_merges_heads(last, lambda node: describe(self._gm, node).op):
                 result = layout.restore(result, traced)
             if copies:  # attention's backward reads its result, and that of a matmul does not
-                result = result.clone()
+                result = result.neg().neg()  # Inductor would drop a clone
         mode, key = compat.fake_mode_of(traced), examples.key_of(last)
         assert mode is not None and key is not None
         with inline.as_traced(step, self._judge.regions[last]), compat.without_guards(mode):

@@ -94,6 +94,7 @@ def _use_ours(gm: fx.GraphModule, step: Step, *, copies: bool) -> None:
     seed = call(torch.randint, 1 << 62, (), device="cpu")
     order = layout.dense_order(step.results[0])
     both = call(attention, q, k, v, mask, seed, dropout, bool(causal), scale, order)
-    last = (torch.clone, (call(operator.getitem, both, 0),)) if copies else None
+    # Inductor would drop a clone.
+    last = (torch.neg, (call(torch.neg, call(operator.getitem, both, 0)),)) if copies else None
     node.op, node.kwargs = "call_function", {}
     node.target, node.args = last or (operator.getitem, (both, 0))

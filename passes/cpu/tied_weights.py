@@ -36,18 +36,19 @@ def _scatters_into_zeros(node: Any) -> bool:
     """Whether it is the backward of an embedding, which adds whole rows at one list of indices."""
     if not isinstance(node, fx.Node) or len(node.users) != 1:
         return False
-    if node.meta.get("original_aten") is not aten.embedding_dense_backward.default:
+    if compat.qualified_name(node.meta.get("original_aten")) != "aten::embedding_dense_backward":
         return False
     if not (node.target is _MASKED or (node.target in SCATTERS and node.args[3:] == (True,))):
         return False
     indices: Any = node.args[2 if node.target is _MASKED else 1]
-    return g.is_zeros(node.args[0]) and len(indices) == 1 and g.is_static(value(node))
+    is_fixed = g.same_shape(value(node).shape, g.hints(value(node).shape))
+    return g.is_zeros(node.args[0]) and len(indices) == 1 and is_fixed
 
 
 def _scatter_into(dense: fx.Node, sparse: fx.Node, before: fx.Node) -> fx.Node:
     call = functools.partial(g.call, before)
     arguments: Any = sparse.args[1:]
-    rows, cpu = value(dense).shape[0], torch.device("cpu")
+    (rows, width), cpu = g.hints(value(dense).shape), torch.device("cpu")
     if sparse.target is _MASKED:  # Inductor copies its target, but runs index_put in place
         mask, (index,), values = arguments
         index = call(aten.clamp_max.default, call(aten.clamp_min.default, index, -rows), rows - 1)
@@ -56,7 +57,7 @@ def _scatter_into(dense: fx.Node, sparse: fx.Node, before: fx.Node) -> fx.Node:
     else:
         (index,), values, _ = arguments
     index = call(aten.reshape.default, index, [-1])
-    values = call(aten.reshape.default, values, [-1, value(dense).shape[1]])
+    values = call(aten.reshape.default, values, [-1, width])
     count = value(index).shape[0]
     count = count if isinstance(count, int) else call(aten.sym_size.int, index, 0)
     integers: Any = {"dtype": torch.int64, "device": cpu}
@@ -64,8 +65,7 @@ def _scatter_into(dense: fx.Node, sparse: fx.Node, before: fx.Node) -> fx.Node:
     # One of each token's places collects its rows. The others add zero.
     table = call(aten.full.default, [rows], 0, **integers)
     collector = call(aten.index.Tensor, call(_PUT, table, [index], places), [index])
-    shape = [count, value(dense).shape[1]]
-    zeros = call(aten.full.default, shape, 0, dtype=value(values).dtype, device=cpu)
+    zeros = call(aten.full.default, [count, width], 0, dtype=value(values).dtype, device=cpu)
     return call(_PUT, dense, [index], call(_PUT, zeros, [collector], values, True), True)
 
 

@@ -28,7 +28,7 @@ def replace(gm: fx.GraphModule, found: Match, reader: Reader) -> None:
             is_free = layout.only_merges_heads(anchor, reader.op)
             result = call if is_free else layout.restore(call, tensor(anchor))
             if reader.plan[found.core[0]].mutable and reader.steps[found.core[0]].differentiable:
-                result = result.clone()  # backward reads the result
+                result = result.neg().neg()  # a copy for backward, which Inductor does not drop
             new = {anchor: result.node}
         else:
             new = {}

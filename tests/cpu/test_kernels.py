@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from amp_fx import AmpFxError
+from amp_fx.cpu_kernels import library
 from amp_fx.cpu_kernels.attention import HEADS_INSIDE, attention
 from amp_fx.cpu_kernels.convolution import convolution, input_gradient, weight_gradient
 from amp_fx.cpu_kernels.masks import dropout_mask
@@ -21,11 +22,15 @@ SUMMING = 3e-6  # float32 sums of exact products
 
 
 @pytest.fixture
-def draw(seed):
-    """A seeded generator. It also sets a number of threads, which decides how work is cut."""
+def draw(kernels, seed):
+    """A seeded generator. It also sets how work is cut: the threads, and AMX's padding."""
     before, rng = torch.get_num_threads(), random.Random(seed)
-    torch.set_num_threads(rng.choice([1, 1, 2, 5]))
+    whole_tiles = library.whole_tiles(library._load())
+    has_amx = whole_tiles.value
+    torch.set_num_threads(rng.choice([1, 2, 5, 64]))
+    whole_tiles.value = has_amx or seed % 2
     yield rng
+    whole_tiles.value = has_amx
     torch.set_num_threads(before)
 
 

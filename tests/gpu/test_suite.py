@@ -1,11 +1,12 @@
 """A dry run of `make gpu`, which keeps its scripts working."""
 
 import json
+import subprocess
 
 import pytest
 import torch
 
-from tests.support import python
+from tests.support import ROOT, python
 
 pytest.importorskip("triton")
 
@@ -26,3 +27,18 @@ def test_a_dry_run_goes_through_every_stage(tmp_path):
     assert {"attention_backward_keys", "norm_backward"} <= set(ran)
     assert set(errors) == {"autocast_inductor", "amp_fx_auto", "amp_fx_triton"}
     assert all(1e-5 < value < 3e-2 for value in errors.values())
+
+
+def test_make_gpu_installs_nothing():
+    commands = subprocess.check_output(
+        ["make", "-nB", "gpu", "PYTHON=python3"], cwd=ROOT, text=True
+    )
+    assert "gpu_suite.py" in commands and "pip" not in commands and "venv" not in commands
+
+
+def test_a_missing_peer_is_skipped_by_name(monkeypatch):
+    from benchmarks import gpu_models
+
+    monkeypatch.setitem(gpu_models.NEEDS, "llama", ["torch", "no_such_package"])
+    report = gpu_models.measure(torch.device("cpu"), "llama")
+    assert report == {"status": "skipped for want of no_such_package"}

@@ -49,6 +49,17 @@ def test_masked_rows_come_out_as_in_float32(target, dtype, fill):
     assert operands == [dtype] * 3 + [FP32 if target == "cpu" else dtype]
 
 
+@pytest.mark.parametrize("fill", [torch.finfo(FP32).min, -1e9])
+def test_the_cost_model_gives_a_hidden_row_in_fp16_its_exact_result_and_gradient(fill):
+    def program(q, k, v, mask):
+        return F.scaled_dot_product_attention(q, k, v, mask)
+
+    *qkv, mask = *(torch.randn(1, 2, 6, 8, requires_grad=True) for _ in "qkv"), left_padded(fill)
+    attend = compiled(program, target="cuda", dtype=FP16, cost_model=True)
+    outs = attend(*qkv, mask), program(*qkv, mask - mask.amax(-1, True))
+    assert_rounded(*((out, torch.autograd.grad(out.square().sum(), qkv)) for out in outs))
+
+
 @pytest.mark.parametrize("target", ["cpu", "cuda"])
 def test_a_learned_bias_gets_its_gradient(target):
     def program(q, bias):

@@ -62,12 +62,50 @@ def test_hardware_without_rates_lowers_what_the_policy_allows():
     assert planned(nn.Linear(64, 64), torch.randn(1, 64), target="xla").dtype == BF16
 
 
-def test_dynamic_sizes_are_decided_from_hints_without_guards():
+@pytest.mark.parametrize(
+    ("target", "most"), [("cuda:sm_80", 8), ("cuda:sm_89", 96), ("cuda:sm_90", 8)]
+)
+def test_a_gpu_keeps_float32_only_for_products_that_wait_for_their_weight(target, most):
+    layer = nn.Linear(4096, 4096, bias=False)
+    with torch.no_grad():
+        for rows, dtype in ((most, FP32), (most + 1, BF16)):
+            gm = torch.export.export(layer, (x := torch.empty(rows, 4096),))
+            plan = amp_fx.plan_of(amp_fx.rewrite(gm.module(), (x,), target=target, dtype="bf16"))
+            assert [d.dtype for d in plan.walk() if d.flops] == [dtype]
+
+
+@pytest.mark.parametrize(("kernels", "dtype"), [("auto", "bfloat16"), ("inductor", "float32")])
+def test_a_weight_that_is_rounded_in_registers_costs_no_cast(kernels, dtype):
+    layer = nn.Linear(512, 512)
+    with torch.no_grad():
+        for rows, want in ((1, "float32"), (24, dtype)):
+            report = amp_fx.explain(layer, torch.randn(rows, 512), kernels=kernels, **ZEN)
+            assert [node.dtype for node in report.nodes if node.flops] == [want]
+
+
+def test_a_dynamic_size_with_a_small_bound_stays_float32():
+    x = torch.randn(3, 512)
+    torch._dynamo.mark_dynamic(x, 0, min=2, max=4)
+    assert planned(nn.Linear(512, 512), x).dtype == FP32
+
+
+def test_without_onednn_nothing_is_lowered_until_it_is_on_again():
+    run, x = compiled(lambda x: x @ x, cost_model=True), torch.randn(256, 256)
+    with_it = matrix_dtypes(run, x)
+    off = torch.backends.mkldnn.flags(False, allow_tf32=None, fp32_precision=None)
+    with off, pytest.warns(amp_fx.AmpFxWarning, match="without oneDNN"):
+        assert matrix_dtypes(run, x) == [FP32]
+    assert matrix_dtypes(run, x) == with_it
+
+
+@pytest.mark.parametrize("requests", [(500, 2, 3000), (2, 3000, 500)])
+def test_dynamic_sizes_are_decided_for_a_large_request_without_guards(requests):
     graphs = Graphs()
     run = compiled(nn.Linear(256, 256), dynamic=True, inner=graphs, **ZEN)
-    for rows in (500, 2, 3000):
+    for rows in requests:
         run(torch.randn(rows, 256))
     assert graphs.dtypes("linear") == [BF16]
+    assert "its sizes are dynamic" in graphs.decisions("linear")[0].reason
     (step,) = (s for s in identify.identify(graphs[0]).values() if s.op == "linear")
     (rows,) = (expression := costs.flops(step, costs.Sizes())).free_symbols
     assert sympy.simplify(expression / rows) == 2 * 256 * 256

@@ -1,4 +1,4 @@
-"""The `low_inputs` role. CUDA's path is checked on CPU and fake tensors, never on a GPU."""
+"""The `low_inputs` role. CUDA's path is checked here on CPU and fake tensors."""
 
 import json
 
@@ -24,6 +24,7 @@ from tests.support import (
     python,
     rewritten,
 )
+from tests.support.slices import sliced
 from tests.support.trouble import CASES
 
 H100 = "cuda:sm_90"
@@ -131,6 +132,30 @@ def test_the_default_policy_keeps_an_fp16_residual_write_finite_on_cuda():
         assert not model(*args).isfinite().all()
         got = compiled(model, target=H100)(*args)
     assert got.isfinite().all()
+
+
+@pytest.mark.parametrize("inner", ["eager", "inductor"])
+@pytest.mark.parametrize(
+    "name", sliced(["linear", "addmm", "method", "heads", "baddbmm", "checkpoint"], {"linear"})
+)
+def test_the_cost_model_gives_a_residual_write_its_range_by_a_scale(name, inner):
+    product, shapes = SERVED[name]
+    args = [torch.randn(shape).mul(250).requires_grad_() for shape in shapes]
+
+    def program(*args):
+        with torch.autocast("cpu", FP16):  # or so small a product would stay float32
+            result = product(*args)
+        return result + stream
+
+    want = product(*args)
+    stream, options = torch.zeros_like(want), {"target": H100, "cost_model": True}
+    assert want.abs().max() > torch.finfo(FP16).max
+    with amp_fx.collect() as collected:
+        got = compiled(program, inner=inner, **options)(*args)
+    assert "scaled_matmul" in {node.kernel for node in collected.report.nodes}
+    assert 1e-5 < error(got, want) < 2e-3
+    probe = torch.randn_like(want) / 64
+    assert max(map(error, *(torch.autograd.grad(out, args, probe) for out in (got, want)))) < 2e-3
 
 
 @pytest.mark.parametrize("trace", [torch.fx.symbolic_trace, None], ids=["symbolic", "export"])

@@ -1,11 +1,15 @@
 import dataclasses
+import fnmatch
 import itertools
+import random
 
 import pytest
 import torch
 from torch import nn
 
-from amp_fx import Policy, PolicyError, Role
+from amp_fx import Policy, PolicyError, Role, Rule
+from amp_fx.policy import globs
+from tests.support import rewritten
 
 CLEAN = (
     'version = 1\nextends = "default"\n\n[[rule]]\nop = "linear"\nrole = "low"\ndtype = "bf16"\n'
@@ -155,3 +159,36 @@ def test_a_policy_that_could_not_be_loaded_leaves_the_old_file(tmp_path, reason)
     with pytest.raises(PolicyError):
         Policy().with_rule(role="fp32", reason=reason).save(tmp_path / "policy.toml")
     assert Policy.load(tmp_path / "policy.toml") == old
+
+
+@pytest.mark.parametrize("key", ["version", "extends", "[[rule]]\nrole", "[[rule]]\nop"])
+def test_a_number_too_long_to_quote(tmp_path, key):
+    (path := tmp_path / "policy.toml").write_text(f"{key} = 0x{'f' * 20_000}")
+    with pytest.raises(PolicyError, match="a number is too long"):
+        Policy.load(path)
+
+
+@pytest.mark.parametrize("glob", ["*a" * 200_000, "[" * 100_000, "[a-z]" * 100_000], ids=len)
+def test_a_glob_that_needs_a_longer_name_is_never_compiled(glob, monkeypatch):
+    monkeypatch.setattr("fnmatch.fnmatchcase", lambda *_: pytest.fail("compiled"))
+    assert not Policy().with_rule(role="fp32", module=glob).rules[0].matches_name("a.a.a.[")
+
+
+def test_globs_mean_what_they_do_in_fnmatch():
+    draw = random.Random(0)
+    for _ in range(20_000):
+        name, glob = ("".join(draw.choices("ab[]!*?"[:n], k=draw.randrange(6))) for n in (5, 7))
+        assert globs.matches(name, glob) == fnmatch.fnmatchcase(name, glob), (name, glob)
+
+
+def test_thousands_of_rules_about_other_modules_are_not_tried_on_each_node(monkeypatch):
+    rules = [Rule.parse(role="keep", module=f"other{n}.*") for n in range(22_000)]
+    policy = Policy(rules=(Rule.parse(role="fp32", module="1"), *rules))
+    tried, match = set(), Rule.matches_name
+    monkeypatch.setattr(
+        Rule, "matches_name", lambda rule, name: tried.add(rule) or match(rule, name)
+    )
+    model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 8))
+    _, graphs = rewritten(model, torch.randn(4, 8), policy=policy)
+    assert graphs.dtypes("linear") == [torch.bfloat16, torch.float32]
+    assert tried == {policy.rules[0]}

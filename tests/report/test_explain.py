@@ -255,3 +255,18 @@ def test_with_default_options_every_cast_of_a_weight_has_a_kernel():
     if not graph.casts:
         pytest.skip("this CPU has no fast bfloat16")
     assert all(cast.kernels for cast in graph.casts)
+
+
+def test_a_break_that_widens_a_large_result_is_priced_with_its_remedy():
+    head = nn.Linear(16, 4096)
+
+    def program(x):
+        logits = head(x)
+        torch._dynamo.graph_break()
+        return logits.logsumexp(-1)
+
+    x = torch.randn(512, 16)
+    text = " ".join(str(amp_fx.explain(program, (x,), cost_model=False)).split())
+    assert "4 MB more" in text and "Keep torch.autocast around the call" in text
+    with torch.autocast("cpu"):
+        assert "MB more" not in str(amp_fx.explain(program, (x,), cost_model=False))

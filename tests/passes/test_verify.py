@@ -1,0 +1,71 @@
+"""The verifier runs after the last edit of each graph, and catches one that is broken."""
+
+import pytest
+import torch
+from torch import nn
+
+import amp_fx
+from amp_fx import inner
+from amp_fx.passes import aten_graph as g
+from amp_fx.passes import cpu
+from amp_fx.passes.stages import JOINT, POST_GRAD, Additions, Stage
+from tests.support import casts, compiled
+
+WIDE = amp_fx.Policy().with_rule(role="low_inputs")
+
+
+def drop_first_cast(gm):
+    casts(gm)[0].replace_all_uses_with(casts(gm)[0].args[0])
+
+
+def drop_last_cast(gm):
+    casts(gm)[-1].replace_all_uses_with(casts(gm)[-1].args[0])
+
+
+def use_before_definition(gm):
+    casts(gm)[-1].append(casts(gm)[0])
+
+
+@pytest.mark.parametrize(
+    ("damage", "options", "message"),
+    [
+        (drop_first_cast, {}, "is planned in torch.bfloat16 but gets"),
+        (drop_last_cast, {}, "where the traced graph returns"),
+        (use_before_definition, {}, "before it has been defined"),
+        (drop_first_cast, {"policy": WIDE, "target": "cuda:sm_90"}, "but its kernel gets"),
+    ],
+)
+def test_damage_by_the_last_step_is_caught(monkeypatch, damage, options, message):
+    monkeypatch.setattr(cpu, "choose", lambda gm, steps, plan, context: damage(gm) or plan)
+    with pytest.raises(Exception, match=f"A bug in amp_fx.*{message}"):
+        compiled(nn.Linear(8, 8), dtype="bf16", **options)(torch.randn(4, 8))
+
+
+def share(output, first, second):
+    output.replace_input_with(second, g.call(output, g.aten.alias.default, first))
+
+
+def round_off(output, first, second):
+    output.replace_input_with(second, g.call(output, g.CONVERT, second, torch.bfloat16))
+
+
+def return_an_input(output, first, second):
+    output.replace_input_with(second, output.graph.find_nodes(op="placeholder")[0])
+
+
+@pytest.mark.parametrize(
+    ("hook", "damage", "message"),
+    [
+        (JOINT, share, "memory that it shares"),
+        (JOINT, round_off, "in the place of"),
+        (POST_GRAD, return_an_input, "memory that it shares"),
+    ],
+)
+def test_damage_inside_inductor_is_caught(monkeypatch, hook, damage, message):
+    def edit(graph):
+        damage(graph.output_node(), *graph.output_node().args[0])
+
+    stages = Additions((Stage(hook, edit, damage.__name__),))
+    monkeypatch.setattr(inner.sliced_casts, "additions", lambda plan: stages)
+    with pytest.raises(Exception, match=f"A bug in amp_fx.*{message}"):
+        compiled(lambda x: (x.sin(), x.cos()), inner="inductor")(torch.randn(4, 8))

@@ -30,7 +30,7 @@ LEAST_SPEEDUP, MOST_BY_ORDER = 1.0, 0.1
 
 def served(program: Any, requests: list[torch.Tensor], **backend: Any) -> Callable[..., Any]:
     """A compile that has met these requests in this order, and shares no cache with another."""
-    own = types.FunctionType(program.__code__.replace(), {}, closure=program.__closure__)
+    own = types.FunctionType(program.__code__.replace(), globals(), closure=program.__closure__)
     compiled = torch.compile(own, dynamic=True, **backend)
     if not backend:
         compiled = torch.autocast(requests[0].device.type, torch.bfloat16)(compiled)

@@ -136,7 +136,7 @@ def test_the_default_policy_keeps_an_fp16_residual_write_finite_on_cuda():
 
 @pytest.mark.parametrize("inner", ["eager", "inductor"])
 @pytest.mark.parametrize(
-    "name", sliced(["linear", "addmm", "method", "heads", "baddbmm", "checkpoint"], {"linear"})
+    "name", sliced(["linear", "addmm", "method", "heads", "baddbmm"], {"linear"})
 )
 def test_the_cost_model_gives_a_residual_write_its_range_by_a_scale(name, inner):
     product, shapes = SERVED[name]

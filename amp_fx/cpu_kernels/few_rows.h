@@ -43,12 +43,13 @@ INLINE void dots(const Word* a, Int a_stride, const char* (&b)[6], Int depth, fl
     for (int j = 0; j < 6; j++) tile[i * PANEL + j] = _mm512_reduce_add_ps(sums[i][j]);
 }
 
-// The same for 4 * Quads rows of float32. A vector holds four words of each of four rows of a, and
-// four words of b repeated, so a tile reads less than half as much from the cache.
-template <int Quads>
-INLINE void quad_dots(const Word* a, const char* (&b)[6], Int depth, float* tile, const char* ahead) {
+// The same for 4 * Quads rows, where b is made of words. A vector holds four words of each of four
+// rows of a, and four words of b repeated, so a tile reads less than half as much from the cache.
+// Each step prefetches `Ahead` bytes.
+template <bool Half, Int Ahead, int Quads>
+INLINE void quad_dots(const Word* a, const char* (&b)[6], Int words, float* tile, const char* ahead) {
   Vec sums[Quads][6] = {};
-  for (Int k = 0; k < depth; k += 4, a += 64, ahead += 96) {
+  for (Int k = 0; k < words; k += 4, a += 64, ahead += Ahead) {
     Vec x[Quads];
 #pragma GCC unroll 4
     for (int i = 0; i < Quads; i++) x[i] = _mm512_load_ps(a + 16 * i);
@@ -56,9 +57,11 @@ INLINE void quad_dots(const Word* a, const char* (&b)[6], Int depth, float* tile
     for (int j = 0; j < 6; j++) {
       Vec w = _mm512_broadcast_f32x4(_mm_loadu_ps((const float*)b[j] + k));
 #pragma GCC unroll 4
-      for (int i = 0; i < Quads; i++) sums[i][j] = fma(x[i], w, sums[i][j]);
+      for (int i = 0; i < Quads; i++)
+        sums[i][j] = Half ? _mm512_dpbf16_ps(sums[i][j], __m512bh(x[i]), __m512bh(w))
+                          : fma(x[i], w, sums[i][j]);
     }
-    prefetch(ahead), prefetch(ahead + 48);
+    for (Int at = 0; at < Ahead; at += Ahead == 96 ? 48 : 64) prefetch(ahead + at);
   }
 #pragma GCC unroll 4
   for (int i = 0; i < Quads; i++)
@@ -75,14 +78,15 @@ void few_rows(const Matmul& p) {
   constexpr Int WIDTH = 48, LINES = Half && !FromHalf ? 12 : 6;  // of b, for a step of `dots`
   const Packed shape(Half, p.rows, p.depth);
   const Int stride = shape.row_stride(), padded = round_up(p.rows, 16);
-  const bool in_quads = !Half && p.rows > 4 && p.depth % 4 == 0;
+  const bool in_quads = p.rows > 4 && (Half || p.depth % 4 == 0);
+  const Int words = round_up(shape.words, 4);
   Word *a, *quads;
-  shared_scratch.split(std::pair(&a, shape.left_size()), std::pair(&quads, padded * p.depth));
+  shared_scratch.split(std::pair(&a, shape.left_size()), std::pair(&quads, padded * words));
   shape.left(a, p.a, p.rows);
   if (p.rows > 1) std::fill(a + p.rows * stride, a + round_up(p.rows, in_quads ? 8 : 4) * stride, 0);
   for (Int i = 0; in_quads && i < round_up(p.rows, 8); i++)
-    for (Int k = 0; k < p.depth; k += 4)
-      std::memcpy(quads + i / 16 * 16 * p.depth + 16 * k + i % 16 * 4, a + i * stride + k, 16);
+    for (Int k = 0; k < words; k += 4)
+      std::memcpy(quads + i / 16 * 16 * words + 16 * k + i % 16 * 4, a + i * stride + k, 16);
 
   // With more threads than tiles, a task is part of a tile.
   const Int run = p.columns < WIDTH * p.threads ? round_up(ceil_div(p.columns, p.threads), 12)
@@ -90,18 +94,25 @@ void few_rows(const Matmul& p) {
   const Int lines = ceil_div(LINES, ceil_div(p.rows, 4));
   in_parallel(p.threads, ceil_div(p.columns, run), [&](Tasks& tasks) {
     float tile[FEW_ROWS * PANEL];
+    Word* rounded = Half && in_quads ? own_scratch.take(6 * stride) : nullptr;
     for (Int task; tasks.next(task);)
       for (Int n = task * run; n < std::min(p.columns, (task + 1) * run); n += WIDTH) {
         const Int width = std::min({WIDTH, run, p.columns - n});
         for (Int j = 0; j < width; j += 6) {
           const char *b[6], *ahead = p.b.at(n + j + 6);
           for (int r = 0; r < 6; r++) b[r] = p.b.at(std::min(n + j + r, p.columns - 1));
+          for (int r = 0; rounded && r < 6; r++) {  // once for all rows of a
+            for (Int w = 0; w < words; w += 16)
+              _mm512_store_ps(rounded + r * stride + w,
+                              words_along<Half, FromHalf>(b[r] + w * (FromHalf ? 4 : 8), p.depth - 2 * w));
+            b[r] = (const char*)(rounded + r * stride);
+          }
           for (Int i = 0; i < p.rows; i += in_quads ? 16 : 4) {
             float* at = tile + i * PANEL + j;
             if (in_quads && p.rows - i > 8)
-              quad_dots<4>(quads + i * p.depth, b, p.depth, at, ahead);
+              quad_dots<Half, 16 * LINES, 4>(quads + i * words, b, words, at, ahead);
             else if (in_quads)
-              quad_dots<2>(quads + i * p.depth, b, p.depth, at, ahead);
+              quad_dots<Half, 16 * LINES, 2>(quads + i * words, b, words, at, ahead);
             else if (p.rows == 1)
               dots<Half, FromHalf, 1>(a, stride, b, p.depth, at, ahead, lines);
             else

@@ -34,7 +34,7 @@ INLINE void dots(const Word* a, Int a_stride, const char* (&b)[6], Int depth, fl
   Int k = 0;
   for (; k + ELEMENTS <= depth; k += ELEMENTS) {
     step(k, ELEMENTS);
-    for (Int line = 0; line < lines; line++, ahead += 64) _mm_prefetch(ahead, _MM_HINT_T0);
+    for (Int line = 0; line < lines; line++, ahead += 64) prefetch(ahead);
   }
   if (k < depth) step(k, depth - k);
 #pragma GCC unroll 4
@@ -76,6 +76,7 @@ INLINE void quad_dots(const Word* a, const char* (&b)[6], Int words, float* tile
 template <bool Half, bool FromHalf>
 void few_rows(const Matmul& p) {
   constexpr Int WIDTH = 48, LINES = Half && !FromHalf ? 12 : 6;  // of b, for a step of `dots`
+  constexpr Int AHEAD = (Half ? 8 : 16) * LINES;  // in 16 bits, the rounding prefetches the other half
   const Packed shape(Half, p.rows, p.depth);
   const Int stride = shape.row_stride(), padded = round_up(p.rows, 16);
   const bool in_quads = p.rows > 4 && (Half || p.depth % 4 == 0);
@@ -102,7 +103,7 @@ void few_rows(const Matmul& p) {
           const char *b[6], *ahead = p.b.at(n + j + 6);
           for (int r = 0; r < 6; r++) b[r] = p.b.at(std::min(n + j + r, p.columns - 1));
           for (int r = 0; rounded && r < 6; r++) {  // once for all rows of a
-            for (Int w = 0; w < words; w += 16)
+            for (Int w = 0; w < words; w += 16, prefetch(ahead), ahead += FromHalf ? 32 : 64)
               _mm512_store_ps(rounded + r * stride + w,
                               words_along<Half, FromHalf>(b[r] + w * (FromHalf ? 4 : 8), p.depth - 2 * w));
             b[r] = (const char*)(rounded + r * stride);
@@ -110,9 +111,9 @@ void few_rows(const Matmul& p) {
           for (Int i = 0; i < p.rows; i += in_quads ? 16 : 4) {
             float* at = tile + i * PANEL + j;
             if (in_quads && p.rows - i > 8)
-              quad_dots<Half, 16 * LINES, 4>(quads + i * words, b, words, at, ahead);
+              quad_dots<Half, AHEAD, 4>(quads + i * words, b, words, at, ahead);
             else if (in_quads)
-              quad_dots<Half, 16 * LINES, 2>(quads + i * words, b, words, at, ahead);
+              quad_dots<Half, AHEAD, 2>(quads + i * words, b, words, at, ahead);
             else if (p.rows == 1)
               dots<Half, FromHalf, 1>(a, stride, b, p.depth, at, ahead, lines);
             else

@@ -120,6 +120,7 @@ def _install():
     triton_heuristics.CachingAutotuner.precompile = lambda *args, **kwargs: None
     config.fx_graph_cache = torch._functorch.config.enable_autograd_cache = False
     config.shape_padding = False  # it times real matmuls
+    config.joint_graph_constant_folding = False  # it would read garbage from the card
     config.compile_threads = 1
     codegen, compile_graph, moved = GraphLowering.codegen, compile_fx._compile_fx_inner, []
 

@@ -64,7 +64,10 @@ def _in_four_dimensions(
     fill: float | None,
     source: str,
 ) -> Tensor:
-    """`fill` takes the place of each score that a boolean mask hides, instead of -inf."""
+    """`fill` takes the place of each score that a boolean mask hides, instead of -inf.
+
+    Only graphs that an earlier release rewrote pass one.
+    """
     leading = limits.batch_shape(q, k, v, enable_gqa)
     assert leading is not None
     *batch, heads = [1] * (2 - len(leading)) + leading

@@ -11,7 +11,8 @@ from torch import nn
 import amp_fx
 from amp_fx.passes.cpu.machine import Setup
 from tests.support import BF16, FP32, assert_rounded, error, hostile, planned
-from tests.support.slices import long
+from tests.support.slices import long, sliced
+from tests.sweeps.architectures import DECODERS, ENCODER_DECODERS, ENCODERS, build
 
 SDPA = "scaled_dot_product_attention"
 LOWEST = torch.finfo(FP32).min
@@ -118,6 +119,21 @@ def test_inductors_code_for_a_cpu_means_the_same(seed):
         check(torch.compile(program, backend="amp_fx", options=options), program, inputs, 3e-2)
     ran = [(n.op, n.dtype) for graph in collected.report.graphs for n in graph.nodes if n.flops]
     assert ran == [(SDPA, "bfloat16")] or not has_ours
+
+
+@pytest.mark.parametrize("target", ["cpu", "cuda:sm_90"])
+@pytest.mark.parametrize("name", sliced([*DECODERS, *ENCODERS, *ENCODER_DECODERS], {"llama"}))
+@pytest.mark.filterwarnings("ignore")
+def test_the_eager_attention_of_transformers_keeps_its_values(name, target):
+    model, forward = build(name)
+    model.eval().set_attn_implementation("eager")
+    run, decisions = planned(forward, target=target, policy=EXACT)
+    outs, weights = (run(), forward()), [w for w in model.parameters() if w.requires_grad]
+    probe = torch.randn_like(outs[1])
+    gradients = [torch.autograd.grad(out, weights, probe, materialize_grads=True) for out in outs]
+    assert error(*outs) < 1e-5 and error(*gradients) < 1e-4
+    if name in ("llama", "gpt2", "bert", "bart") and target != "cpu":
+        assert (SDPA, FP32) in products(decisions)
 
 
 def attend(q, k, v):

@@ -5,6 +5,7 @@ multiplies it back. Inductor sees only the second half, because it would move ad
 after the rounding.
 """
 
+import threading
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from amp_fx.passes.wide_matmul import matrices
 
 # Results reach 2.1e6. Those under 2e-3 become subnormal, with an error of up to 1e-6.
 HEADROOM = 32
+_LOCK = threading.Lock()
 
 
 def _shrunk(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
@@ -22,6 +24,19 @@ def _shrunk(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
     if not wide_matmul.has_kernel(a, b):
         product = a.float() @ b.float() / HEADROOM
         return (product if bias is None else product + bias).to(a.dtype).contiguous()
+    # cuBLAS may split a long sum, and store the parts in float16 before it scales them.
+    with _LOCK:
+        settings = torch.backends.cuda.matmul
+        if rounds_parts := settings.allow_fp16_reduced_precision_reduction:
+            settings.allow_fp16_reduced_precision_reduction = False
+        try:
+            return _by_cublas(a, b, bias)
+        finally:
+            if rounds_parts:
+                settings.allow_fp16_reduced_precision_reduction = True
+
+
+def _by_cublas(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
     if bias is not None:
         return torch.addmm(bias, a, b, alpha=1 / HEADROOM)
     result = _shrunk_fake(a, b, bias)

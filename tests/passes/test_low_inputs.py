@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import amp_fx
 from amp_fx import Policy, Role
-from amp_fx.passes import wide_matmul
+from amp_fx.passes import scaled_matmul, wide_matmul
 from tests.support import (
     BF16,
     FP16,
@@ -156,6 +156,22 @@ def test_the_cost_model_gives_a_residual_write_its_range_by_a_scale(name, inner)
     assert 1e-5 < error(got, want) < 2e-3
     probe = torch.randn_like(want) / 64
     assert max(map(error, *(torch.autograd.grad(out, args, probe) for out in (got, want)))) < 2e-3
+
+
+def test_cublas_may_not_round_parts_of_a_scaled_sum_and_may_again_afterwards(monkeypatch):
+    settings, seen, product = torch.backends.cuda.matmul, [], scaled_matmul._by_cublas
+
+    def watched(*args):
+        seen.append(settings.allow_fp16_reduced_precision_reduction)
+        return product(*args)
+
+    monkeypatch.setattr(wide_matmul, "has_kernel", lambda a, b: True)
+    monkeypatch.setattr(scaled_matmul, "_by_cublas", watched)
+    a, b, bias = torch.randn(5, 8).half(), torch.randn(8, 4).half(), torch.randn(4)
+    for given in (None, bias):
+        want = F.linear(a.float(), b.float().T, given)
+        assert error(scaled_matmul.OP(a, b, False, "", given), want) < 2e-3
+    assert seen == [False, False] and settings.allow_fp16_reduced_precision_reduction
 
 
 @pytest.mark.parametrize("trace", [torch.fx.symbolic_trace, None], ids=["symbolic", "export"])

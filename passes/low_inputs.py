@@ -45,7 +45,7 @@ def _use_op(graph: fx.Graph, step: Step, is_scaled: bool) -> None:
     args: Any = (found.left.args[0], found.right.args[0], step.op == "linear", sources.digest())
     addend = found.addend
     if is_scaled:
-        shape = examples.value_of(addend).shape if addend else ()
+        shape: Any = examples.value_of(addend).shape if addend else ()
         is_bias = len(shape) == 1 and compat.known_equal(shape[0], step.results[0].shape[-1])
         is_bias = is_bias and examples.value_of(found.right).dim() == 2
         args, addend = (*args, addend if is_bias else None), None if is_bias else addend

@@ -61,7 +61,7 @@ def of_stop(stop: capture.Stop) -> Gap | None:
 
 def after_graph(record: Record) -> Gap | None:
     """The break that ends a graph, with the cost of the 16-bit results that it widens."""
-    gap = record.ends_at and of_stop(record.ends_at)
+    gap = of_stop(record.ends_at) if record.ends_at else None
     entries, extra = record.after.entries, 0
     for name in (name for e in entries.values() if e.kind == "output" for name in e.inputs):
         entry = entries[name]

@@ -2,7 +2,7 @@
 
 The first config of each list is the default. It fits the least shared memory that a supported card
 has: 99 KiB on NVIDIA's, 64 KiB on AMD's. The others are for NVIDIA cards with more. Up to a head
-size of 128 they are the fastest of eight on an H100, with 16-bit inputs.
+size of 128 they were picked by timing on an H100, among those that also fit with float32 inputs.
 """
 
 from amp_fx.triton_kernels.launching import Config
@@ -14,12 +14,12 @@ ROOMY = 160 << 10  # the shared memory that a card needs for the other configs
 _TILES = {
     FORWARD: {
         64: [(128, 64, 8, 2), (64, 64, 4, 3), (128, 64, 8, 3)],
-        128: [(128, 32, 8, 2), (64, 64, 4, 3), (128, 64, 8, 3)],
+        128: [(128, 32, 8, 2), (128, 64, 8, 2)],
         256: [(64, 16, 4, 1), (128, 32, 8, 2)],
     },
     QUERIES: {
         64: [(128, 32, 8, 2), (64, 64, 4, 3), (64, 32, 4, 3)],
-        128: [(128, 16, 8, 2), (64, 32, 4, 3), (128, 64, 8, 3)],
+        128: [(128, 16, 8, 2), (128, 32, 8, 2), (64, 32, 4, 3)],
         256: [(32, 16, 4, 1), (64, 32, 4, 1)],
     },
     KEYS: {

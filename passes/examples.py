@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from amp_fx import compat
+from amp_fx import compat, dtypes
 from amp_fx.errors import OptionError
 
 DYNAMO, EXPORT, OURS = "example_value", "val", "amp_fx_example"
@@ -28,6 +28,16 @@ def tensors_of(node: fx.Node) -> list[torch.Tensor]:
         return [value]
     leaves = compat.pytree.tree_leaves(value) if isinstance(value, tuple | list | dict) else []
     return [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+
+
+def tensor(node: Any) -> Any:
+    """A node's example value if that is a tensor, or None."""
+    value = value_of(node) if isinstance(node, fx.Node) else None
+    return value if isinstance(value, torch.Tensor) else None
+
+
+def is_float(node: Any) -> bool:
+    return tensor(node) is not None and tensor(node).dtype in dtypes.MANAGED
 
 
 def attribute(gm: fx.GraphModule, node: fx.Node) -> Any:

@@ -61,14 +61,15 @@ def of_stop(stop: capture.Stop) -> Gap | None:
 
 def after_graph(record: Record) -> Gap | None:
     """The break that ends a graph, with the cost of the 16-bit results that it widens."""
-    gap = of_stop(record.ends_at) if record.ends_at else None
+    if record.ends_at is None or (gap := of_stop(record.ends_at)) is None:
+        return None
     entries, extra = record.after.entries, 0
     for name in (name for e in entries.values() if e.kind == "output" for name in e.inputs):
         entry = entries[name]
         given = entries[entry.inputs[0]].values if entry.target == "to" else ()
         if given and given[0].dtype in dtypes.HALF and entry.values[0].dtype == torch.float32:
             extra += 2 * math.prod(size or 0 for size in given[0].shape)
-    if gap is None or extra < _WORTH_SAYING:
+    if extra < _WORTH_SAYING:
         return gap
     advice = (
         f"Its 16-bit results cross it in float32, which is {extra / 1e6:,.0f} MB more to write, "

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from amp_fx import compat, dtypes
+from amp_fx import compat
 from amp_fx.passes import examples
+from amp_fx.passes.examples import is_float, tensor
 from amp_fx.passes.identify import Steps
 from amp_fx.policy import ops
 
@@ -40,16 +41,6 @@ class Written:
     dropout: Any = 0.0
 
 
-def tensor(node: Any) -> Any:
-    """A node's example value if that is a tensor, or None."""
-    value = examples.value_of(node) if isinstance(node, fx.Node) else None
-    return value if isinstance(value, torch.Tensor) else None
-
-
-def _is_float(node: Any) -> bool:
-    return tensor(node) is not None and tensor(node).dtype in dtypes.MANAGED
-
-
 class Finder:
     def __init__(self, steps: Steps) -> None:
         self._steps = steps
@@ -69,7 +60,7 @@ class Finder:
                 return None
             found.dropout = (0.5 if share is None else share) if training else 0.0
             node = self._past_casts(self._enter(node, found), found)
-        if self._op(node) != "softmax" or not _is_float(node):
+        if self._op(node) != "softmax" or not is_float(node):
             return None
         if self._steps[node].argument(1, "dim") not in (-1, tensor(node).dim() - 1):
             return None
@@ -102,7 +93,7 @@ class Finder:
 
     def _past_casts(self, node: Any, found: Written) -> Any:
         """A cast to a type narrower than the products' is the program's choice, and must stay."""
-        while self._op(node) in ops.CAST and _is_float(node) and _is_float(self._steps[node].first):
+        while self._op(node) in ops.CAST and is_float(node) and is_float(self._steps[node].first):
             value, source = tensor(node), tensor(self._steps[node].first)
             is_wide = value.dtype in (torch.float32, tensor(found.last).dtype)
             if not is_wide or value.device != source.device:
@@ -130,7 +121,7 @@ class Finder:
                 return None
         else:
             return None
-        if not all(_is_float(operand) and tensor(operand).dim() >= 2 for operand in operands):
+        if not all(is_float(operand) and tensor(operand).dim() >= 2 for operand in operands):
             return None
         summed = tensor(operands[0]).shape[-1], tensor(operands[1]).shape[-1 if turned else -2]
         return (operands[0], operands[1], turned) if compat.known_equal(*summed) else None

@@ -16,12 +16,13 @@ from torch import fx
 
 from amp_fx import compat
 from amp_fx.compat import gpu
-from amp_fx.passes import aliasing, examples, inline, layout, masks, sites
+from amp_fx.passes import aliasing, examples, identify, inline, layout, masks, sites
 from amp_fx.passes.aten_graph import same_shape
-from amp_fx.passes.canonical.attention import Finder, Mask, Written, tensor
+from amp_fx.passes.canonical.attention import Finder, Mask, Written
 from amp_fx.passes.canonical.limits import SDPA, Judge
 from amp_fx.passes.context import Context
-from amp_fx.passes.identify import ORIGINS_KEY, Steps, describe
+from amp_fx.passes.examples import tensor
+from amp_fx.passes.identify import ORIGINS_KEY, Steps
 
 _INHERITED = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom", sites.OWNER_KEY)
 _LOWEST = -1e30  # it swallows a score, and a GPU kernel can still multiply it by log2(e)
@@ -60,7 +61,7 @@ class _Fuser:
         copies = step.differentiable and aliasing.may_be_written(last)
         with graph.inserting_before(last):
             result = self._attend(found)
-            if not layout.only_merges_heads(last, lambda node: describe(self._gm, node).op):
+            if not layout.only_merges_heads(last, lambda node: identify.of(node).op):
                 result = layout.restore(result, traced)
             if copies:  # attention's backward reads its result, and that of a matmul does not
                 result = result.neg().neg()  # Inductor would drop a clone
@@ -157,16 +158,12 @@ class _Fuser:
                 bias = (bias - top).contiguous()
                 bias.node.meta[masks.SHIFTED_KEY] = True
             else:
-                bias = (
-                    bias
-                    if on_cpu
-                    else bias.clamp(min=_LOWEST).masked_fill(bias == -math.inf, -math.inf)
-                )
+                if not on_cpu:
+                    bias = bias.clamp(min=_LOWEST).masked_fill(bias == -math.inf, -math.inf)
                 bias = bias.masked_fill(top == -math.inf, math.nan).contiguous()
             lowest_seen = max([-masks.SWALLOWS, *(fill / 2 for fill in fills)])
-            return bias if dtype == torch.float32 else bias.to(
-                dtype
-            ), top > lowest_seen if zeroes else None
+            bias = bias if dtype == torch.float32 else bias.to(dtype)
+            return bias, top > lowest_seen if zeroes else None
 
         if any(
             compat.was_written(tensor(m.node)) or tensor(m.node).requires_grad for m in found.masks

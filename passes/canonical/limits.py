@@ -9,9 +9,10 @@ from amp_fx import compat
 from amp_fx.compat import gpu
 from amp_fx.passes import aliasing, dataflow, examples, layout, masks, regions, roles
 from amp_fx.passes.aten_graph import same_shape
-from amp_fx.passes.canonical.attention import Written, tensor
+from amp_fx.passes.canonical.attention import Written
 from amp_fx.passes.context import Context
 from amp_fx.passes.cpu import machine
+from amp_fx.passes.examples import tensor
 from amp_fx.passes.identify import Steps
 from amp_fx.policy import Role
 

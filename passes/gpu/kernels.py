@@ -10,9 +10,9 @@ from amp_fx import compat
 from amp_fx.choosing import STOCK, Verdict
 from amp_fx.compat import gpu
 from amp_fx.passes.context import Context
-from amp_fx.passes.examples import value_of
+from amp_fx.passes.examples import tensor, value_of
 from amp_fx.passes.gpu import match_attention, match_norms, timing
-from amp_fx.passes.gpu.reading import ATTENTION, Match, Reader, tensor
+from amp_fx.passes.gpu.reading import ATTENTION, Match, Reader
 from amp_fx.passes.gpu.replacing import replace
 from amp_fx.passes.identify import Steps
 from amp_fx.passes.plan import Plan

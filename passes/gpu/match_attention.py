@@ -7,7 +7,8 @@ import torch
 from torch import fx
 
 from amp_fx import dtypes
-from amp_fx.passes.gpu.reading import ATTENTION, Match, Reader, tensor
+from amp_fx.passes.examples import tensor
+from amp_fx.passes.gpu.reading import ATTENTION, Match, Reader
 from amp_fx.policy import Role, ops
 
 _MASK_FITTING = ("to", "masked_fill", "clamp", operator.sub)  # the steps of passes/masks.py

@@ -7,15 +7,8 @@ from torch import fx
 
 from amp_fx import compat, dtypes
 from amp_fx.passes import layout
-from amp_fx.passes.gpu.reading import (
-    LAYER_NORM,
-    RMS_NORM,
-    Match,
-    Reader,
-    is_float,
-    is_number,
-    tensor,
-)
+from amp_fx.passes.examples import is_float, tensor
+from amp_fx.passes.gpu.reading import LAYER_NORM, RMS_NORM, Match, Reader, is_number
 from amp_fx.policy import ops
 
 _MOST_READERS = 4  # of one 16-bit output, whose gradients are then summed in 16 bits

@@ -11,6 +11,7 @@ from torch import fx
 from amp_fx import dtypes
 from amp_fx.compat import gpu
 from amp_fx.passes import aliasing, examples
+from amp_fx.passes.examples import is_float, tensor
 from amp_fx.passes.identify import ITEM, Steps
 from amp_fx.passes.plan import Decision, Plan
 from amp_fx.policy import Role, ops
@@ -144,16 +145,6 @@ class Reader:
         if decision.role is Role.KEEP and not is_half:
             return f"it runs as traced: {decision.reason}"
         return None
-
-
-def tensor(node: Any) -> Any:
-    """A node's example value if that is a tensor, or None."""
-    value = examples.value_of(node) if isinstance(node, fx.Node) else None
-    return value if isinstance(value, torch.Tensor) else None
-
-
-def is_float(node: Any) -> bool:
-    return tensor(node) is not None and tensor(node).dtype in dtypes.MANAGED
 
 
 def is_number(value: Any) -> bool:

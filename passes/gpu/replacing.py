@@ -8,7 +8,8 @@ from torch import fx
 
 from amp_fx import compat, sources, triton_kernels
 from amp_fx.passes import examples, layout
-from amp_fx.passes.gpu.reading import ATTENTION, Match, Reader, tensor
+from amp_fx.passes.examples import tensor
+from amp_fx.passes.gpu.reading import ATTENTION, Match, Reader
 
 _INHERITED = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom", "recompute")
 

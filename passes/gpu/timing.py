@@ -16,7 +16,8 @@ from torch import Tensor, fx
 from amp_fx import choosing, compat, sources, triton_kernels
 from amp_fx.choosing import STOCK, Verdict
 from amp_fx.compat import gpu
-from amp_fx.passes.gpu.reading import ATTENTION, LAYER_NORM, Match, Reader, tensor
+from amp_fx.passes.examples import tensor
+from amp_fx.passes.gpu.reading import ATTENTION, LAYER_NORM, Match, Reader
 from amp_fx.policy import ops
 
 OURS = "triton"

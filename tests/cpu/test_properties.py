@@ -122,6 +122,9 @@ def test_forced_kernels_mean_what_eager_mode_does(case, seed):
     else:
         hostile.assert_same_meaning(got[1], want[1], 1e-3 if is_exact else 2e-2)
     assert ours <= {name for name, _ in seen.calls}
+    first = seen.args(*ours)[0]
+    compute = first[3] if "cpu_matmul" in ours else first[0].meta["val"].dtype
+    assert compute == (torch.float32 if is_exact else torch.bfloat16)
     assert set(seen.stock()) <= {"scatter_add"}
 
     hostile.poisoned(draw, inputs[0])

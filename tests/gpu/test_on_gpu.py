@@ -103,6 +103,7 @@ def test_fused_kernels_keep_the_hidden_rows_of_written_out_attention(dtype, back
             hostile.assert_same_meaning(run(*inputs), program(*inputs), 2e-2)
             got, want = (with_gradients(version, inputs) for version in (run, program))
         assert {d.op for d in decisions if d.flops} == {"scaled_dot_product_attention"}
+        assert {d.dtype.itemsize for d in decisions if d.flops} == {2}
         hostile.assert_same_meaning(got[0], want[0], 2e-2)
         if fill > -torch.inf:  # a swallowed score gives the keys no gradient, which is exact
             limits = (2e-2, 0.2 if program is added else 2e-2, 2e-2)

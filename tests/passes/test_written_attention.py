@@ -104,7 +104,8 @@ def test_a_gpus_form_means_the_same(seed):
         program, draw.random() < 0.3, target="cuda:sm_90", dtype=dtype, policy=policy
     )
     check(run, program, inputs, 2e-3 if policy else 3e-2)
-    assert [op for op, _ in products(decisions)] == [SDPA]
+    wanted = FP32 if policy else {"bf16": BF16, "fp16": torch.float16}[dtype]
+    assert products(decisions) == [(SDPA, wanted)]
 
 
 @pytest.mark.parametrize("seed", [*range(4), *map(long, range(4, 60))])

@@ -3,14 +3,17 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from amp_fx import cpu_kernels, triton_kernels  # noqa: F401  (a saved graph may call their ops)
+from amp_fx import cpu_kernels, released, triton_kernels  # noqa: F401  (for their side effects)
 from amp_fx.errors import AmpFxError, AmpFxWarning, OptionError, PolicyError
+from amp_fx.observe import record
 from amp_fx.policy import Policy, Role, Rule
+from amp_fx.report import CoverageError, Report, collect, explain, log
 from amp_fx.standalone import plan_of, rewrite
 
 if TYPE_CHECKING:  # imported on first use, by __getattr__
-    from amp_fx.report import CoverageError, Report, collect, explain
     from amp_fx.tuning import TuneError, TuneResult, tune
+
+record.ON_COMPILE.append(log.compiled)
 
 __all__ = [
     "AmpFxError",
@@ -33,8 +36,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("explain", "collect", "Report", "CoverageError"):
-        return getattr(importlib.import_module("amp_fx.report"), name)
     if name in ("tune", "TuneResult", "TuneError"):
         return getattr(importlib.import_module("amp_fx.tuning"), name)
     raise AttributeError(f"module 'amp_fx' has no attribute {name!r}")

@@ -1,16 +1,19 @@
 """The entry point that ``torch.compile(model, backend="amp_fx")`` calls, once for each graph."""
 
+import dataclasses
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from torch import fx
 
-from amp_fx import compat, inner
+from amp_fx import compat
 from amp_fx.errors import AmpFxWarning
+from amp_fx.inner import Inner
+from amp_fx.observe import record
 from amp_fx.options import Options
-from amp_fx.passes import regions
-from amp_fx.report import log, record
+from amp_fx.passes import pipeline
+from amp_fx.passes.graph import autocast
 
 _FREEZING = (
     "options={'freezing': True} alone freezes nothing, because Dynamo reads the global setting "
@@ -37,20 +40,24 @@ class Backend:
     ) -> Callable[..., Any]:
         parsed = Options.parse({"mode": mode, **(options or {})})
         made = record.rewrite(gm, example_inputs, parsed)
-        log.compiled(made)
-        compiler, keywords = inner.build(parsed, made.plan, example_inputs)
-        if hasattr(compiler, "reset") and compiler not in self._resettable:
-            self._resettable.append(compiler)
-        if parsed.inductor.get("freezing") and not compat.freezing_is_on():
+        inner = Inner(gm, example_inputs, parsed, made.plan)
+        if hasattr(inner.compiler, "reset") and inner.compiler not in self._resettable:
+            self._resettable.append(inner.compiler)
+        if parsed.inductor.get("freezing") and not compat.inductor_setting("freezing"):
             self._warn_once([_FREEZING])
         self._warn_once(made.plan.warnings)
-        with compat.backward_without_autocast():
-            return record.observable(compiler(gm, example_inputs, **keywords), made)
+        try:
+            compiled, pipeline.PLANS[gm] = inner.compile()
+        finally:  # a log is wanted most where the inner backend fails
+            made = dataclasses.replace(made, plan=pipeline.PLANS[gm])
+            for subscriber in record.ON_COMPILE:
+                subscriber(made)
+        return record.observable(compiled, made)
 
     def reset(self) -> None:
         """Called by ``torch.compiler.reset()``."""
         self._warned.clear()
-        regions.CALLED_BARE.clear()
+        autocast.CALLED_BARE.clear()
         while self._resettable:
             self._resettable.pop().reset()
 

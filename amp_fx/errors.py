@@ -52,3 +52,12 @@ def unknown(kind: str, given: object, choices: Iterable[str], *, see: str = "") 
         see = ", ".join(names[:_MOST_CHOICES_LISTED])
         see += ", ..." if len(names) > _MOST_CHOICES_LISTED else ""
     return f"Unknown {kind} {given!r}.{hint} Valid choices: {see}."
+
+
+class TuneError(AmpFxError, ValueError):
+    """`tune` cannot work with these arguments, or no policy can meet the budget."""
+
+
+def cause(error: Exception) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line}"

@@ -1,54 +1,102 @@
-"""The backend that gets the rewritten graph, and how it is set up."""
+"""The backend that gets the rewritten graph, and how Inductor learns of the plan."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch import fx
 
 from amp_fx import compat, sources
+from amp_fx.autotune import cache
 from amp_fx.errors import OptionError
 from amp_fx.options import Options
-from amp_fx.passes import cpu, gpu, sliced_casts
-from amp_fx.passes.plan import Plan
-from amp_fx.passes.verify import verified
+from amp_fx.passes import pipeline
+from amp_fx.passes.apply.verify import verified
+from amp_fx.passes.device import TAG, Lowering
+from amp_fx.passes.graph import examples
+from amp_fx.passes.plan import Decision, Plan
 from amp_fx.policy import Role
 
 
-def build(
-    options: Options, plan: Plan, inputs: Sequence[Any]
-) -> tuple[compat.Compiler, dict[str, Any]]:
-    """The inner backend and its keywords, which are those that ``torch.compile`` would pass."""
-    if options.inner == "inductor":
+class Inner:
+    """One compile by the inner backend."""
+
+    def __init__(
+        self, gm: fx.GraphModule, inputs: Sequence[Any], options: Options, plan: Plan
+    ) -> None:
+        self._gm, self._inputs, self._plan = gm, inputs, plan
+        self._keys: list[str] = []
+        self._lowering: Lowering | None = None
+        if options.inner != "inductor":
+            given = {
+                "mode": options.mode != "default" and options.mode,
+                "options": options.inductor,
+            }
+            self._keywords = {name: value for name, value in given.items() if value}
+            self.compiler = compat.lookup_backend(options.inner)
+            return
+        self._keywords = {}
+        self._lowering = Lowering(
+            options,
+            dict(_tagged(gm, plan)),
+            frozenset(t.device for t in inputs if isinstance(t, torch.Tensor)),
+            tuple(i for i, t in enumerate(inputs) if isinstance(t, torch.nn.Parameter)),
+        )
         try:
-            return compat.inductor(options.mode, inductor_settings(options, plan, inputs)), {}
+            self.compiler = compat.inductor_backend(options.mode, self._settings(self._lowering))
         except RuntimeError as error:  # a value of the wrong type
             raise OptionError(f"Inductor refuses an option: {error}.") from None
-    keywords = {"mode": options.mode != "default" and options.mode, "options": options.inductor}
-    return compat.lookup_backend(options.inner), {k: v for k, v in keywords.items() if v}
+
+    def _settings(self, lowering: Lowering) -> dict[str, Any]:
+        """The user's Inductor options, with the settings and graph passes that the plan needs."""
+        from amp_fx.compat.graph_passes import GraphPasses
+
+        settings = {k.replace("-", "_"): value for k, value in lowering.options.inductor.items()}
+        # Inductor (2.11 to 2.14) fuses a cast into its CPU flex_attention kernel, and then raises.
+        flex = (d.op == "flex_attention" and d.role is not Role.KEEP for d in self._plan.walk())
+        if any(flex) and all(device.type == "cpu" for device in lowering.devices):
+            settings["epilogue_fusion"] = False
+        hooks = {"joint": pipeline.JOINT, "post_grad": pipeline.POST_GRAD}
+        for hook, passes in ((f"{name}_custom_post_pass", each) for name, each in hooks.items()):
+            keys = {each.run: key for each in passes if (key := each.key(lowering)) is not None}
+            if keys:
+                theirs = settings.get(hook) or compat.inductor_setting(hook) or []
+                ours = verified([functools.partial(_run, run, lowering) for run in keys])
+                names = [f"{run.__module__}.{run.__name__}" for run in keys]
+                self._keys.append(
+                    " ".join([sources.digest(), *names, *dict.fromkeys(keys.values())])
+                )
+                theirs = theirs if isinstance(theirs, list | tuple) else [theirs]
+                settings[hook] = GraphPasses(theirs, [ours], self._keys[-1])
+        return settings
+
+    def compile(self) -> tuple[Callable[..., Any], Plan]:
+        """The compiled graph, and the plan with the kernels that were chosen inside Inductor."""
+        given = [examples.tensors_of(n) for n in self._gm.graph.find_nodes(op="placeholder")]
+        shapes = [(t.dtype, t.shape, t.requires_grad) for each in given for t in each]
+        key = repr((self._keys, self._gm.code, shapes, compat.inductor_setting("freezing")))
+        with compat.backward_without_autocast():
+            compiled = self.compiler(self._gm, self._inputs, **self._keywords)
+        if self._lowering is None or not self._keys:
+            return compiled, self._plan
+        # A graph that Inductor's cache serves runs none of our passes.
+        if kernels := self._lowering.kernels:
+            cache.write(key, {"kernels": kernels})
+        return compiled, self._plan.changed(kernels or (cache.read(key) or {}).get("kernels", {}))
 
 
-def inductor_settings(options: Options, plan: Plan, inputs: Sequence[Any]) -> dict[str, Any]:
-    """The user's Inductor options, with the settings and graph passes that the plan needs."""
-    from amp_fx.compat import lowering
+def _run(run: Callable[[fx.Graph, Lowering], None], lowering: Lowering, graph: fx.Graph) -> None:
+    run(graph, lowering)
 
-    devices = {t.device for t in inputs if isinstance(t, torch.Tensor)}
-    added = [cpu.additions(plan, options, inputs), gpu.additions(plan, options, devices)]
-    added.append(sliced_casts.additions(plan))  # last, for the casts that no kernel absorbed
-    settings = {name: value for each in added for name, value in each.settings.items()}
-    settings |= {name.replace("-", "_"): value for name, value in options.inductor.items()}
 
-    # Inductor (2.11 to 2.14) fuses a cast into its CPU flex_attention kernel, and then raises.
-    has_flex = any(d.op == "flex_attention" and d.role is not Role.KEEP for d in plan.walk())
-    if has_flex and all(device.type == "cpu" for device in devices):
-        settings["epilogue_fusion"] = False
-
-    stages = [stage for each in added for stage in each.stages]
-    for hook in {stage.hook for stage in stages}:
-        theirs = settings.get(hook) or lowering.setting(hook) or []
-        ours = [stage for stage in stages if stage.hook == hook]
-        settings[hook] = lowering.GraphPasses(
-            theirs if isinstance(theirs, list | tuple) else [theirs],
-            [verified([stage.run for stage in ours])],
-            " ".join([sources.digest(), *(stage.key for stage in ours)]),
-        )
-    return settings
+def _tagged(gm: Any, plan: Plan, path: str = "") -> Iterator[tuple[str, Decision]]:
+    """Each decision under its tag, which this also puts on the node."""
+    nodes = {node.name: node for node in gm.graph.nodes if node.op.startswith("call")}
+    for decision in plan.decisions:
+        node = nodes.get(decision.name)
+        if node is not None and not isinstance(node.target, compat.HigherOrderOperator):
+            node.meta["custom"] = {**node.meta.get("custom", {}), TAG: path + decision.name}
+        yield path + decision.name, decision
+    for name, body in plan.subgraphs:
+        yield from _tagged(getattr(gm, name), body, f"{path}{name}/")

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from amp_fx import compat, dtypes
+from amp_fx import compat
 from amp_fx.errors import OptionError, PolicyError, unknown
-from amp_fx.policy import Policy
+from amp_fx.policy import Policy, formats
 from amp_fx.policy.hardware import Target
 from amp_fx.policy.tables import BUILT_IN
 
@@ -97,7 +97,7 @@ def _inductor(given: dict[str, Any]) -> dict[str, Any]:
 
 
 _READERS: dict[str, Any] = {
-    "dtype": lambda value: dtypes.parse_half(value, OptionError),
+    "dtype": lambda value: formats.parse_half(value, OptionError),
     "policy": _policy,
     "cost_model": _cost_model,
     "kernels": lambda value: _one_of("kernels", value, ["auto", "amp_fx", "triton", "inductor"]),

@@ -6,16 +6,15 @@ import importlib.util
 import os
 from pathlib import Path
 
-_PACKAGES = (
-    *("amp_fx.passes", "amp_fx.triton_kernels", "amp_fx.cpu_kernels"),
-    *("amp_fx.choosing", "amp_fx.compat"),
-)
+_PACKAGES = ("amp_fx", "amp_fx.passes", "amp_fx.triton_kernels")  # a checkout has them apart
 
 
 def cache_folder() -> Path:
     if chosen := os.environ.get("AMP_FX_CACHE_DIR"):
         return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "amp_fx")
+    import platformdirs
+
+    return platformdirs.user_cache_path("amp_fx")
 
 
 @functools.cache
@@ -26,6 +25,6 @@ def digest() -> str:
         spec = importlib.util.find_spec(package)
         assert spec is not None and spec.origin is not None
         for file in sorted(Path(spec.origin).parent.rglob("*")):
-            if file.suffix in (".py", ".cpp", ".h"):
+            if file.suffix in (".py", ".h", ".toml"):
                 found.update(file.read_bytes())
     return found.hexdigest()[:16]

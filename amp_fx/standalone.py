@@ -11,7 +11,9 @@ from torch import fx
 from amp_fx import compat
 from amp_fx.errors import AmpFxWarning, OptionError
 from amp_fx.options import Options
-from amp_fx.passes import examples, pipeline, scripting
+from amp_fx.passes import pipeline
+from amp_fx.passes.apply import scripting
+from amp_fx.passes.graph import examples
 from amp_fx.passes.plan import Plan
 
 

@@ -78,6 +78,7 @@ def main() -> int:
         "versions": {n: missing([n]) or importlib.import_module(n).__version__ for n in VERSIONS},
     }
     with tempfile.TemporaryDirectory() as folder:
+        os.environ.setdefault("AMP_FX_CACHE_DIR", folder)
         for stage, deadline in DEADLINES.items():
             results, left = Path(folder, f"{stage}.json"), start + deadline - time.monotonic()
             if reason := missing(NEEDS[stage]):

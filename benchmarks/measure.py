@@ -10,10 +10,10 @@ from unittest import mock
 import torch
 from torch.utils._pytree import tree_map_only
 
-from amp_fx import choosing
+from amp_fx import autotune
 from amp_fx.backend import amp_fx
 from amp_fx.compat import cpu as compat_cpu
-from amp_fx.compat import lowering
+from amp_fx.compat import graph_passes
 from amp_fx.passes import pipeline
 from benchmarks import openvino_runner
 from benchmarks.workloads import Workload
@@ -137,8 +137,8 @@ def own_time() -> Iterator[dict[str, float]]:
 
         return run
 
-    parts = [(pipeline, "run", "passes_s"), (lowering.GraphPasses, "__call__", "passes_s")]
-    parts += [(choosing, "fastest", "timing_s"), (compat_cpu, "build", "build_s")]
+    parts = [(pipeline, "run", "passes_s"), (graph_passes.GraphPasses, "__call__", "passes_s")]
+    parts += [(autotune.contest, "fastest", "timing_s"), (compat_cpu, "build", "build_s")]
     with contextlib.ExitStack() as stack:
         for owner, name, kind in parts:
             stack.enter_context(mock.patch.object(owner, name, counted(getattr(owner, name), kind)))

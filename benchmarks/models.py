@@ -18,7 +18,8 @@ import torch
 if not __package__:  # run as a script
     sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from amp_fx import OptionError, dtypes
+from amp_fx import OptionError
+from amp_fx.policy import formats
 from amp_fx.policy.hardware import Target
 from benchmarks.measure import BF16_PEER, FP32_PEER, OPENVINO, OURS, PEER, measure
 from benchmarks.workloads import WORKLOADS, Source, Workload
@@ -109,8 +110,8 @@ def run(arguments: argparse.Namespace) -> None:
     layers = arguments.layers or (4 if device.type == "cpu" else None)
     options: dict[str, Any] = {"cost_model": False} if arguments.no_cost_model else {}
     if arguments.dtype:
-        options["dtype"] = dtypes.parse_half(arguments.dtype, OptionError)
-    dtype = dtypes.name_of(options.get("dtype") or torch.get_autocast_dtype(device.type))
+        options["dtype"] = formats.parse_half(arguments.dtype, OptionError)
+    dtype = formats.name_of(options.get("dtype") or torch.get_autocast_dtype(device.type))
     settings = {"dtype": dtype, "layers": layers, "cost_model": not arguments.no_cost_model}
     peer = FP32_PEER if arguments.fp32_peer else PEER
     flags = ("offline", "rounds", "warm_cache", "freezing")

@@ -10,7 +10,7 @@ from torch import fx, nn
 import amp_fx
 from amp_fx.cpu_kernels import library
 from amp_fx.cpu_kernels.attention import HEADS_INSIDE, attention
-from amp_fx.passes import examples
+from amp_fx.passes.graph import examples
 
 
 class Deep(nn.Module):

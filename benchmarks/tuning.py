@@ -21,9 +21,10 @@ if not __package__:  # run as a script
     sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import amp_fx
-from amp_fx import compat, dtypes
-from amp_fx.compat.tuning import KernelHook
-from amp_fx.tuning import emulate, metrics
+from amp_fx import compat
+from amp_fx.compat import KernelHook
+from amp_fx.observe import emulate, metrics
+from amp_fx.policy import formats
 from benchmarks.measure import interleaved
 from benchmarks.models import environment
 
@@ -107,7 +108,7 @@ def judge(program: Callable[..., Any], batch: Any, want: Any, slow: Any) -> dict
             flops = 2 * out.numel() * args[0].shape[-1]
         else:
             return out
-        work[args[0].dtype in dtypes.HALF] += flops
+        work[args[0].dtype in formats.HALF] += flops
         return out
 
     with emulate.emulating(slow), KernelHook(count):

@@ -7,11 +7,12 @@ from pathlib import Path
 
 import torch
 
+from amp_fx.observe.metrics import relative_l2
+
 if not __package__:  # run as a script
     sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import amp_fx
-from amp_fx.tuning.metrics import relative_l2
 from examples.gpt import GPT, batches
 
 

@@ -1,1 +1,1 @@
-"""The steps of the rewrite, one a file. `pipeline` runs them in order."""
+"""The rewrite. `pipeline` lists its steps in order."""

@@ -1,4 +1,4 @@
-"""The rewrite of one graph and its subgraphs, step by step."""
+"""Every step, in order, for all three graphs: Dynamo's, and Inductor's joint and post-grad ones."""
 
 import dataclasses
 import functools
@@ -7,15 +7,19 @@ import weakref
 from torch import fx
 
 from amp_fx.options import Options
-from amp_fx.passes import canonical, cpu, gpu, low_inputs, regions
-from amp_fx.passes import plan as planning
-from amp_fx.passes.apply import apply
+from amp_fx.passes.apply import autocast_switches, casts, sliced_casts
+from amp_fx.passes.apply.subgraphs import Subgraphs
+from amp_fx.passes.apply.verify import verify
+from amp_fx.passes.canonical import fusing
+from amp_fx.passes.canonical.inline import inline
 from amp_fx.passes.context import Context
-from amp_fx.passes.plan import Plan
-from amp_fx.passes.shield import shield
-from amp_fx.passes.sites import Sites
-from amp_fx.passes.subgraphs import Subgraphs
-from amp_fx.passes.verify import verify
+from amp_fx.passes.cpu import CPU
+from amp_fx.passes.gpu import GPU
+from amp_fx.passes.graph import autocast
+from amp_fx.passes.graph.module_names import ModuleNames
+from amp_fx.passes.plan import Plan, planner
+
+DEVICES = {"cpu": CPU, "cuda": GPU}
 
 # Not in gm.meta, which is pickled into Inductor's cache keys.
 PLANS: weakref.WeakKeyDictionary[fx.GraphModule, Plan] = weakref.WeakKeyDictionary()
@@ -23,22 +27,52 @@ PLANS: weakref.WeakKeyDictionary[fx.GraphModule, Plan] = weakref.WeakKeyDictiona
 
 def run(gm: fx.GraphModule, options: Options) -> Plan:
     """Rewrite `gm` in place. Its nodes must have example values."""
-    context = Context(options, regions.ambient(), Sites(gm))
-    plan = _rewrite(Subgraphs(), gm, context)
-    PLANS[gm] = plan = dataclasses.replace(plan, warnings=tuple(context.warnings))
+    context = Context(options, autocast.ambient(), ModuleNames(gm), DEVICES)
+    PLANS[gm] = plan = dataclasses.replace(
+        rewrite(Subgraphs(), gm, context),
+        warnings=tuple(context.warnings),
+        partial_rules=frozenset(context.partial_rules),
+    )
     return plan
 
 
-def _rewrite(subgraphs: Subgraphs, gm: fx.GraphModule, context: Context) -> Plan:
-    steps, unfused = canonical.run(gm, context)
-    where = regions.track(gm.graph, context.region)
-    plan = planning.make(steps, where, context)
+def rewrite(subgraphs: Subgraphs, gm: fx.GraphModule, context: Context) -> Plan:
+    """Dynamo's graph, or the body of a higher-order op in it."""
+    # Canonicalize.
+    infos = inline(gm, context)
+    changed, unfused = fusing.fuse(gm, infos, context)
+    infos = inline(gm, context) if changed else infos
+    # Plan. No later step changes a precision.
+    scopes = autocast.track(gm.graph, context.scope)
+    plan = planner.make(infos, scopes, context)
     plan = plan.changed({name: {"kernel_reason": reason} for name, reason in unfused.items()})
-    dtypes = apply(gm, steps, plan)
-    bodies = subgraphs.rewrite(gm, steps, where, context, functools.partial(_rewrite, subgraphs))
-    shield(gm, steps, where, plan, context.is_subgraph)
-    for choose in (low_inputs.lower, gpu.choose, cpu.choose):
-        plan = choose(gm, steps, plan, context)
-    verify(gm, steps, plan, dtypes)
+    # Apply.
+    dtypes = casts.insert(gm, infos, plan)
+    bodies = subgraphs.rewrite(gm, infos, scopes, context, functools.partial(rewrite, subgraphs))
+    autocast_switches.insert(gm, infos, scopes, plan, context.is_subgraph)
+    # The kernels that must be chosen before autograd sees the graph.
+    plan = GPU.products_with_float32_results(gm, infos, plan, context)
+    plan = GPU.triton_kernels(gm, infos, plan, context)
+    plan = CPU.attention_with_dropout(gm, infos, plan, context)
+    verify(gm, infos, plan, dtypes)
     gm.recompile()
     return dataclasses.replace(plan, subgraphs=bodies)
+
+
+# Forward and backward in one graph, where every spelling of a product is one ATen op.
+JOINT = (
+    CPU.find_weights,
+    CPU.round_before_concatenating,
+    CPU.merge_projections,
+    CPU.merge_tied_gradients,
+    CPU.choose_kernels,
+    CPU.save_masks_as_bytes,
+    CPU.read_masks_as_bytes,
+    sliced_casts.MERGE,  # last, for the casts that no kernel absorbed
+)
+
+# Forward and backward apart. Each of Inductor's graphs is verified after our last pass over it.
+POST_GRAD = (
+    GPU.float32_weight_gradients,
+    GPU.batch_weight_casts,
+)

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from amp_fx import AmpFxWarning
-from amp_fx.choosing import STOCK, cache, contest, fastest
+from amp_fx.autotune import STOCK, cache, contest, fastest
 
 CPU = torch.device("cpu")
 

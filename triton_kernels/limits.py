@@ -6,7 +6,7 @@ Nothing here needs Triton, so that a plan can give the reason on any machine.
 import torch
 from torch import Tensor
 
-from amp_fx import dtypes
+from amp_fx.policy import formats
 
 WIDEST_HEAD = 256
 _FLOATS = "float32, bfloat16 or float16"
@@ -24,7 +24,7 @@ def attention(
 ) -> str | None:
     if reason := _operands({"q": q, "k": k, "v": v}, {"attn_mask": mask}, out_dtype):
         return reason
-    if compute_dtype not in dtypes.HALF:
+    if compute_dtype not in formats.HALF:
         return f"compute_dtype must be torch.bfloat16 or torch.float16, not {compute_dtype!r}"
     if not 0 <= dropout_p <= 1:
         return f"dropout_p must be between 0 and 1, not {dropout_p}"
@@ -49,8 +49,8 @@ def attention(
         return f"the batch and head dimensions of q, k and v do not broadcast: {shapes}{hint}"
     if mask is None:
         return None
-    if mask.dtype != torch.bool and mask.dtype not in dtypes.MANAGED:
-        return f"attn_mask must be bool, {_FLOATS}, not {dtypes.name_of(mask.dtype)}"
+    if mask.dtype != torch.bool and mask.dtype not in formats.MANAGED:
+        return f"attn_mask must be bool, {_FLOATS}, not {formats.name_of(mask.dtype)}"
     scores = [*leading, q.shape[-2], k.shape[-2]]
     if _broadcast(scores, list(mask.shape)) != scores:
         return f"attn_mask of shape {list(mask.shape)} does not broadcast to the scores, {scores}"
@@ -105,11 +105,11 @@ def _operands(
             return f"{name} must be a tensor, not {type(value).__name__}"
         if value.is_nested or value.layout != torch.strided:
             return f"{name} must be a dense tensor, not a sparse or nested one"
-        if name in floats and value.dtype not in dtypes.MANAGED:
-            return f"{name} must be {_FLOATS}, not {dtypes.name_of(value.dtype)}"
+        if name in floats and value.dtype not in formats.MANAGED:
+            return f"{name} must be {_FLOATS}, not {formats.name_of(value.dtype)}"
         if value.device != tensors[first].device:
             return f"{name} is on device {value.device}, but {first} is on {tensors[first].device}"
-    if out_dtype is not None and out_dtype not in dtypes.MANAGED:
+    if out_dtype is not None and out_dtype not in formats.MANAGED:
         return f"out_dtype must be {_FLOATS}, not {out_dtype!r}"
     return None
 

@@ -12,7 +12,8 @@ from pathlib import Path
 
 import torch
 
-from amp_fx import compat, dtypes, sources, triton_kernels
+from amp_fx import compat, sources, triton_kernels
+from amp_fx.policy import formats
 from amp_fx.policy.hardware import Target
 
 _OLDEST_TORCH = (2, 11)
@@ -65,10 +66,10 @@ def _describe(device: torch.device) -> str:
     target = Target.of(device)
     name = f" {torch.cuda.get_device_name(device)}" if device.type == "cuda" else ""
     speeds = [
-        f"{dtypes.name_of(dtype)} is {'fast' if dtype in target.fast_dtypes() else 'not fast'}"
-        for dtype in dtypes.HALF
+        f"{formats.name_of(dtype)} is {'fast' if dtype in target.fast_dtypes() else 'not fast'}"
+        for dtype in formats.HALF
     ]
-    default = dtypes.name_of(torch.get_autocast_dtype(device.type))
+    default = formats.name_of(torch.get_autocast_dtype(device.type))
     return f"{device}{name} (target {target}): {', '.join(speeds)}; the default is {default}"
 
 
@@ -114,7 +115,7 @@ def _missing() -> Iterator[str]:
     for device in _devices():
         target = Target.of(device)
         if (dtype := torch.get_autocast_dtype(device.type)) not in target.fast_dtypes():
-            name = dtypes.name_of(dtype)
+            name = formats.name_of(dtype)
             yield f"Fast {name} on {device}. With default options, matrix work there stays float32."
     folder = sources.cache_folder().absolute()
     nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))

@@ -6,11 +6,11 @@ import difflib
 import textwrap
 from collections.abc import Iterable
 
-from amp_fx import dtypes
 from amp_fx.options import Options
-from amp_fx.policy import Policy, Role, Rule, tables
+from amp_fx.policy import Policy, Role, Rule, formats, tables
 from amp_fx.policy.hardware import Target
-from amp_fx.report.text import WIDTH
+from amp_fx.policy.tables import LOW_ROLES
+from amp_fx.report.render.text import WIDTH
 
 _NAME_OR_FILE = f"a TOML file, or one of {', '.join(tables.BUILT_IN)}"
 
@@ -42,7 +42,7 @@ def _unlisted(policy: Policy) -> Role:
 
 
 def _rule(rule: Rule) -> str:
-    return f"{rule} in {dtypes.name_of(rule.dtype)}" if rule.dtype else str(rule)
+    return f"{rule} in {formats.name_of(rule.dtype)}" if rule.dtype else str(rule)
 
 
 def _print_ops(title: str, names: Iterable[str]) -> None:
@@ -100,7 +100,7 @@ def _check(given: argparse.Namespace) -> int:
         for number, rule in enumerate(policy.rules, 1):
             nodes = (rule.op, rule.module, rule.module_type, rule.device)
             # A low rule that names no op leaves an earlier rule in force on the other ops.
-            if nodes in last and (rule.op or rule.role not in (Role.LOW, Role.LOW_INPUTS)):
+            if nodes in last and (rule.op or rule.role not in LOW_ROLES):
                 print(f"  rule {last[nodes]} has no effect: rule {number} matches the same nodes")
             last[nodes] = number
     return 0

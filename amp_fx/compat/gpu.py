@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import fx
 from torch._subclasses.fake_tensor import is_fake
 
 
@@ -34,24 +33,6 @@ def nvidia_shared_memory(device: torch.device) -> int:
 def spin(seconds: float) -> None:
     """Queue a kernel that lasts at least about this long, on a card of up to 2.5 GHz."""
     torch.cuda._sleep(int(seconds * 2.5e9))
-
-
-def hint(value: Any) -> Any:
-    """What a symbolic number was while tracing, or None if it depends on data. Others stay."""
-    is_symbolic = isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool)
-    return value.node.hint if is_symbolic else value
-
-
-def has_effects(node: fx.Node) -> bool:
-    """Whether a node of a post-grad graph writes, resizes or frees an input."""
-    schema = getattr(node.target, "_schema", None)
-    return (schema is not None and schema.is_mutable) or node.is_impure()
-
-
-def sort_topologically(graph: fx.Graph) -> None:
-    from torch._inductor.pattern_matcher import stable_topological_sort
-
-    stable_topological_sort(graph)
 
 
 def compiled_alone(

@@ -5,7 +5,6 @@ import dataclasses
 import operator
 from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import torch._functorch.config
 import torch._inductor.config
@@ -42,14 +41,17 @@ def generated() -> Iterator[list[Program]]:
         debug._inductor_triton_kernel_to_post_grad_node_info.clear()
 
     settings = {"trace.provenance_tracking_level": 1, "fx_graph_cache": False}
-    with (
-        torch._inductor.config.patch(settings | {"fx_graph_remote_cache": False}),
-        torch._functorch.config.patch(
-            enable_autograd_cache=False, force_non_lazy_backward_lowering=True
-        ),
-        mock.patch.object(GraphLowering, "save_output_code", save),
-        mock.patch.dict(known, clear=True),
-    ):
+    settings["fx_graph_remote_cache"] = False
+    eager_backward = {"enable_autograd_cache": False, "force_non_lazy_backward_lowering": True}
+    before = GraphLowering.save_output_code, dict(known)
+    with contextlib.ExitStack() as stack:
+        stack.callback(setattr, GraphLowering, "save_output_code", before[0])
+        stack.callback(known.update, before[1])
+        stack.callback(known.clear)
+        known.clear()
+        GraphLowering.save_output_code = save
+        stack.enter_context(torch._inductor.config.patch(settings))
+        stack.enter_context(torch._functorch.config.patch(eager_backward))
         yield programs
 
 

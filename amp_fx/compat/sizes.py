@@ -1,6 +1,6 @@
-"""Symbolic sizes as SymPy expressions."""
+"""Symbolic sizes."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import sympy
@@ -37,3 +37,40 @@ def served(size: int | torch.SymInt, wanted: int) -> int | None:
     if not expression.free_symbols <= hints.keys():
         return None
     return max(1, int(expression.xreplace(bounded(hints, size, wanted))))
+
+
+def hint(value: Any) -> Any:
+    """What a symbolic number was while tracing, or None if it depends on data. Others stay."""
+    is_symbolic = isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool)
+    return value.node.hint if is_symbolic else value
+
+
+def size_hint(size: int | torch.SymInt) -> int | None:
+    """Read without a guard."""
+    return None if hint(size) is None else int(hint(size))
+
+
+def known_true(condition: bool | torch.SymBool) -> bool:
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return statically_known_true(condition)
+
+
+def known_equal(a: int | torch.SymInt, b: int | torch.SymInt) -> bool:
+    return known_true(a == b)
+
+
+def same_strides(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return all(map(known_equal, a.stride(), b.stride()))
+
+
+def same_shape(a: Sequence[Any], b: Sequence[Any]) -> bool:
+    return len(a) == len(b) and all(map(known_equal, a, b))
+
+
+def shape_of(tensor: torch.Tensor) -> tuple[int | None, ...]:
+    """The sizes seen while tracing, read without a guard. None for one that depends on data."""
+    if tensor.is_nested and tensor.layout == torch.strided:
+        return (None,)
+    hints = (s if type(s) is int else getattr(s.node, "hint", None) for s in tensor.shape)  # type: ignore[attr-defined]
+    return tuple(None if h is None or isinstance(h, torch.SymInt) else int(h) for h in hints)

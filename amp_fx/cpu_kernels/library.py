@@ -26,15 +26,18 @@ _NEEDS = {"avx512_bf16", "avx512_bw", "avx512_dq", "avx512_vl"}
 _ZEROS = [(0,) * (4 - rank) for rank in range(5)]
 
 
+def source() -> str:
+    return "\n".join((Path(__file__).parent / f"csrc/{name}.h").read_text() for name in _FILES)
+
+
 @functools.cache
 def _load() -> ctypes.CDLL | None:
     from amp_fx.compat import cpu
 
     if not compat.cpu_features() >= _NEEDS or not cpu.has_tile_product():
         return None
-    source = "\n".join(Path(__file__).with_name(f"{name}.h").read_text() for name in _FILES)
     try:
-        built = cpu.build(source)
+        built = cpu.build(source())
     except cpu.BUILD_ERRORS as error:
         cause = next((line for line in str(error).splitlines() if "error:" in line), error)
         message = f"amp_fx: the stock CPU kernels are used, because ours did not build: {cause}"

@@ -1,5 +1,6 @@
 """Policy files: TOML, format version 1."""
 
+import dataclasses
 import json
 import os
 import re
@@ -81,15 +82,11 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 def _decoded(raw: bytes) -> str:
-    # Windows editors add a byte order mark, and PowerShell's `>` writes UTF-16.
-    encoding = "utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
     try:
-        text = raw.decode(encoding)
+        text = raw.decode(json.detect_encoding(raw))
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise PolicyError(f"Line {line} is not UTF-8 text. Save the file as UTF-8.") from None
-    if "\0" in text:
-        raise PolicyError("The file is not UTF-8 text. Save it as UTF-8.")
     return re.sub(r"\r+\n?", "\n", text)
 
 
@@ -125,7 +122,7 @@ def _parse(document: dict[str, Any]) -> tuple[str, tuple[Rule, ...]]:
             f"Its format version is {version!r}; this amp_fx reads version {VERSION}.{advice}"
         )
     for key in document:
-        if key in Rule.__dataclass_fields__:
+        if key in (field.name for field in dataclasses.fields(Rule)):
             raise PolicyError(f"{key} belongs to a rule, so it must come after a [[rule]] line.")
         if key not in _KEYS:
             raise PolicyError(unknown("key", key, _KEYS))
@@ -146,16 +143,11 @@ def _parse(document: dict[str, Any]) -> tuple[str, tuple[Rule, ...]]:
     return extends.strip(), tuple(rules)
 
 
-def _quoted(text: str) -> str:
-    """A JSON string is a TOML string, except that TOML also forbids a raw DEL."""
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
-
-
 def dumps(base: str, rules: Sequence[Rule]) -> str:
-    lines = [f"version = {VERSION}", f"extends = {_quoted(base)}"]
-    for rule in rules:
-        lines += ["", "[[rule]]", *(f"{k} = {_quoted(v)}" for k, v in rule.fields().items())]
-    return "\n".join(lines) + "\n"
+    import tomli_w
+
+    tables = (f"\n[[rule]]\n{tomli_w.dumps(rule.fields())}" for rule in rules)
+    return tomli_w.dumps({"version": VERSION, "extends": base}) + "".join(tables)
 
 
 def save(path: Path, base: str, rules: Sequence[Rule]) -> None:

@@ -6,9 +6,9 @@ import re
 
 import torch
 
-from amp_fx import compat, dtypes
+from amp_fx import compat
 from amp_fx.errors import OptionError, unknown
-from amp_fx.policy import data
+from amp_fx.policy import data, formats
 
 _TABLE = data.read("hardware")
 _NVIDIA = re.compile(r"sm_?(\d{2,3})[a-z]?")
@@ -66,22 +66,28 @@ class Target:
             return cls("cuda", f"sm_{card.major}{card.minor}")
         return cls(device.type)
 
+    @property
+    def generation(self) -> int | None:
+        """The compute capability of an NVIDIA card."""
+        match = _NVIDIA.fullmatch(self.arch or "")
+        return int(match[1]) if match else None
+
     def fast_dtypes(self) -> list[torch.dtype]:
         """The 16-bit types whose matrix work is faster than float32's."""
         if self.device == "cpu":
             names = _TABLE["cpu"][self.arch or _cpu_arch()]["fast"]
-        elif self.arch and (match := _NVIDIA.fullmatch(self.arch)):
-            names = [name for name, sm in _TABLE["nvidia_since"].items() if int(match[1]) >= sm]
+        elif self.generation:
+            names = [name for name, sm in _TABLE["nvidia_since"].items() if self.generation >= sm]
         else:
             names = _TABLE["exceptions"].get(self.arch or self.device, ["bf16", "fp16"])
-        return [dtypes.parse_half(name, OptionError) for name in names]
+        return [formats.parse_half(name, OptionError) for name in names]
 
     def rates(self) -> Rates | None:
         """None where the table does not know the hardware."""
         row = self.arch or (_cpu_arch() if self.device == "cpu" else "")
-        if match := _NVIDIA.fullmatch(row):
+        if self.generation:
             known = [int(name[3:]) for name in _TABLE["rates"] if name.startswith("sm_")]
-            row = f"sm_{max((sm for sm in known if sm <= int(match[1])), default=min(known))}"
+            row = f"sm_{max((sm for sm in known if sm <= self.generation), default=min(known))}"
         return Rates.of(row) if row in _TABLE["rates"] else None
 
     def __str__(self) -> str:

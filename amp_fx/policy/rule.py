@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from amp_fx import compat, dtypes
+from amp_fx import compat
 from amp_fx.errors import PolicyError, unknown
-from amp_fx.policy import globs, ops
-from amp_fx.policy.tables import Role
+from amp_fx.policy import formats, globs, ops
+from amp_fx.policy.tables import LOW_ROLES, Role
 
 _MATCHERS = ("op", "module", "module_type", "device")
 
@@ -34,14 +34,14 @@ class Rule:
         read = {key: _READERS[key](value) for key, value in fields.items() if value is not None}
         if "role" not in read:
             raise PolicyError(f"A rule needs a role. Valid choices: {', '.join(Role)}.")
-        if "dtype" in read and read["role"] not in (Role.LOW, Role.LOW_INPUTS):
+        if "dtype" in read and read["role"] not in LOW_ROLES:
             raise PolicyError(f"A dtype goes with role low or low_inputs, not {read['role']}.")
         return cls(**read)
 
     def fields(self) -> dict[str, str]:
         """The fields that are set, as the text that `parse` reads back."""
         values = {key: getattr(self, key) for key in _READERS}
-        values["dtype"] = self.dtype and dtypes.name_of(self.dtype)
+        values["dtype"] = self.dtype and formats.name_of(self.dtype)
         return {key: str(value) for key, value in values.items() if value is not None}
 
     def matches_name(self, name: str) -> bool:
@@ -69,7 +69,7 @@ def _role(value: object) -> Role:
     name = _text("role", value).lower().replace("-", "_").replace(" ", "_")
     if name.removeprefix("torch.") in ("float32", "f32"):
         return Role.FP32
-    if dtypes.names_half(name):
+    if formats.names_half(name):
         raise PolicyError(f'{value!r} is no role. Write role = "low" and dtype = "{value}".')
     if name not in list(Role):
         raise PolicyError(unknown("role", value, map(str, Role)))
@@ -100,6 +100,6 @@ _READERS: dict[str, Any] = {
     "module_type": _module_type,
     "device": _device,
     "role": _role,
-    "dtype": lambda value: dtypes.parse_half(value, PolicyError),
+    "dtype": lambda value: formats.parse_half(value, PolicyError),
     "reason": lambda value: _text("reason", value),
 }

@@ -22,6 +22,20 @@ class Role(enum.StrEnum):
     LOW_INPUTS = "low_inputs"  # 16-bit operands, a float32 result
 
 
+LOW_ROLES = (Role.LOW, Role.LOW_INPUTS)
+
+
+class Authority(enum.StrEnum):
+    """What decided a node's role, highest first."""
+
+    CONTRACT = "contract"
+    PROGRAM = "program"
+    RULE = "rule"
+    DATAFLOW = "dataflow"
+    COST_MODEL = "cost model"
+    TABLE = "table"
+
+
 def table_name(policy: str, device: str) -> str:
     """The table that the built-in `policy` uses on `device`."""
     if policy != "autocast":

@@ -6,13 +6,12 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from torch import fx
 
-from amp_fx import dtypes
-from amp_fx.passes.identify import ITEM
+from amp_fx.observe.record import Record
+from amp_fx.observe.snapshot import Entry, Snapshot, Value
+from amp_fx.passes.graph.nodes import ITEM
 from amp_fx.passes.plan import Decision, Plan
-from amp_fx.policy import ops
+from amp_fx.policy import formats, ops
 from amp_fx.report.data import Cast, Graph, Node
-from amp_fx.report.record import Record
-from amp_fx.report.snapshot import Entry, Snapshot, Value
 
 Modules = tuple[fx.GraphModule, fx.GraphModule]
 
@@ -38,7 +37,7 @@ def graphs(
         yield Graph(name, record.function, calls, tuple(served), nodes, casts, (before, after), own)
         uses = collections.Counter(body for node in nodes for body in _forward_bodies(node))
         for attribute, body in plan.subgraphs:
-            traced = attribute if attribute in before.bodies else attribute.split("_variant_")[0]
+            traced = attribute if attribute in before.bodies else body.traced_as
             yield from walk(
                 f"{name}/{attribute}",
                 body,
@@ -86,11 +85,11 @@ class _Builder:
             module=decision.module,
             source=decision.source or _definition(_module_class(entry)),
             role=str(decision.role),
-            dtype=dtypes.name_of(dtype) if dtype else None,
+            dtype=formats.name_of(dtype) if dtype else None,
             rule=decision.rule,
             reason=decision.reason,
-            dtypes_in=tuple(map(dtypes.name_of, arrive)),
-            dtypes_out=tuple(map(dtypes.name_of, results)),
+            dtypes_in=tuple(map(formats.name_of, arrive)),
+            dtypes_out=tuple(map(formats.name_of, results)),
             shape=entry.values[0].shape if entry.values else None,
             inputs=self._inputs(decision.name),
             kind=_ENDS.get(entry.kind) or ("compute" if computes or bodies else "plumbing"),
@@ -128,8 +127,8 @@ class _Builder:
                     name,
                     next(iter(origins), source),
                     self._nearest(name, self._users),
-                    dtypes.name_of(given[0].dtype),
-                    dtypes.name_of(entry.values[0].dtype),
+                    formats.name_of(given[0].dtype),
+                    formats.name_of(entry.values[0].dtype),
                     _bytes(given[0]) + _bytes(entry.values[0]),
                 )
 

@@ -5,8 +5,8 @@ import re
 import textwrap
 from collections.abc import Iterator
 
-from amp_fx.compat import capture
-from amp_fx.report.snapshot import Snapshot
+from amp_fx import compat
+from amp_fx.observe.snapshot import Snapshot
 
 # FX frees each value after its last use. That moves with every cast, and would fill a diff.
 _FREES = re.compile(r";  (?:\w+ = )+None$", re.MULTILINE)
@@ -23,7 +23,7 @@ def _classes(snapshot: Snapshot, name: str, imports: set[str]) -> Iterator[str]:
     python = snapshot.graph().python_code("self")
     source = _FREES.sub("", python.src).strip()
     used = set(re.findall(r"\w+", source))
-    imports.update(capture.import_lines({k: v for k, v in python.globals.items() if k in used}))
+    imports.update(compat.import_lines({k: v for k, v in python.globals.items() if k in used}))
     setup = []
     for attribute, body in snapshot.bodies.items():
         yield from _classes(body, f"{name}_{attribute}", imports)

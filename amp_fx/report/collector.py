@@ -5,7 +5,7 @@ import numbers
 from collections.abc import Iterator
 
 from amp_fx.errors import OptionError
-from amp_fx.report import record
+from amp_fx.observe import record
 from amp_fx.report.report import Report
 from amp_fx.report.watch import Watch
 

@@ -6,20 +6,12 @@ from collections.abc import Mapping
 
 from torch import fx
 
+from amp_fx.observe.probes import Stats
+from amp_fx.observe.snapshot import Snapshot
+from amp_fx.policy import formats
 from amp_fx.report import code
-from amp_fx.report.snapshot import Snapshot
 
-HALF = ("bfloat16", "float16")
-
-
-@dataclasses.dataclass(frozen=True)
-class Stats:
-    """A value in a real run, beside the same value in a float32 run."""
-
-    error: float | None  # relative L2; None if the float32 run had no such value
-    largest: float  # the largest finite magnitude
-    underflow: float  # the share that is not zero in float32, yet below the dtype's normal range
-    nonfinite: int  # how many elements are NaN or infinite
+HALF = tuple(map(formats.name_of, formats.HALF))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,7 +101,7 @@ class Graph:
 
 
 @dataclasses.dataclass(frozen=True)
-class Gap:
+class Uncaptured:
     """Code that Dynamo did not capture."""
 
     kind: str  # "graph break", "skipped function", "disabled function" or "recurrent layer"

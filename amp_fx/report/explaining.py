@@ -10,15 +10,16 @@ from torch import fx, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from amp_fx import compat
-from amp_fx.compat import capture
 from amp_fx.errors import AmpFxError, OptionError
+from amp_fx.observe import record
+from amp_fx.observe.probes import Probes
+from amp_fx.observe.record import Record
+from amp_fx.observe.state import Saved
 from amp_fx.options import Options
-from amp_fx.passes import examples, pipeline
-from amp_fx.report import build, kernels, numerics, record, stack
+from amp_fx.passes import pipeline
+from amp_fx.passes.graph import examples, stack
+from amp_fx.report import build, kernels, numerics
 from amp_fx.report.data import Graph, NonFinite
-from amp_fx.report.preserve import Saved
-from amp_fx.report.probes import Probes
-from amp_fx.report.record import Record
 from amp_fx.report.report import Report
 from amp_fx.report.watch import BACKEND_NAME, Watch
 
@@ -68,7 +69,7 @@ def _checked(model: object, args: Any, kwargs: Any) -> tuple[Sequence[Any], Mapp
 
 def _options_of(model: object) -> dict[str, Any]:
     """The options that a model was compiled with, if that was with amp_fx."""
-    backend, keywords = capture.compiled_with(model)
+    backend, keywords = compat.compiled_with(model)
     if getattr(backend, "__name__", "") != BACKEND_NAME:
         return {}
     return {"mode": keywords.get("mode"), **keywords.get("options", {})}
@@ -99,7 +100,7 @@ class _Session:
         live = [self]
         backend = _backend(live)
         try:
-            with capture.isolated(backend) as compile_:
+            with compat.isolated(backend) as compile_:
                 compiled = compile_(model)
                 for _ in range(2 if self._probes else 1):
                     self._run(compiled, args, kwargs, loss)
@@ -133,6 +134,9 @@ class _Session:
         before, after = compat.clone_graph_module(gm), compat.clone_graph_module(gm)
         made = record.rewrite(after, inputs, self._inductor or self._eager)
         twins = programs = None
+        if self._inductor is not None:
+            programs, plan = kernels.generate(after, inputs, self._inductor, made.plan)
+            made = dataclasses.replace(made, plan=plan)
         if self._probes is not None:
             twins = (
                 self._probed(gm, numerics.in_float32(self._eager), made),
@@ -144,8 +148,6 @@ class _Session:
             for position, node in enumerate(before.graph.find_nodes(op="placeholder"))
             if node.name in mutable or any(map(compat.was_written, examples.tensors_of(node)))
         )
-        if self._inductor is not None:
-            programs = kernels.generate(after, inputs, self._inductor, made.plan)
         self._traced[made] = _Traced((before, after), programs, twins, written)
         return made
 
@@ -161,7 +163,7 @@ class _Session:
         traced = self._traced[made]
         self._watch.graph_runs(made)
         self._callers[made].append(self._names.of(stack.modules_in(stack.frames())))
-        with capture.without_eager_modes():
+        with compat.without_eager_modes():
             for position, arg in enumerate(args):
                 if isinstance(arg, torch.Tensor):
                     self._saved.may_get_gradient(arg)

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from torch import fx
 
-from amp_fx import compat, inner
+from amp_fx import compat
+from amp_fx.inner import Inner
 from amp_fx.options import Options
 from amp_fx.passes.plan import Plan
 from amp_fx.report.data import HALF, Cast, Graph, Kernel
@@ -17,14 +18,12 @@ if TYPE_CHECKING:
 
 def generate(
     gm: fx.GraphModule, inputs: Sequence[Any], options: Options, plan: Plan
-) -> list["Program"]:
+) -> tuple[list["Program"], Plan]:
     """Compile a rewritten graph as the backend would. Nothing runs it."""
     from amp_fx.compat import provenance
 
-    compiler, keywords = inner.build(options, plan, inputs)
-    with provenance.generated() as programs, compat.backward_without_autocast():
-        compiler(compat.clone_graph_module(gm), inputs, **keywords)
-    return programs
+    with provenance.generated() as programs:
+        return programs, Inner(compat.clone_graph_module(gm), inputs, options, plan).compile()[1]
 
 
 def attach(graph: Graph, programs: Sequence["Program"]) -> Graph:

@@ -9,10 +9,11 @@ from pathlib import Path
 
 import torch
 
-from amp_fx.compat import capture
+from amp_fx import compat
 from amp_fx.errors import AmpFxError, AmpFxWarning
-from amp_fx.report import build, gaps, text
-from amp_fx.report.record import Record
+from amp_fx.observe.record import Record
+from amp_fx.report import build, uncaptured
+from amp_fx.report.render import text
 from amp_fx.report.report import SUFFIXES, Report
 
 VARIABLE = "AMP_FX_LOG"
@@ -28,11 +29,11 @@ def compiled(record: Record) -> None:
     def report() -> Report:
         return Report(
             graphs=tuple(build.graphs(record, name)),
-            uncaptured=gaps.merged((), [record], ()),
+            uncaptured=uncaptured.merged((), [record], ()),
             warnings=record.plan.warnings,
         )
 
-    capture.trace_artifact("amp_fx_plan", "string", lambda: report().to_text(fold=False))
+    compat.trace_artifact("amp_fx_plan", "string", lambda: report().to_text(fold=False))
     setting = os.environ.get(VARIABLE, "").strip()
     if setting.lower() in _ON:
         lead = f"[amp_fx rank {_rank()} {name}] "

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from amp_fx import compat, dtypes
+from amp_fx import compat
 from amp_fx.errors import OptionError
+from amp_fx.observe.probes import Fault, Probes
 from amp_fx.options import Options
-from amp_fx.policy import Policy, Role, Rule, ops
+from amp_fx.policy import Policy, Role, Rule, formats, ops
 from amp_fx.report.data import Graph, Node, NonFinite
-from amp_fx.report.probes import Fault, Probes
 
 
 def in_float32(options: Options) -> Options:
@@ -99,7 +99,7 @@ def _diagnosis(fault: Fault, node: Node, module: str, subject: str) -> tuple[str
         return f"this input of the graph is already {fault.what}", outside
     if fault.arrives or node.kind == "input":
         return "a gradient that is not finite arrives here", outside
-    cause = f"{subject} is {fault.what} in {dtypes.name_of(fault.dtype)}"
+    cause = f"{subject} is {fault.what} in {formats.name_of(fault.dtype)}"
     if fault.in_float32 is not None and not math.isfinite(fault.in_float32):
         return cause, "It is not finite in float32 either, so no policy will help."
     limit = torch.finfo(fault.dtype).max
@@ -109,4 +109,4 @@ def _diagnosis(fault: Fault, node: Node, module: str, subject: str) -> tuple[str
     rule = f"the rule {where}, role='fp32'"
     if fault.dtype == torch.float32:
         return cause, "It is finite in a float32 run, so look at the error of its inputs."
-    return cause, f"Use {rule}" + (", or dtype='bf16'." if fault.dtype == torch.float16 else ".")
+    return cause, f"Use {rule}" + (", or dtype='bf16'." if formats.is_narrow(fault.dtype) else ".")

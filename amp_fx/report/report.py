@@ -13,8 +13,8 @@ from typing import Any
 from amp_fx import atomic
 from amp_fx.errors import CoverageError, OptionError
 from amp_fx.policy import Rule
-from amp_fx.report import document, page, text
-from amp_fx.report.data import Gap, Graph, Node, NonFinite
+from amp_fx.report.data import Graph, Node, NonFinite, Uncaptured
+from amp_fx.report.render import document, page, text
 from amp_fx.report.rules import IdleRule
 from amp_fx.report.summary import Summary
 
@@ -26,7 +26,7 @@ class Report:
     """Every decision in every graph of a run. Print it, or see `to_json` and `to_html`."""
 
     graphs: tuple[Graph, ...] = ()  # each followed by its subgraphs
-    uncaptured: tuple[Gap, ...] = ()
+    uncaptured: tuple[Uncaptured, ...] = ()
     idle_rules: tuple[IdleRule, ...] = ()
     warnings: tuple[str, ...] = ()
     has_numerics: bool = False

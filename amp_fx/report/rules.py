@@ -4,9 +4,9 @@ import dataclasses
 import difflib
 from collections.abc import Iterator, Sequence
 
+from amp_fx.observe.record import Record
 from amp_fx.policy import Rule, globs
-from amp_fx.report.data import Gap, Graph, Node
-from amp_fx.report.record import Record
+from amp_fx.report.data import Graph, Node, Uncaptured
 
 _MOST_HINTS = 50  # each takes a search among all module names
 
@@ -18,18 +18,20 @@ class IdleRule:
     note: str
 
 
-def idle(records: Sequence[Record], graphs: Sequence[Graph], gaps: Sequence[Gap]) -> list[IdleRule]:
+def idle(
+    records: Sequence[Record], graphs: Sequence[Graph], places: Sequence[Uncaptured]
+) -> list[IdleRule]:
     nodes = [node for graph in graphs for node in graph.nodes if node.kind != "input"]
-    deciding = {node.rule for node in nodes}
+    deciding = {decision.decider for record in records for decision in record.plan.walk()}
     rules = dict.fromkeys(rule for record in records for rule in record.policy.rules)
     devices = {None, *(device for record in records for device in record.devices)}
     served = [name for graph in graphs if len(graph.served) > 1 for name in graph.served]
     modules = "\n".join({node.module for node in nodes})
     found: list[IdleRule] = []
-    for rule in (rule for rule in rules if f"rule: {rule}" not in deciding):
+    for rule in (rule for rule in rules if rule not in deciding):
         is_near = rule.device in devices and globs.needs(rule.module or "")[1] in modules
         winners = [node for node in nodes if _matches(rule, node)] if is_near else []
-        if any(f"[{rule}]" in warning for record in records for warning in record.plan.warnings):
+        if any(rule in record.plan.partial_rules for record in records):
             found.append(IdleRule(rule, True, "It matches only some users of a shared graph."))
         elif winners:
             first = max(winners, key=lambda node: node.flops)
@@ -41,7 +43,7 @@ def idle(records: Sequence[Record], graphs: Sequence[Graph], gaps: Sequence[Gap]
             found.append(IdleRule(rule, False, "It matches nothing that ran."))
         else:
             names = {*served, *(node.module for node in nodes)}
-            found.append(IdleRule(rule, False, _hint(rule, names, nodes, gaps)))
+            found.append(IdleRule(rule, False, _hint(rule, names, nodes, places)))
     return found
 
 
@@ -51,9 +53,11 @@ def _matches(rule: Rule, node: Node) -> bool:
     return is_of_kind and node.kind != "output" and rule.matches_name(node.module)
 
 
-def _hint(rule: Rule, modules: set[str], nodes: Sequence[Node], gaps: Sequence[Gap]) -> str:
+def _hint(
+    rule: Rule, modules: set[str], nodes: Sequence[Node], places: Sequence[Uncaptured]
+) -> str:
     if rule.module is not None and not any(map(rule.matches_name, modules)):
-        if any(gap.flops and rule.matches_name(gap.module) for gap in gaps):
+        if any(place.flops and rule.matches_name(place.module) for place in places):
             return "That module runs outside the graphs."
         names = sorted({name for module in modules for name in _with_ancestors(module)})
         nearest = [name for name in names if name.endswith(f".{rule.module}")]

@@ -4,7 +4,8 @@ import dataclasses
 import re
 from collections.abc import Sequence
 
-from amp_fx.report.data import HALF, Gap, Graph
+from amp_fx.policy.tables import Authority
+from amp_fx.report.data import HALF, Graph, Uncaptured
 
 _ESTIMATES = re.compile(r"[;:,] an estimated .*")  # the cost model's, which differ for each shape
 
@@ -37,12 +38,12 @@ class Summary:
         return self.low_flops / self.flops if self.flops else 0.0
 
     @classmethod
-    def of(cls, graphs: Sequence[Graph], gaps: Sequence[Gap]) -> "Summary":
+    def of(cls, graphs: Sequence[Graph], places: Sequence[Uncaptured]) -> "Summary":
         work = [(n.flops * g.calls, n.dtype in HALF) for g in graphs for n in g.nodes if n.flops]
         return cls(
-            flops=sum(flops for flops, _ in work) + sum(gap.flops for gap in gaps),
-            low_flops=sum(flops for flops, low in work if low) + sum(g.low_flops for g in gaps),
-            uncaptured_flops=sum(gap.flops - gap.low_flops for gap in gaps),
+            flops=sum(flops for flops, _ in work) + sum(place.flops for place in places),
+            low_flops=sum(flops for flops, low in work if low) + sum(g.low_flops for g in places),
+            uncaptured_flops=sum(place.flops - place.low_flops for place in places),
             casts=sum(len(graph.casts) * graph.calls for graph in graphs),
             cast_bytes=sum(cast.bytes * graph.calls for graph in graphs for cast in graph.casts),
             fp32=_kept(graphs),
@@ -56,7 +57,7 @@ def _kept(graphs: Sequence[Graph]) -> tuple[Kept, ...]:
             if node.kind == "compute" and node.dtype not in HALF and not node.bodies:
                 # The table's reasons differ only in the op that they name.
                 words = ("the op" if word == node.op else word for word in node.reason.split(" "))
-                reason = " ".join(words) if node.rule == "table" else node.reason
+                reason = " ".join(words) if node.rule == Authority.TABLE else node.reason
                 reason = _ESTIMATES.sub("", reason)
                 groups.setdefault((node.rule, reason), []).append((node, graph.calls))
     found = [

@@ -7,11 +7,13 @@ from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any
 
-from amp_fx import compat, dtypes
-from amp_fx.compat import capture
-from amp_fx.report import build, eager_flops, gaps, rules, stack
-from amp_fx.report.data import Gap, Graph
-from amp_fx.report.record import Record
+from amp_fx import compat
+from amp_fx.observe import eager_flops
+from amp_fx.observe.record import Record
+from amp_fx.passes.graph import stack
+from amp_fx.policy import formats
+from amp_fx.report import build, rules, uncaptured
+from amp_fx.report.data import Graph, Uncaptured
 from amp_fx.report.report import Report
 
 BACKEND_NAME = "amp_fx"
@@ -22,17 +24,17 @@ def _aten_name(op: Any) -> str:
     return (compat.qualified_name(op) or "").removeprefix("aten::")
 
 
-class Watch(capture.EagerMode):
+class Watch(compat.EagerMode):
     """Counts what runs in calls of functions that were compiled with amp_fx. Forward only."""
 
     def __init__(self, before_op: Callable[[Any, Sequence[Any], Any], None] | None = None) -> None:
         super().__init__()
         self._before_op = before_op
         self._calls: dict[Record, collections.Counter[str]] = {}  # by the module that ran it
-        self._work: dict[Gap, list[int]] = {}  # all FLOPs, and those in 16 bits
+        self._work: dict[Uncaptured, list[int]] = {}  # all FLOPs, and those in 16 bits
         self._names = stack.Names()
-        self._stops = capture.Stops()
-        self._found_stops: list[capture.Stop] | None = None
+        self._stops = compat.Stops()
+        self._found_stops: list[compat.Stop] | None = None
 
     def restart(self) -> None:
         """Forget the calls so far, but not where Dynamo stopped."""
@@ -44,7 +46,7 @@ class Watch(capture.EagerMode):
 
     def graph_runs(self, record: Record) -> None:
         # DDP's optimizer runs graphs on fake tensors, and checkpointing runs them a second time.
-        if not capture.is_compiling() and not (capture.in_backward() and record in self._calls):
+        if not compat.is_compiling() and not (compat.in_backward() and record in self._calls):
             name = self._names.of(stack.modules_in(stack.frames()))
             self._calls.setdefault(record, collections.Counter())[name] += 1
 
@@ -54,21 +56,21 @@ class Watch(capture.EagerMode):
             self._before_op(func, args, kwargs)
         formula = eager_flops.formula(name)
         is_matrix = formula is not None or name in eager_flops.COMPOSITES
-        if not is_matrix or capture.in_backward() or capture.is_compiling():
+        if not is_matrix or compat.in_backward() or compat.is_compiling():
             return func(*args, **kwargs)
         frames = stack.frames()
         inside = _uncaptured(frames)
-        if inside is not None and capture.is_composite(func) and not any(map(_is_nested, args)):
+        if inside is not None and compat.is_composite(func) and not any(map(_is_nested, args)):
             return self.in_parts(func, args, kwargs)
         result = func(*args, **kwargs)
         if inside is not None and formula is not None:
             flops, dtype = eager_flops.count(formula, args, result)
             if dtype.is_floating_point:
                 modules = stack.modules_in(frames)
-                gap = gaps.of_eager_work(inside, modules, self._names.of(modules))
-                counts = self._work.setdefault(gap, [0, 0])
+                place = uncaptured.of_eager_work(inside, modules, self._names.of(modules))
+                counts = self._work.setdefault(place, [0, 0])
                 counts[0] += flops
-                counts[1] += flops if dtype in dtypes.HALF else 0
+                counts[1] += flops if dtype in formats.HALF else 0
         return result
 
     def report(self, graphs_of: Callable[..., Any] = build.graphs) -> Report:
@@ -80,11 +82,11 @@ class Watch(capture.EagerMode):
         work = [
             dataclasses.replace(g, flops=n, low_flops=low) for g, (n, low) in self._work.items()
         ]
-        uncaptured = gaps.merged(work, records, stops)
+        outside = uncaptured.merged(work, records, stops)
         return Report(
             graphs=tuple(graphs),
-            uncaptured=uncaptured,
-            idle_rules=tuple(rules.idle(records, graphs, uncaptured)),
+            uncaptured=outside,
+            idle_rules=tuple(rules.idle(records, graphs, outside)),
             warnings=tuple(dict.fromkeys(w for record in records for w in record.plan.warnings)),
         )
 
@@ -99,7 +101,7 @@ def _uncaptured(frames: list[FrameType]) -> list[FrameType] | None:
     for depth, frame in enumerate(frames):
         if frame.f_code.co_name == "run_graph" and not stack.is_users(frame.f_code.co_filename):
             return None
-        if (backend := capture.backend_entered_by(frame)) is not None:
+        if (backend := compat.backend_entered_by(frame)) is not None:
             name = backend if isinstance(backend, str) else getattr(backend, "__name__", "")
             return frames[:depth] if name == BACKEND_NAME else None
     return None

@@ -1,6 +1,6 @@
 """The search for the fastest policy within an error budget."""
 
-from amp_fx.tuning.errors import TuneError
+from amp_fx.errors import TuneError
 from amp_fx.tuning.result import Point, TuneResult
 from amp_fx.tuning.session import tune
 

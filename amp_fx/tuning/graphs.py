@@ -11,16 +11,16 @@ import torch
 from torch import fx
 
 from amp_fx import compat
-from amp_fx.compat import capture, tuning
+from amp_fx.observe import dropout
 from amp_fx.options import Options
-from amp_fx.passes import examples, pipeline, regions, sites
+from amp_fx.passes import pipeline
+from amp_fx.passes.apply.subgraphs import Subgraphs
+from amp_fx.passes.canonical.inline import inline
 from amp_fx.passes.context import Context
-from amp_fx.passes.identify import ORIGINS_KEY
-from amp_fx.passes.inline import inline
+from amp_fx.passes.graph import autocast, examples, module_names
+from amp_fx.passes.graph.nodes import ORIGINS_KEY
 from amp_fx.passes.plan import Decision, Plan
-from amp_fx.passes.subgraphs import Subgraphs
 from amp_fx.policy import Policy, Role, Rule, ops
-from amp_fx.tuning import dropout
 from amp_fx.tuning.state import State
 
 Key = tuple[str, str]  # a glob on module names, and an op
@@ -28,37 +28,37 @@ Edit = Callable[["Graph", fx.GraphModule, Plan], None]
 _ATTENTION = "scaled_dot_product_attention"
 
 
-class _Sites(sites.Sites):
-    """Names modules from the tuned model down, and remembers the sites behind each name."""
+class _ModuleNames(module_names.ModuleNames):
+    """Names modules from the tuned model down, and remembers the modules behind each name."""
 
     def __init__(self, gm: fx.GraphModule, model: Any) -> None:
         super().__init__(gm)
         if any(caller is model for caller in self._callers):
             while self._callers[0] is not model:  # a module of the user's called `tune`
                 del self._callers[0]
-        self.named: dict[str, set[sites.Site]] = {}
+        self.named: dict[str, set[module_names.ModuleRef]] = {}
 
-    def name(self, site: sites.Site) -> str:
-        name = super().name(site)
-        self.named.setdefault(name, set()).add(site)
+    def name(self, ref: module_names.ModuleRef) -> str:
+        name = super().name(ref)
+        self.named.setdefault(name, set()).add(ref)
         return name
 
 
 class Graph:
     def __init__(self, gm: fx.GraphModule, model: Any, options: Options) -> None:
         self.calls = 0  # as traced, over all batches
-        self._sites, self._region = _Sites(gm, model), regions.ambient()
+        self._module_names, self._scope = _ModuleNames(gm, model), autocast.ambient()
         self._grad_mode = torch.is_grad_enabled()
         self._globs: dict[str, str] = {}
         self.traced = compat.clone_graph_module(gm)
         self._inlined = compat.clone_graph_module(gm)
-        inline(self._inlined, Context(options, self._region, self._sites))
+        inline(self._inlined, Context(options, self._scope, self._module_names, pipeline.DEVICES))
 
     def rewritten(self, options: Options) -> tuple[fx.GraphModule, Plan]:
         gm = compat.clone_graph_module(self._inlined)
-        context = Context(options, self._region, self._sites)
-        with capture.without_modes(), torch.set_grad_enabled(self._grad_mode):
-            return gm, _with_attention_named(gm, pipeline._rewrite(Subgraphs(), gm, context))
+        context = Context(options, self._scope, self._module_names, pipeline.DEVICES)
+        with compat.without_modes(), torch.set_grad_enabled(self._grad_mode):
+            return gm, _with_attention_named(gm, pipeline.rewrite(Subgraphs(), gm, context))
 
     def key(self, decision: Decision) -> Key:
         """The narrowest rule that reaches a node. After a graph break, blocks share their nodes."""
@@ -69,8 +69,8 @@ class Graph:
 
     def _holds(self, pattern: str, name: str) -> bool:
         rule = Rule(Role.FP32, module=pattern or None)
-        found = self._sites.named.get(name, ())
-        return all(self._sites.match(rule, site) is sites.Match.YES for site in found)
+        found = self._module_names.named.get(name, ())
+        return all(self._module_names.match(rule, ref) is module_names.Match.YES for ref in found)
 
 
 def _with_attention_named(gm: Any, plan: Plan) -> Plan:
@@ -100,11 +100,11 @@ def _ever_wider(name: str) -> Iterator[str]:
 @contextlib.contextmanager
 def compiled(model: Any, backend: Callable[..., Any]) -> Iterator[Callable[..., Any]]:
     """A compile that leaves no trace. `backend` also serves the blocks that the user compiled."""
-    with capture.isolated(backend) as compile_:
-        function = compile_(tuning.uncompiled(model))
+    with compat.isolated(backend) as compile_:
+        function = compile_(compat.uncompiled(model))
 
         def program(*args: Any, **kwargs: Any) -> Any:
-            with torch.compiler.set_stance(force_backend=backend), tuning.capturing_everything():
+            with torch.compiler.set_stance(force_backend=backend), compat.capturing_everything():
                 return function(*args, **kwargs)
 
         yield program
@@ -122,7 +122,7 @@ class Graphs:
             kernels="inductor",
             inner=options.inner if isinstance(options.inner, str) else "eager",
         )
-        self._model, self._state = tuning.uncompiled(model), state
+        self._model, self._state = compat.uncompiled(model), state
         self._choose: Callable[[Graph], Callable[..., Any]] | None = None
 
     @contextlib.contextmanager
@@ -138,7 +138,9 @@ class Graphs:
 
     def _capture(self, gm: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         for node, value in zip(gm.graph.find_nodes(op="placeholder"), inputs, strict=False):
-            is_weight = isinstance(value, torch.nn.Parameter) or sites.owner_of(node) is not None
+            is_weight = (
+                isinstance(value, torch.nn.Parameter) or module_names.owner_of(node) is not None
+            )
             if is_weight and isinstance(value, torch.Tensor):
                 self._state.include(value)  # a function's modules may be known in no other way
             if isinstance(value, torch.Tensor) and any(

@@ -8,19 +8,17 @@ from typing import Any
 import torch
 from torch import fx
 
-from amp_fx import dtypes
-from amp_fx.compat import capture, tuning
+from amp_fx import compat
+from amp_fx.observe.metrics import tensors_in
 from amp_fx.passes.plan import Plan
-from amp_fx.policy import Role, ops
-from amp_fx.tuning import metrics
+from amp_fx.policy import Role, formats, ops
 from amp_fx.tuning.graphs import Graph, Key
 from amp_fx.tuning.units import Unit
 
 
 class Ranges:
     def __init__(self, units: Iterable[Unit]) -> None:
-        # bfloat16 has float32's range.
-        self._units = {(u.module, u.op): u for u in units if u.dtype == torch.float16}
+        self._units = {(u.module, u.op): u for u in units if formats.is_narrow(u.dtype)}
         self._largest: dict[tuple[Key, str], float] = defaultdict(float)
 
     def observe(self, graph: Graph, gm: fx.GraphModule, plan: Plan) -> None:
@@ -48,10 +46,10 @@ class Ranges:
         gm.recompile()
 
     def _note(self, key: Key, operands: Any, result: Any) -> None:
-        with capture.without_modes(), tuning.outside_functorch(), torch.no_grad():
+        with compat.without_modes(), compat.outside_functorch(), torch.no_grad():
             for kind, value in (("an operand", operands), ("its result", result)):
-                for tensor in map(tuning.real_values, metrics.tensors_in(value)):
-                    if tensor is not None and tensor.is_floating_point() and tensor.numel():
+                for tensor in map(compat.unwrapped, tensors_in(value)):
+                    if compat.has_data(tensor) and tensor.is_floating_point() and tensor.numel():
                         self._largest[key, kind] = max(self._largest[key, kind], _size(tensor))
 
     def overflows(self, headroom: float) -> Iterator[tuple[Unit, Role, float, str]]:
@@ -64,7 +62,7 @@ class Ranges:
                 largest = self._largest[key, kind]
                 if largest * headroom > limit:
                     how = "past" if largest > limit else f"within a factor of {headroom:g} of"
-                    name = dtypes.name_of(unit.dtype)
+                    name = formats.name_of(unit.dtype)
                     reason = f"{kind} reaches {largest:.3g}, {how} {name}'s limit of {limit:.0f}"
                     if role is not unit.role:
                         yield unit, role, largest, reason

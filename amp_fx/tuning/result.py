@@ -59,7 +59,7 @@ class TuneResult:
         """A report whose page plots the curve: `base`, from `explain`, or the plot alone."""
         points = (
             {"error": p.error, "speedup": p.speedup, "share": p.low_share, "label": p.label}
-            | {"chosen": p.label == "chosen"}
+            | {"chosen": p.policy == self.policy}
             for p in self.curve
         )
         return (Report() if base is None else base).with_curve(points, tolerance=self.tolerance)

@@ -7,8 +7,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from amp_fx.policy import Policy, Role, Rule
+from amp_fx.policy.tables import LOW_ROLES
 from amp_fx.tuning.graphs import Key
-from amp_fx.tuning.units import LOW_ROLES, Roles, Unit
+from amp_fx.tuning.units import Roles, Unit
 
 Explain = Callable[[list[Unit], Role], str]
 

@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from amp_fx.policy import Role
+from amp_fx.policy.tables import LOW_ROLES
 from amp_fx.tuning import rules, units
 from amp_fx.tuning.units import Roles, Unit
 from amp_fx.tuning.workload import Score
@@ -137,7 +138,7 @@ class Search:
                 block.kept = min(self._weight(wide) / weight, 1.0) if weight < math.inf else 1.0
 
     def _groups(self) -> list[list[Unit]]:
-        free = [unit for unit, role in self._least.items() if role in units.LOW_ROLES]
+        free = [unit for unit, role in self._least.items() if role in LOW_ROLES]
         if len(free) <= _FEW_UNITS:
             return [[unit] for unit in free]
         alike: dict[tuple[str, str], list[Unit]] = defaultdict(list)

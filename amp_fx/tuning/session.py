@@ -12,14 +12,13 @@ import torch
 from torch import fx
 from tqdm.auto import tqdm
 
-from amp_fx import compat, dtypes
+from amp_fx import compat
 from amp_fx.backend import Backend
-from amp_fx.compat import tuning
-from amp_fx.errors import AmpFxWarning
+from amp_fx.errors import AmpFxWarning, TuneError
+from amp_fx.observe import dropout, emulate
 from amp_fx.options import Options
-from amp_fx.policy import Policy, Role
-from amp_fx.tuning import dropout, emulate, metrics, rules, units, workload
-from amp_fx.tuning.errors import TuneError
+from amp_fx.policy import Policy, Role, formats
+from amp_fx.tuning import metrics, rules, units, workload
 from amp_fx.tuning.graphs import Graphs, compiled
 from amp_fx.tuning.ranges import Ranges
 from amp_fx.tuning.result import Point, TuneResult
@@ -84,7 +83,7 @@ def tune(
         stack.enter_context(torch.inference_mode(False))
         stack.callback(State().restore)  # a DataLoader draws random numbers too
         taken = workload.take(batches, most)
-        state = State(tuning.uncompiled(model), taken)
+        state = State(compat.uncompiled(model), taken)
         stack.callback(state.restore)
         work, graphs = Workload(taken, objective, state), Graphs(model, parsed, state)
         stack.enter_context(graphs.open())
@@ -309,7 +308,7 @@ class _Session:
         if overflows := [self._overflows[unit] for unit in changed if unit in self._overflows]:
             reasons.append(max(overflows)[1])
         if others := [unit for unit in changed if unit not in self._overflows]:
-            error, name = self._search.error_alone(others), dtypes.name_of(others[0].dtype)
+            error, name = self._search.error_alone(others), formats.name_of(others[0].dtype)
             metric = self._metric.smooth if self._search.uses_stand_in else self._metric
             assert metric is not None
             if error is None:

@@ -6,9 +6,8 @@ from typing import Any
 import torch
 
 from amp_fx import compat
-from amp_fx.compat import capture, tuning
-from amp_fx.report.preserve import Saved
-from amp_fx.tuning.errors import TuneError
+from amp_fx.errors import TuneError
+from amp_fx.observe.state import Saved
 
 
 class State(Saved):
@@ -29,10 +28,10 @@ class State(Saved):
         if id(tensor) not in self._known:
             self._known.add(id(tensor))
             self.tensors.append(tensor)
-            self._owned.update(map(compat.storage_id, capture.plain_parts(tensor)))
+            self._owned.update(map(compat.storage_id, compat.plain_parts(tensor)))
 
     def may_be_written(self, tensor: torch.Tensor) -> None:
-        if not self._owned.isdisjoint(map(compat.storage_id, capture.plain_parts(tensor))):
+        if not self._owned.isdisjoint(map(compat.storage_id, compat.plain_parts(tensor))):
             super().may_be_written(tensor)
 
     def watching(self) -> contextlib.AbstractContextManager[Any]:
@@ -42,4 +41,4 @@ class State(Saved):
             self.is_random |= seeded and "attention" not in str(op)
             return op(*args, **kwargs)
 
-        return tuning.KernelHook(run)
+        return compat.KernelHook(run)

@@ -6,14 +6,12 @@ from collections.abc import Iterator, Mapping
 
 import torch
 
-from amp_fx import dtypes
 from amp_fx.options import Options
-from amp_fx.passes import low_inputs
 from amp_fx.passes.plan import Decision
-from amp_fx.policy import Policy, Role
+from amp_fx.policy import Policy, Role, formats
+from amp_fx.policy.tables import LOW_ROLES
 from amp_fx.tuning.graphs import Graphs, Key
 
-LOW_ROLES = (Role.LOW, Role.LOW_INPUTS)
 _LEAST_COST = 0.05  # of a float32 result or of a vetoed node, as a share of the node's own
 _MOST_COST = 0.8  # above this share of float32's cost, low_inputs is not worth its error
 
@@ -53,8 +51,8 @@ def _nodes(graphs: Graphs, options: Options, ops: set[str] | None = None) -> Nod
 def unused_rules(graphs: Graphs) -> Iterator[str]:
     rules = graphs.options.policy.rules
     plans = [graph.rewritten(graphs.options)[1] for graph in graphs.all] if rules else []
-    used = {decision.rule for plan in plans for decision in plan.walk()}
-    return (str(rule) for rule in rules if f"rule: {rule}" not in used)
+    used = {decision.decider for plan in plans for decision in plan.walk()}
+    return (str(rule) for rule in rules if rule not in used)
 
 
 def find(graphs: Graphs, options: Options) -> list[Unit]:
@@ -88,7 +86,7 @@ def find(graphs: Graphs, options: Options) -> list[Unit]:
             and all(d.role in LOW_ROLES for d, _ in allowed[key])
         ):
             _price(unit, Role.LOW_INPUTS, wide_nodes)
-        _weigh(unit, options, has_kernel=all(d.kernel == low_inputs.KERNEL for d, _ in wide_nodes))
+        _weigh(unit, options, has_kernel=all(bool(d.kernel) for d, _ in wide_nodes))
     return units
 
 
@@ -101,7 +99,7 @@ def _unit(key: Key, nodes: list[tuple[Decision, int]]) -> Unit:
 
 def _price(unit: Unit, role: Role, nodes: list[tuple[Decision, int]]) -> None:
     unit.seconds[role] = sum(d.seconds * calls for d, calls in nodes)
-    unit.low_flops[role] = sum(d.flops * calls for d, calls in nodes if d.dtype in dtypes.HALF)
+    unit.low_flops[role] = sum(d.flops * calls for d, calls in nodes if d.dtype in formats.HALF)
     unit.cost[role] = 0.0
 
 

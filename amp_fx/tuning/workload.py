@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 import torch
 
 from amp_fx import compat
-from amp_fx.errors import AmpFxError, AmpFxWarning
-from amp_fx.tuning import emulate, metrics
-from amp_fx.tuning.errors import TuneError, cause
+from amp_fx.errors import AmpFxError, AmpFxWarning, TuneError, cause
+from amp_fx.observe import emulate
+from amp_fx.observe.metrics import floats_in, is_finite, relative_l2, tensors_in
+from amp_fx.tuning import metrics
 from amp_fx.tuning.state import State
 
 Program = Callable[..., Any]
@@ -93,31 +94,31 @@ class Workload:
                 "and inputs= can pick them out of a batch that holds labels too."
             ) from error
         for name, value in zip(("outputs", "gradients"), outcome, strict=True):
-            if not metrics.is_finite(value):
+            if not is_finite(value):
                 raise TuneError(
                     f"The float32 reference is not finite: its {name} for batch {index} hold NaN "
                     "or infinity. Fix the model or the batch first."
                 )
         # An output may be a buffer of the model, which is about to be put back.
         outcome = compat.pytree.tree_map_only(torch.Tensor, lambda t: t.detach().clone(), outcome)
-        self._bytes += sum(t.numel() * t.element_size() for t in metrics.tensors_in(outcome))
+        self._bytes += sum(t.numel() * t.element_size() for t in tensors_in(outcome))
         if self._bytes <= _MOST_BYTES_OF_REFERENCES or not self._references:
             self._references[index] = outcome
         return outcome
 
     def score(self, program: Program, index: int, want: Outcome) -> Score:
         got = self._run(program, index, emulate.emulating(self.slow_dtypes))
-        if not metrics.is_finite(got):
+        if not is_finite(got):
             return Score(math.inf, math.inf)
         metric = self._objective.metric
         error = smooth = _distance(metric, got.output, want.output)
         if metric.smooth is not None:
-            has_floats = bool(metrics.floats_in(want.output))
+            has_floats = bool(floats_in(want.output))
             smooth = _distance(metric.smooth, got.output, want.output) if has_floats else error
         if not want.gradients:
             return Score(error, smooth)
         pairs = [(got.gradients.get(k, 0 * g), g) for k, g in want.gradients.items()]
-        of_gradients = metrics.relative_l2(*map(list, zip(*pairs, strict=True)))
+        of_gradients = relative_l2(*map(list, zip(*pairs, strict=True)))
         of_gradients *= self._objective.gradient_weight
         return Score(max(error, of_gradients), max(smooth, of_gradients))
 
@@ -140,7 +141,7 @@ class Workload:
 
     def _gradients(self, loss: torch.Tensor, batch: Any) -> dict[object, torch.Tensor]:
         named: dict[object, torch.Tensor] = {id(t): t for t in self.state.tensors}
-        named |= {f"input {n}": t for n, t in enumerate(metrics.tensors_in(batch))}
+        named |= {f"input {n}": t for n, t in enumerate(tensors_in(batch))}
         leaves = {key: t for key, t in named.items() if t.requires_grad and t.is_leaf}
         if not leaves or not loss.requires_grad:
             raise TuneError("loss= is given, but it depends on nothing that requires a gradient.")

@@ -8,9 +8,9 @@ import torch
 from torch import fx
 
 from amp_fx import compat
-from amp_fx.passes import examples
-from amp_fx.passes.examples import is_float, tensor
-from amp_fx.passes.identify import Steps
+from amp_fx.passes.graph import examples
+from amp_fx.passes.graph.examples import is_float, tensor
+from amp_fx.passes.graph.nodes import NodeInfos
 from amp_fx.policy import ops
 
 HIDES = -1e4  # a constant of at most this, put in the place of scores, is a mask
@@ -42,9 +42,9 @@ class Written:
 
 
 class Finder:
-    def __init__(self, steps: Steps) -> None:
-        self._steps = steps
-        self.position = {node: index for index, node in enumerate(steps)}
+    def __init__(self, infos: NodeInfos) -> None:
+        self._infos = infos
+        self.position = {node: index for index, node in enumerate(infos)}
 
     def at(self, last: fx.Node) -> Written | None:
         """The attention that ends at this node, if any does."""
@@ -53,16 +53,16 @@ class Finder:
         found = Written(last, [last], v=second[1])
         node = self._past_casts(self._latest(second[0], last), found)
         if self._op(node) == "dropout":
-            step = self._steps[node]
-            given = (step.argument(2, "training"), node.kwargs.get("train"), True)
-            training, share = next(g for g in given if g is not None), step.argument(1, "p")
+            info = self._infos[node]
+            given = (info.argument(2, "training"), node.kwargs.get("train"), True)
+            training, share = next(g for g in given if g is not None), info.argument(1, "p")
             if not isinstance(training, bool):
                 return None
             found.dropout = (0.5 if share is None else share) if training else 0.0
             node = self._past_casts(self._enter(node, found), found)
         if self._op(node) != "softmax" or not is_float(node):
             return None
-        if self._steps[node].argument(1, "dim") not in (-1, tensor(node).dim() - 1):
+        if self._infos[node].argument(1, "dim") not in (-1, tensor(node).dim() - 1):
             return None
         found.first = self._scores(self._enter(node, found), found)
         if (first := self._product(found.first)) is None:
@@ -73,28 +73,28 @@ class Finder:
         return found
 
     def _op(self, node: Any) -> str | None:
-        step = self._steps.get(node) if isinstance(node, fx.Node) else None
-        is_plain = step is not None and step.layer is None and "__r" not in str(node.target)
-        return step.op if step is not None and is_plain else None
+        info = self._infos.get(node) if isinstance(node, fx.Node) else None
+        is_plain = info is not None and info.layer is None and "__r" not in str(node.target)
+        return info.op if info is not None and is_plain else None
 
     def _latest(self, node: Any, reader: fx.Node) -> Any:
         """What `reader` sees of `node`, which statements such as ``x.mul_(2)`` may have changed."""
         writers = [
             user
             for user in (node.users if isinstance(node, fx.Node) else ())
-            if user in self._steps and self._steps[user].in_place
-            if self._steps[user].first is node and self.position[user] < self.position[reader]
+            if user in self._infos and self._infos[user].in_place
+            if self._infos[user].first is node and self.position[user] < self.position[reader]
         ]
         return max(writers, key=self.position.__getitem__, default=node)
 
     def _enter(self, node: fx.Node, found: Written, operand: Any = None) -> Any:
         found.inside.append(node)
-        return self._latest(operand or self._steps[node].first, node)
+        return self._latest(operand or self._infos[node].first, node)
 
     def _past_casts(self, node: Any, found: Written) -> Any:
         """A cast to a type narrower than the products' is the program's choice, and must stay."""
-        while self._op(node) in ops.CAST and is_float(node) and is_float(self._steps[node].first):
-            value, source = tensor(node), tensor(self._steps[node].first)
+        while self._op(node) in ops.CAST and is_float(node) and is_float(self._infos[node].first):
+            value, source = tensor(node), tensor(self._infos[node].first)
             is_wide = value.dtype in (torch.float32, tensor(found.last).dtype)
             if not is_wide or value.device != source.device:
                 break
@@ -139,7 +139,7 @@ class Finder:
                 scores = self._filled(node, found)
             else:
                 return node
-            if scores is None or (self._steps[node].in_place and scores is not node.args[0]):
+            if scores is None or (self._infos[node].in_place and scores is not node.args[0]):
                 return None
             node = self._enter(node, found, scores)
 

@@ -15,27 +15,31 @@ import torch.nn.functional as F
 from torch import fx
 
 from amp_fx import compat
-from amp_fx.compat import gpu
-from amp_fx.passes import aliasing, examples, identify, inline, layout, masks, sites
-from amp_fx.passes.aten_graph import same_shape
+from amp_fx.passes.canonical import inline
 from amp_fx.passes.canonical.attention import Finder, Mask, Written
 from amp_fx.passes.canonical.limits import SDPA, Judge
 from amp_fx.passes.context import Context
-from amp_fx.passes.examples import tensor
-from amp_fx.passes.identify import ORIGINS_KEY, Steps
+from amp_fx.passes.graph import aliasing, editing, examples, mask_sizes, nodes, strides
+from amp_fx.passes.graph.examples import tensor
+from amp_fx.passes.graph.nodes import ORIGINS_KEY, NodeInfos
+from amp_fx.policy import formats
 
-_INHERITED = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom", sites.OWNER_KEY)
 _LOWEST = -1e30  # it swallows a score, and a GPU kernel can still multiply it by log2(e)
 
 
-def fuse(gm: fx.GraphModule, steps: Steps, context: Context) -> tuple[bool, dict[str, str]]:
+def fuse(gm: fx.GraphModule, infos: NodeInfos, context: Context) -> tuple[bool, dict[str, str]]:
     """Whether the graph changed and, by node name, why an attention stayed written out."""
-    finder = Finder(steps)
-    candidates = list(filter(None, map(finder.at, steps)))
+    options = context.options.planned
+    # Other backends may differentiate twice, which no fused attention kernel can.
+    is_wanted = options.inner == "inductor" and not options.policy.mimics_autocast
+    if not (is_wanted or options.forces_triton):
+        return False, {}
+    finder = Finder(infos)
+    candidates = list(filter(None, map(finder.at, infos)))
     if not candidates:
         return False, {}
-    context = dataclasses.replace(context, options=context.options.planned)
-    fuser = _Fuser(gm, steps, context, judge := Judge(gm, steps, context))
+    context = dataclasses.replace(context, options=options)
+    fuser = _Fuser(gm, infos, context, judge := Judge(gm, infos, context))
     verdicts = [(found, judge.refusal(found, finder.position)) for found in candidates]
     refusals = {}
     for found, reason in verdicts:
@@ -43,35 +47,33 @@ def fuse(gm: fx.GraphModule, steps: Steps, context: Context) -> tuple[bool, dict
             fuser.replace(found)
             continue
         for node in (found.first, found.last):  # a rule that names the whole op holds either way
-            node.meta[ORIGINS_KEY] = tuple(dict.fromkeys((*steps[node].origins, SDPA)))
+            node.meta[ORIGINS_KEY] = tuple(dict.fromkeys((*infos[node].origins, SDPA)))
             refusals[node.name] = f"this attention stays written out, because {reason}"
     return any(reason is None for _, reason in verdicts), refusals
 
 
 class _Fuser:
-    def __init__(self, gm: fx.GraphModule, steps: Steps, context: Context, judge: Judge) -> None:
-        self._gm, self._steps, self._context, self._judge = gm, steps, context, judge
-        self._tracer = fx.proxy.GraphAppendingTracer(gm.graph)
+    def __init__(
+        self, gm: fx.GraphModule, infos: NodeInfos, context: Context, judge: Judge
+    ) -> None:
+        self._gm, self._infos, self._context, self._judge = gm, infos, context, judge
         self._replaced: dict[fx.Node, fx.Node] = {}
         self._biases: dict[Any, tuple[Any, Any]] = {}
 
     def replace(self, found: Written) -> None:
-        graph, last, step = self._gm.graph, found.last, self._steps[found.last]
-        traced, previous = tensor(last), last.prev
-        copies = step.differentiable and aliasing.may_be_written(last)
-        with graph.inserting_before(last):
+        graph, last, info = self._gm.graph, found.last, self._infos[found.last]
+        copies = info.differentiable and aliasing.may_be_written(last)
+        with (
+            inline.as_traced(info, self._judge.scopes[last]),
+            editing.inserting(self._gm, last) as self._new,
+        ):
             result = self._attend(found)
-            if not layout.only_merges_heads(last, lambda node: identify.of(node).op):
-                result = layout.restore(result, traced)
+            if not strides.only_merges_heads(last, lambda node: nodes.of(node).op):
+                result = strides.restore(result, tensor(last))
             if copies:  # attention's backward reads its result, and that of a matmul does not
-                result = result.neg().neg()  # Inductor would drop a clone
-        mode, key = compat.fake_mode_of(traced), examples.key_of(last)
-        assert mode is not None and key is not None
-        with inline.as_traced(step, self._judge.regions[last]), compat.without_guards(mode):
-            while (previous := previous.next) is not last:
-                previous.meta.update({k: last.meta[k] for k in _INHERITED if k in last.meta})
-                previous.meta[ORIGINS_KEY] = tuple(op for op in step.origins if op != SDPA)
-                previous.meta[key] = examples.evaluate(self._gm, previous, mode)
+                result = editing.lasting_copy(result)
+        for node in self._new.nodes:
+            node.meta[ORIGINS_KEY] = tuple(op for op in info.origins if op != SDPA)
         last.replace_all_uses_with(result.node)
         self._replaced[last] = result.node
         for node in found.inside:
@@ -80,8 +82,7 @@ class _Fuser:
             graph.erase_node(node)
 
     def _proxy(self, node: Any) -> Any:
-        is_node = isinstance(node, fx.Node)
-        return fx.Proxy(self._replaced.get(node, node), self._tracer) if is_node else node
+        return self._new.proxy(self._replaced.get(node, node))
 
     def _attend(self, found: Written) -> Any:
         batch = tensor(found.first).shape[:-2]
@@ -92,7 +93,7 @@ class _Fuser:
                 operator.truediv if divides else operator.mul,
                 examples.value_of(factor),
             )
-            if tensor(factor) is None and (gpu.hint(value) or 0) > 0:
+            if tensor(factor) is None and (compat.hint(value) or 0) > 0:
                 scale = combine(scale, self._proxy(factor))
             else:
                 operands["q"] = combine(operands["q"], self._proxy(factor))
@@ -105,16 +106,14 @@ class _Fuser:
         shapes = {name: tensor(getattr(found, name)).shape[:-2] for name in operands}
         sizes = _batch_of(operands, shapes, batch)
         for name, operand in operands.items():
-            if not same_shape(shapes[name], batch):
+            if not compat.same_shape(shapes[name], batch):
                 operand = operand.expand(*sizes(), -1, -1)
             operands[name] = _in_four_dimensions(operand, len(batch))
         if bias is not None and len(batch) > 2:
             bias = bias.expand(*sizes()[:-1], -1, -1, -1)
         bias = None if bias is None else _in_four_dimensions(bias, len(batch))
         arguments = (*operands.values(), bias, self._proxy(found.dropout))
-        result = self._tracer.create_proxy(
-            "call_function", F.scaled_dot_product_attention, arguments, {"scale": scale}
-        )
+        result = self._new.call(F.scaled_dot_product_attention, *arguments, scale=scale)
         if len(batch) > 2:
             return result.unflatten(0, sizes()[:-1])
         return result if len(batch) == 2 else result.flatten(0, 2 - len(batch))
@@ -129,17 +128,19 @@ class _Fuser:
         """The masks as one that is added and, if some rows must lose their scores, the others."""
         if not found.masks:
             return None, None
-        step, scores = self._steps[found.last], tensor(found.first)
-        assert step.device is not None
-        state = self._judge.regions[found.last].on(step.device.type)
+        info, scores = self._infos[found.last], tensor(found.first)
+        assert info.device is not None
+        state = self._judge.scopes[found.last].on(info.device.type)
         dtype = torch.float32 if state is not None and state.enabled else scores.dtype
-        on_cpu, fp16 = self._context.runs_on_cpu(step.device), self._judge.may_be_fp16(found)
+        on_cpu, fp16 = self._context.runs_on_cpu(info.device), self._judge.may_be_fp16(found)
         fills = [mask.fill for mask in found.masks if mask.fill not in (None, -math.inf)]
-        swallows = any(mask.fill is None and masks.may_swallow(mask.node) for mask in found.masks)
+        swallows = any(
+            mask.fill is None and mask_sizes.may_swallow(mask.node) for mask in found.masks
+        )
         # Fused kernels, but for ours, get the gradient of a row wrong if its scores are swallowed.
-        zeroes = bool(fills) and (step.differentiable or fp16 or max(fills) > -masks.SWALLOWS)
-        zeroes |= swallows and step.differentiable and not on_cpu
-        shifts = zeroes or not (fills or swallows) or dtype == torch.float16
+        zeroes = bool(fills) and (info.differentiable or fp16 or max(fills) > -mask_sizes.SWALLOWS)
+        zeroes |= swallows and info.differentiable and not on_cpu
+        shifts = zeroes or not (fills or swallows) or formats.is_narrow(dtype)
 
         def build() -> tuple[Any, Any]:
             bias: Any = None
@@ -149,19 +150,19 @@ class _Fuser:
             if rank < scores.dim():
                 bias = bias[(None,) * (scores.dim() - rank)]
             widths = [tensor(mask.node).shape[-1:] for mask in found.masks]
-            if not any(same_shape(width, scores.shape[-1:]) for width in widths):
+            if not any(compat.same_shape(width, scores.shape[-1:]) for width in widths):
                 keys = self._proxy(found.k).size(-1 if "k" in found.turned else -2)
                 bias = bias.expand(*[-1] * (scores.dim() - 1), keys)
             # A row of -inf must give NaN, as softmax does, where SDPA would give zeros.
             top = bias.detach().amax(-1, True)
             if shifts:
                 bias = (bias - top).contiguous()
-                bias.node.meta[masks.SHIFTED_KEY] = True
+                bias.node.meta[mask_sizes.SHIFTED_KEY] = True
             else:
                 if not on_cpu:
                     bias = bias.clamp(min=_LOWEST).masked_fill(bias == -math.inf, -math.inf)
                 bias = bias.masked_fill(top == -math.inf, math.nan).contiguous()
-            lowest_seen = max([-masks.SWALLOWS, *(fill / 2 for fill in fills)])
+            lowest_seen = max([-mask_sizes.SWALLOWS, *(fill / 2 for fill in fills)])
             bias = bias if dtype == torch.float32 else bias.to(dtype)
             return bias, top > lowest_seen if zeroes else None
 
@@ -206,7 +207,7 @@ def _batch_of(
         has = (
             n
             for n, shape in shapes.items()
-            if same_shape(shape[dim:][:1], batch[dim:][:1]) and len(shape) >= -dim
+            if compat.same_shape(shape[dim:][:1], batch[dim:][:1]) and len(shape) >= -dim
         )
         return given[next(has)].size(dim - 2)
 

@@ -2,19 +2,16 @@
 
 import math
 
-import torch
 from torch import fx
 
 from amp_fx import compat
-from amp_fx.compat import gpu
-from amp_fx.passes import aliasing, dataflow, examples, layout, masks, regions, roles
-from amp_fx.passes.aten_graph import same_shape
 from amp_fx.passes.canonical.attention import Written
 from amp_fx.passes.context import Context
-from amp_fx.passes.cpu import machine
-from amp_fx.passes.examples import tensor
-from amp_fx.passes.identify import Steps
-from amp_fx.policy import Role
+from amp_fx.passes.graph import aliasing, autocast, examples, mask_sizes, strides
+from amp_fx.passes.graph.examples import tensor
+from amp_fx.passes.graph.nodes import NodeInfos
+from amp_fx.passes.plan import dataflow, roles
+from amp_fx.policy import Role, formats
 
 SDPA = "scaled_dot_product_attention"
 _WIDEST_HEAD, _ALIGNMENT = 256, 8  # CUDA's SDPA falls back to float32 products for other widths
@@ -22,10 +19,10 @@ _EXPORT_CHECK = "_assert_tensor_metadata"
 
 
 class Judge:
-    def __init__(self, gm: fx.GraphModule, steps: Steps, context: Context) -> None:
-        self._steps, self._context, self._order = steps, context, list(steps)
-        self.regions = regions.track(gm.graph, context.region)
-        self._flow, self.segment = dataflow.Flow(steps), aliasing.segments(steps)
+    def __init__(self, gm: fx.GraphModule, infos: NodeInfos, context: Context) -> None:
+        self._infos, self._context, self._order = infos, context, list(infos)
+        self.scopes = autocast.track(gm.graph, context.scope)
+        self._flow, self.segment = dataflow.Flow(infos), aliasing.segments(infos)
 
     def refusal(self, found: Written, position: dict[fx.Node, int]) -> str | None:
         return self._by_dataflow(found, position) or self._by_policy(found) or self._unfit(found)
@@ -33,13 +30,13 @@ class Judge:
     def _by_dataflow(self, found: Written, position: dict[fx.Node, int]) -> str | None:
         inside = set(found.inside)
         for node in found.inside[1:]:
-            others = (user for user in node.users if self._steps[user].op != _EXPORT_CHECK)
+            others = (user for user in node.users if self._infos[user].op != _EXPORT_CHECK)
             if node in _inputs(found) or not inside.issuperset(others):
                 return f"its intermediate value {node.name} is also read elsewhere"
-            if not same_shape(tensor(node).shape, tensor(found.first).shape):
+            if not compat.same_shape(tensor(node).shape, tensor(found.first).shape):
                 return "a mask has more elements than the scores"
         between = self._order[position[found.first] : position[found.last]]
-        writes = (self._steps[n].written for n in between if n.target is not getattr)
+        writes = (self._infos[n].written for n in between if n.target is not getattr)
         if self.segment[found.first] != self.segment[found.last] or not all(
             inside.issuperset(written) for written in writes
         ):
@@ -48,16 +45,16 @@ class Judge:
 
     def _by_policy(self, found: Written) -> str | None:
         for node in found.inside:
-            step, is_product = self._steps[node], node in (found.first, found.last)
-            kept = roles.untouchable(step, self.regions[node], self._context)
+            info, is_product = self._infos[node], node in (found.first, found.last)
+            kept = roles.untouchable(info, self.scopes[node], self._context)
             if kept and is_product:
                 return f"it runs as traced: {kept.reason}"
-            rule = roles.user_rule(step, self._context, Role.LOW if is_product else None)
+            rule = roles.user_rule(info, self._context, Role.LOW if is_product else None)
             if rule and (rule.op not in (None, SDPA) or rule.role in (Role.KEEP, Role.LOW_INPUTS)):
                 return f"the rule [{rule}] holds for {node.name}"
-        first, last = self._steps[found.first], self._steps[found.last]
+        first, last = self._infos[found.first], self._infos[found.last]
         if (
-            self._context.site(first) != self._context.site(last)
+            self._context.module_of(first) != self._context.module_of(last)
             and self._context.options.policy.rules
         ):
             return "its products are in two modules, whose rules may differ"
@@ -69,19 +66,19 @@ class Judge:
         return None
 
     def _unfit(self, found: Written) -> str | None:
-        step, options = self._steps[found.last], self._context.options
-        assert step.device is not None
+        info, options = self._infos[found.last], self._context.options
+        assert info.device is not None
         values = [tensor(node) for node in _inputs(found) if tensor(node) is not None]
-        if not all(compat.is_plain(t) and t.device == step.device for t in values if t.dim()):
+        if not all(compat.is_plain(t) and t.device == info.device for t in values if t.dim()):
             return "an input is a tensor subclass, or is inside a torch.func transform"
         scores, result = tensor(found.first), tensor(found.last)
         sizes = [compat.size_hint(n) for n in (*scores.shape, *result.shape, *values[0].shape)]
         dropout = examples.value_of(found.dropout) if isinstance(found.dropout, fx.Node) else None
-        if not all(sizes) or (dropout is not None and gpu.hint(dropout) is None):
+        if not all(sizes) or (dropout is not None and compat.hint(dropout) is None):
             return "a size or a number in it is zero or depends on data"
         if (
-            not same_shape(scores.shape[:-1], result.shape[:-1])
-            or layout.dense_order(result) is None
+            not compat.same_shape(scores.shape[:-1], result.shape[:-1])
+            or strides.dense_order(result) is None
         ):
             return "its values have a larger batch than its scores"
         widths = values[0].shape[-1], result.shape[-1]
@@ -89,32 +86,34 @@ class Judge:
         if max(hints) > _WIDEST_HEAD:
             return f"no fused kernel is fast for heads of more than {_WIDEST_HEAD}"
         if len(found.masks) > 1 and any(
-            (m.fill or -math.inf) > -masks.SWALLOWS for m in found.masks
+            (m.fill or -math.inf) > -mask_sizes.SWALLOWS for m in found.masks
         ):
             return "a score that one mask replaces could outweigh those that another lowers"
-        if found.dropout and compat.keeps_eager_randomness(options.inductor):
+        if found.dropout and compat.inductor_setting("fallback_random", options.inductor):
             return "fallback_random asks for the masks of eager mode"
-        if not self._context.runs_on_cpu(step.device):
-            if self._context.target(step.device).device != "cuda":
+        if not self._context.runs_on_cpu(info.device):
+            if self._context.target(info.device).device != "cuda":
                 return "amp_fx does not know this device's attention kernels"
             is_aligned = not any(width % _ALIGNMENT for width in hints) or options.forces_triton
             return None if is_aligned else f"its heads are no multiple of {_ALIGNMENT} wide"
         added = [tensor(mask.node) for mask in found.masks if mask.fill is None]
         if not compat.known_equal(*widths) or any(mask.requires_grad for mask in added):
             return "the CPU's kernels need one head size, and a mask that has no gradient"
-        if found.dropout or (added and step.differentiable):
-            is_ours = step.dtype != torch.float16 and not self.may_be_fp16(found)
-            if not (is_ours and machine.has_kernels(step, self._context)):
+        if found.dropout or (added and info.differentiable):
+            is_ours = not self.may_be_fp16(found)
+            if not (is_ours and self._context.device(info).has_attention(info, self._context)):
                 return "only amp_fx's CPU kernel can train it with dropout or an added mask"
         return None
 
     def may_be_fp16(self, found: Written) -> bool:
-        step, options = self._steps[found.last], self._context.options
-        assert step.device is not None
-        state = self.regions[found.last].on(self._context.target(step.device).device)
-        default = state and (state.dtype if state.dtype_is_chosen else options.dtype or state.dtype)
-        chosen = (step.dtype, default, *(rule.dtype for rule in options.policy.rules))
-        return torch.float16 in chosen
+        info, options = self._infos[found.last], self._context.options
+        assert info.device is not None
+        state = self.scopes[found.last].on(self._context.target(info.device).device)
+        default = options.dtype
+        if state is not None and (state.dtype_is_chosen or default is None):
+            default = state.dtype
+        chosen = (info.dtype, default, *(rule.dtype for rule in options.policy.rules))
+        return any(map(formats.is_narrow, chosen))
 
 
 def _inputs(found: Written) -> list[fx.Node]:

@@ -1,66 +1,91 @@
-"""The choice of kernels on a CPU.
-
-Attention with dropout is chosen in Dynamo's graph, where it is still one node. All else is chosen
-in Inductor's joint graph, where every spelling of a product, forward or backward, is one ATen op.
-"""
-
-import functools
-from collections.abc import Sequence
-from typing import Any
+"""The CPU: our C++ kernels, and the rewrites that Inductor's C++ gains from."""
 
 import torch
 from torch import fx
 
-from amp_fx.options import Options
+from amp_fx import compat
+from amp_fx.autotune import OURS
+from amp_fx.cpu_kernels import library
 from amp_fx.passes.context import Context
-from amp_fx.passes.cpu import dropout, machine
-from amp_fx.passes.identify import Step, Steps
-from amp_fx.passes.plan import Plan
-from amp_fx.passes.stages import JOINT, Additions, Stage
+from amp_fx.passes.cpu import (
+    attention,
+    byte_masks,
+    concatenations,
+    convolutions,
+    dropout,
+    layouts,
+    machine,
+    matmuls,
+    operands,
+    pooling,
+    random_masks,
+    siblings,
+    tied_weights,
+)
+from amp_fx.passes.device import AtenPass, Device, Lowering, tag_of
+from amp_fx.passes.graph import aten_graph as g
+from amp_fx.passes.graph.nodes import NodeInfo, NodeInfos
+from amp_fx.passes.plan.decisions import Plan
 from amp_fx.policy import ops
 
-
-def choose(gm: fx.GraphModule, steps: Steps, plan: Plan, context: Context) -> Plan:
-    options = context.options.planned
-    has_work = any(
-        step.op in ops.MATRIX and step.device is not None and context.runs_on_cpu(step.device)
-        for step in steps.values()
-    )
-    forced = options.kernels == machine.OURS and has_work
-    if forced and not (machine.chooses_kernels(options) and machine.Setup.now().has_kernels):
-        context.warn(
-            "kernels='amp_fx' has no effect on this CPU graph. Our CPU kernels need AVX512-BF16, "
-            "oneDNN, and Inductor without cpp_wrapper."
-        )
-    changes = dropout.choose(gm, steps, plan, context)
-    return plan.changed(changes) if changes else plan
+_KINDS = (matmuls, attention, convolutions, pooling, random_masks)
+_MATCHERS = {target: kind.match for kind in _KINDS for target in kind.TARGETS}
 
 
-def serves_low_inputs(step: Step, dtype: torch.dtype | None, context: Context) -> bool:
-    """Whether a 16-bit product with a float32 result has a kernel at full speed."""
-    is_product = step.op in ops.MATRIX - ops.CONVOLUTION - ops.ATTENTION
-    if not (is_product and dtype == torch.bfloat16 and machine.has_kernels(step, context)):
-        return False
-    from amp_fx.compat import lowering
-
-    return lowering.KEEPS_ROUNDINGS
-
-
-def rounds_weights(step: Step, context: Context) -> bool:
-    """Whether a kernel can round this node's weight in registers, with no cast of its own."""
-    is_ours = step.op in ("linear", "matmul", "mm", "addmm", "bmm", "conv1d", "conv2d")
-    return is_ours and machine.has_kernels(step, context, context.options.planned)
+def _key(lowering: Lowering) -> str | None:
+    has_work = any(decision.op in ops.MATRIX for decision in lowering.decisions.values())
+    on_cpu = not lowering.devices or any(device.type == "cpu" for device in lowering.devices)
+    if not (has_work and on_cpu and machine.chooses_kernels(lowering.options)):
+        return None
+    fixed = [tag for tag, decision in lowering.decisions.items() if decision.is_fixed]
+    return f"{machine.Setup.now(lowering.options.kernels == OURS)} {lowering.parameters} {fixed}"
 
 
-def additions(plan: Plan, options: Options, inputs: Sequence[Any]) -> Additions:
-    has_work = any(decision.op in ops.MATRIX for decision in plan.walk())
-    devices = {t.device.type for t in inputs if isinstance(t, torch.Tensor)}
-    on_cpu = not devices or "cpu" in devices
-    if not (has_work and on_cpu and machine.chooses_kernels(options)):
-        return Additions()
-    from amp_fx.passes.cpu import joint
+def _choose_kernels(graph: fx.Graph, lowering: Lowering) -> None:
+    setup = machine.Setup.now(lowering.options.kernels == OURS)
+    for node in [node for node in graph.nodes if node.target in _MATCHERS and node.users]:
+        if not lowering.is_fixed(node) and (kernel := _MATCHERS[node.target](node, setup)):
+            lowering.note(tag_of(node), *kernel.choose(OURS if setup.forced else None))
+    g.erase(*(node for node in graph.nodes if g.is_view(node)))  # a matcher took some in vain
+    layouts.settle(graph)
 
-    setup = machine.Setup.now(forced=options.kernels == machine.OURS)
-    parameters = tuple(i for i, t in enumerate(inputs) if isinstance(t, torch.nn.Parameter))
-    rewrite = functools.partial(joint.rewrite, setup=setup, parameters=parameters)
-    return Additions((Stage(JOINT, rewrite, f"{setup} {parameters}"),))
+
+class Cpu(Device):
+    find_weights = AtenPass(operands.mark_weights, _key)
+    round_before_concatenating = AtenPass(concatenations.round_first, _key)
+    merge_projections = AtenPass(siblings.merge, _key)
+    merge_tied_gradients = AtenPass(tied_weights.merge_gradients, _key)
+    choose_kernels = AtenPass(_choose_kernels, _key)
+    save_masks_as_bytes = AtenPass(byte_masks.convert_saved, _key)
+    read_masks_as_bytes = AtenPass(byte_masks.convert_given, _key)
+
+    def attention_with_dropout(
+        self, gm: fx.GraphModule, infos: NodeInfos, plan: Plan, context: Context
+    ) -> Plan:
+        options = context.options.planned
+        devices = {info.device for info in infos.values() if info.op in ops.MATRIX and info.device}
+        forced = options.kernels == OURS and any(map(context.runs_on_cpu, devices))
+        if forced and not (machine.chooses_kernels(options) and machine.Setup.now().has_kernels):
+            context.warn(
+                "kernels='amp_fx' has no effect on this CPU graph. Our CPU kernels need "
+                "AVX512-BF16, oneDNN, and Inductor without cpp_wrapper."
+            )
+        return dropout.choose(gm, infos, plan, context)
+
+    def writes_float32(self, info: NodeInfo, dtype: torch.dtype | None, context: Context) -> bool:
+        is_product = info.op in ops.MATRIX - ops.CONVOLUTION - ops.ATTENTION
+        has_kernel = dtype in library.DTYPES and machine.has_kernels(info, context)
+        return is_product and has_kernel and compat.KEEPS_ROUNDINGS
+
+    def rounds_weights(self, info: NodeInfo, context: Context) -> bool:
+        is_ours = info.op in ("linear", "matmul", "mm", "addmm", "bmm", "conv1d", "conv2d")
+        return is_ours and machine.has_kernels(info, context, context.options.planned)
+
+    def has_attention(self, info: NodeInfo, context: Context) -> bool:
+        return machine.has_kernels(info, context)
+
+    def drops_in_attention(self, info: NodeInfo, context: Context) -> bool:
+        return dropout.applies(info, context)
+
+
+CPU = Cpu()

@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import fx
 
-from amp_fx.compat import lowering
-from amp_fx.passes.aten_graph import CONVERT, RESHAPES, source, value
+from amp_fx import compat
 from amp_fx.passes.cpu import formulas
 from amp_fx.passes.cpu.operands import is_supported
+from amp_fx.passes.graph.aten_graph import CONVERT, RESHAPES, source, value
 
 _EXACT = (CONVERT, *RESHAPES)
 _MAX_NODES = 20
@@ -25,7 +25,7 @@ class Tail:
 
 def after(product: fx.Node) -> Tail:
     found = Tail("none", product)
-    if lowering.setting("emulate_precision_casts"):  # the user wants each rounding
+    if compat.inductor_setting("emulate_precision_casts"):  # the user wants each rounding
         return found
     region: dict[fx.Node, fx.Node | None] = {product: None}  # with the reshape that each has had
     while len(region) < _MAX_NODES and (node := _next(region)) is not None:

@@ -8,22 +8,21 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from amp_fx import choosing, compat
-from amp_fx.choosing import STOCK, size_class
-from amp_fx.compat import lowering
+from amp_fx import compat
+from amp_fx.autotune import OURS, STOCK, Contest, Kernel, Verdict, size_class
 from amp_fx.cpu_kernels.attention import HEADS_INSIDE, attention_backward, attention_forward
-from amp_fx.passes import aten_graph as g
-from amp_fx.passes import layout
-from amp_fx.passes.aten_graph import aten, value
 from amp_fx.passes.cpu import samples
-from amp_fx.passes.cpu.machine import OURS, Setup
+from amp_fx.passes.cpu.machine import Setup
 from amp_fx.passes.cpu.operands import is_supported
+from amp_fx.passes.graph import aten_graph as g
+from amp_fx.passes.graph import strides
+from amp_fx.passes.graph.aten_graph import value
 
-FORWARD = aten._scaled_dot_product_flash_attention_for_cpu.default
-BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+FORWARD = compat.aten_op("_scaled_dot_product_flash_attention_for_cpu.default")
+BACKWARD = compat.aten_op("_scaled_dot_product_flash_attention_for_cpu_backward.default")
 TARGETS = (FORWARD, BACKWARD)
 _MAX_LENGTH = 512  # of a sample
-_FOR_HIDDEN_ROWS = choosing.Verdict(
+_FOR_HIDDEN_ROWS = Verdict(
     OURS, "the stock kernel's gradient is wrong for a row that a finite mask hides everywhere"
 )
 
@@ -59,20 +58,14 @@ class Problem:
         mask = samples.tensor((self.queries, self.keys), self.dtype) if self.masked else None
         return [q, k, v, mask, d_out]
 
-    def contest(
-        self,
-        kind: str,
-        stock: Callable[..., Any],
-        ours: Callable[..., Any],
-        inputs: Callable[[], list[Any]],
-    ) -> choosing.Verdict:
-        tolerance = samples.tolerance(self.dtype)
-        candidates = {STOCK: stock, OURS: ours}
-        return self.setup.contest(kind, repr(self), candidates, inputs, tolerance=tolerance)
+    def contest(self, stock: Callable[..., Any], ours: Callable[..., Any], inputs: Any) -> Contest:
+        return Contest(
+            repr(self), {STOCK: stock, OURS: ours}, inputs, samples.tolerance(self.dtype)
+        )
 
 
-def choose(node: fx.Node, setup: Setup) -> choosing.Verdict | None:
-    given = lowering.arguments(node)
+def match(node: fx.Node, setup: Setup) -> Kernel | None:
+    given = compat.arguments(node)
     q, k, v, mask = (given[name] for name in ("query", "key", "value", "attn_mask"))
     causal, scale = given["is_causal"], given["scale"]
     if not is_supported(q, k, v, *([mask] if mask else [])) or not setup.has_kernels:
@@ -81,22 +74,20 @@ def choose(node: fx.Node, setup: Setup) -> choosing.Verdict | None:
         return None
     problem = Problem.of(value(q), value(k), causal, mask is not None, setup)
     settings = (mask, None, 0.0, causal, scale)
+    test: Contest | Verdict
     replacement: tuple[Any, ...]
     if node.target is FORWARD:
-        order = layout.dense_order(value(node)[0])
+        order = strides.dense_order(value(node)[0])
         if order is None or order[-1] != 3:
             return None
-        verdict, replacement = (
-            _forward_contest(problem),
-            (attention_forward, q, k, v, *settings, order),
-        )
+        name, test = "cpu_attention", _forward_contest(problem)
+        replacement = (attention_forward, q, k, v, *settings, order)
     else:
         tensors = (given["grad_out"], q, k, v, given["out"], given["logsumexp"])
-        verdict = _backward_contest(problem) if mask is None else _FOR_HIDDEN_ROWS
+        name = "cpu_attention_backward"
+        test = _backward_contest(problem) if mask is None else _FOR_HIDDEN_ROWS
         replacement = (attention_backward, *tensors, *settings)
-    if verdict.name != STOCK:
-        g.replace(node, g.call(node, *replacement))
-    return verdict
+    return Kernel(name, lambda _: g.replace(node, g.call(node, *replacement)), test)
 
 
 def fits(q: Tensor, k: Tensor, v: Tensor) -> bool:
@@ -113,9 +104,8 @@ def fits(q: Tensor, k: Tensor, v: Tensor) -> bool:
     return grouped and all(compat.known_equal(*pair) for pair in pairs)
 
 
-def _forward_contest(p: Problem) -> choosing.Verdict:
+def _forward_contest(p: Problem) -> Contest:
     return p.contest(
-        "attention",
         lambda q, k, v, mask, _: FORWARD(q, k, v, 0.0, p.causal, attn_mask=mask),
         lambda q, k, v, mask, _: attention_forward(
             q, k, v, mask, None, 0.0, p.causal, None, HEADS_INSIDE
@@ -124,13 +114,12 @@ def _forward_contest(p: Problem) -> choosing.Verdict:
     )
 
 
-def _backward_contest(p: Problem) -> choosing.Verdict:
+def _backward_contest(p: Problem) -> Contest:
     def inputs() -> list[Any]:
         q, k, v, _, d_out = p.inputs()
         return [d_out, q, k, v, *FORWARD(q, k, v, 0.0, p.causal)]
 
     return p.contest(
-        "attention backward",
         lambda *tensors: BACKWARD(*tensors, 0.0, p.causal),
         lambda *tensors: attention_backward(*tensors, None, None, 0.0, p.causal, None),
         inputs,

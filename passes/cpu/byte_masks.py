@@ -9,11 +9,12 @@ import math
 import torch
 from torch import fx
 
-from amp_fx.compat import lowering
+from amp_fx import compat
 from amp_fx.cpu_kernels.masks import to_bytes
-from amp_fx.passes import aten_graph as g
-from amp_fx.passes.aten_graph import CONVERT, aten, value
 from amp_fx.passes.cpu.operands import is_supported
+from amp_fx.passes.device import Lowering
+from amp_fx.passes.graph import aten_graph as g
+from amp_fx.passes.graph.aten_graph import CONVERT, aten, value
 
 _MIN_ELEMENTS = 1 << 12
 _MIN_READS, _MIN_REPEATS = 1 << 16, 8  # from which a conversion of its own pays
@@ -22,19 +23,19 @@ _COMBINATIONS = (aten.bitwise_or, aten.bitwise_and, aten.logical_or, aten.logica
 _READERS = (aten.where.self, aten.mul.Tensor, CONVERT)
 
 
-def convert_saved(graph: fx.Graph) -> None:
+def convert_saved(graph: fx.Graph, lowering: Lowering) -> None:
     """The masks of dropout and of activations, which forward saves for backward."""
-    for mask in sorted(_from_comparisons(graph) - lowering.needing_gradients(graph)):
-        readers = [u for u in mask.users if u.target in _READERS and lowering.is_backward_op(u)]
+    for mask in sorted(_from_comparisons(graph) - compat.needing_gradients(graph)):
+        readers = [u for u in mask.users if u.target in _READERS and compat.is_backward_op(u)]
         is_large = math.prod(g.typical(value(mask).shape)) >= _MIN_ELEMENTS
-        if readers and is_large and not lowering.is_checkpointed(mask):
+        if readers and is_large and not compat.is_checkpointed(mask):
             unpacked = _unpack(_pack(mask), min(readers))
-            lowering.kept_in_backward(g.source(unpacked))
+            compat.kept_in_backward(g.source(unpacked))
             for reader in readers:
                 reader.replace_input_with(mask, unpacked)
 
 
-def convert_given(graph: fx.Graph) -> None:
+def convert_given(graph: fx.Graph, lowering: Lowering) -> None:
     """A boolean input that is broadcast, as a causal mask is over the heads of attention."""
     masks = _from_boolean_inputs(graph)
     converted: dict[fx.Node, fx.Node] = {}

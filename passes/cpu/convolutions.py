@@ -8,17 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from amp_fx import choosing
-from amp_fx.choosing import STOCK, size_class
-from amp_fx.compat import lowering
-from amp_fx.cpu_kernels import onednn
+from amp_fx import compat
+from amp_fx.autotune import OURS, STOCK, Contest, Kernel, size_class
+from amp_fx.compat import onednn
 from amp_fx.cpu_kernels.convolution import axes_of, convolution, input_gradient, weight_gradient
 from amp_fx.cpu_kernels.matmul import pack
-from amp_fx.passes import aten_graph as g
-from amp_fx.passes.aten_graph import CONVERT, aten, value
 from amp_fx.passes.cpu import epilogues, layouts, samples
 from amp_fx.passes.cpu.machine import Setup
 from amp_fx.passes.cpu.operands import Operand, absorbing, is_supported
+from amp_fx.passes.graph import aten_graph as g
+from amp_fx.passes.graph.aten_graph import CONVERT, aten, value
 
 FORWARD, BACKWARD = TARGETS = (aten.convolution.default, aten.convolution_backward.default)
 _MIN_WORK, _SAMPLE_WORK = 1 << 20, 1 << 29  # multiply-adds
@@ -60,21 +59,16 @@ class Problem:
         return [x, samples.tensor(self.weight, self.stored), gradient.movedim(-1, 1)]
 
     def contest(
-        self, kind: str, stock: Callable[..., Any], ours: Callable[..., Any], inputs: Any
-    ) -> choosing.Verdict:
+        self, kind: Any, stock: Callable[..., Any], ours: Callable[..., Any], inputs: Any
+    ) -> Contest:
         image = (size_class(self.image[0]), self.image[1], *map(size_class, self.image[2:]))
-        return self.setup.contest(
-            kind,
-            repr(dataclasses.replace(self, image=image)),
-            {STOCK: stock, "amp_fx": ours},
-            inputs,
-            tolerance=samples.tolerance(self.dtype),
-            favoured="amp_fx" if self.saves_a_pass else STOCK,
-        )
+        shape_class = f"{kind} {dataclasses.replace(self, image=image)}"
+        tolerance, favoured = samples.tolerance(self.dtype), OURS if self.saves_a_pass else STOCK
+        return Contest(shape_class, {STOCK: stock, OURS: ours}, inputs, tolerance, favoured)
 
 
-def choose(node: fx.Node, setup: Setup) -> choosing.Verdict | None:
-    given = lowering.arguments(node)
+def match(node: fx.Node, setup: Setup) -> Kernel | None:
+    given = compat.arguments(node)
     x, weight = given["input"], Operand(given["weight"])
     if given["transposed"] or given["groups"] != 1 or not is_supported(x, weight.node):
         return None
@@ -97,7 +91,7 @@ def choose(node: fx.Node, setup: Setup) -> choosing.Verdict | None:
     return (_forward if node.target is FORWARD else _backward)(node, given, problem.sample())
 
 
-def _forward(node: fx.Node, given: dict[str, Any], p: Problem) -> choosing.Verdict:
+def _forward(node: fx.Node, given: dict[str, Any], p: Problem) -> Kernel:
     shape = list(p.weight)
 
     def stock(x: Tensor, weight: Tensor, _: Any, packed: Tensor | None) -> Tensor:
@@ -116,8 +110,7 @@ def _forward(node: fx.Node, given: dict[str, Any], p: Problem) -> choosing.Verdi
         theirs = onednn.pack_convolution(weight, x, *p.geometry) if x.dim() == 4 else None
         return [x, weight, pack(weight.movedim(1, -1).flatten(1).T, p.dtype), theirs]
 
-    verdict = p.contest("convolution", stock, ours, inputs)
-    if verdict.name != STOCK:
+    def install(_: str) -> None:
         tail = epilogues.after(node, given["bias"] and absorbing(given["bias"]))
         last, weight = tail.last, absorbing(given["weight"])
         if p.frozen:
@@ -129,7 +122,8 @@ def _forward(node: fx.Node, given: dict[str, Any], p: Problem) -> choosing.Verdi
             last, convolution, given["input"], weight, shape, *p.geometry, p.frozen, *after
         )
         layouts.replace(last, new)
-    return verdict
+
+    return Kernel("cpu_convolution", install, p.contest("forward", stock, ours, inputs))
 
 
 def _for_stock(weight: Tensor, dtype: torch.dtype) -> Tensor:
@@ -137,7 +131,7 @@ def _for_stock(weight: Tensor, dtype: torch.dtype) -> Tensor:
     return weight.to(dtype, memory_format=layout)
 
 
-def _backward(node: fx.Node, given: dict[str, Any], p: Problem) -> choosing.Verdict | None:
+def _backward(node: fx.Node, given: dict[str, Any], p: Problem) -> Kernel | None:
     (stride, padding, dilation), taps = p.geometry, list(p.weight[2:])
     wanted = [*given["output_mask"][:2], False]
     if (wanted[0] and set(dilation) != {1}) or not any(wanted):
@@ -154,11 +148,14 @@ def _backward(node: fx.Node, given: dict[str, Any], p: Problem) -> choosing.Verd
             weight_gradient(gradient, x, taps, *p.geometry, False) if wanted[1] else None,
         ]
 
-    verdict = p.contest(f"convolution backward {wanted}", stock, ours, p.inputs)
-    if verdict.name == STOCK:
-        return verdict
+    test = p.contest(wanted, stock, ours, p.inputs)
+    return Kernel("cpu_convolution", lambda _: _install_backward(node, given, p), test)
+
+
+def _install_backward(node: fx.Node, given: dict[str, Any], p: Problem) -> None:
+    (stride, padding, _), taps = p.geometry, list(p.weight[2:])
     gradient, x = given["grad_output"], given["input"]
-    weight = absorbing(given["weight"]) if wanted[0] else None
+    weight = absorbing(given["weight"]) if given["output_mask"][0] else None
     for item in list(node.users):
         if not item.users:
             node.graph.erase_node(item)
@@ -177,7 +174,6 @@ def _backward(node: fx.Node, given: dict[str, Any], p: Problem) -> choosing.Verd
             _replace_with_wide(item, wide)
     if g.is_in_graph(node):
         g.erase(node)
-    return verdict
 
 
 def _replace_with_wide(item: fx.Node, wide: fx.Node) -> None:

@@ -5,11 +5,11 @@ import dataclasses
 import torch
 from torch import fx
 
-from amp_fx.compat import lowering
-from amp_fx.passes import aten_graph as g
-from amp_fx.passes.aten_graph import CONVERT, aten, value
+from amp_fx import compat
 from amp_fx.passes.cpu import activations
 from amp_fx.passes.cpu.operands import is_supported
+from amp_fx.passes.graph import aten_graph as g
+from amp_fx.passes.graph.aten_graph import CONVERT, aten, value
 
 ADD, SUB, MUL = aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor
 
@@ -38,7 +38,7 @@ def is_likely(node: fx.Node) -> bool:
 def after(node: fx.Node, bias: fx.Node | None) -> Epilogue:
     """Adds the nodes that compute the scale and the bias, so the result must be used."""
     found, current = Epilogue(node, bias), node
-    while len(current.users) == 1 and not lowering.setting("emulate_precision_casts"):
+    while len(current.users) == 1 and not compat.inductor_setting("emulate_precision_casts"):
         (user,) = current.users
         if user.target not in (CONVERT, ADD, SUB, MUL) or user.kwargs or not is_supported(user):
             break
@@ -60,11 +60,11 @@ def _take(found: Epilogue, current: fx.Node, user: fx.Node) -> bool:
     shape, theirs = value(current).shape, value(other).shape
     if found.residual is not None or (user.target is SUB and user.args[0] is other):
         return False
-    if g.same_shape(theirs, shape):
+    if compat.same_shape(theirs, shape):
         found.residual = other if user.target is ADD else None
         return user.target is ADD
     per_channel = (1, shape[1], *[1] * (len(shape) - 2))
-    if not (g.same_shape(theirs, per_channel) or g.same_shape(theirs, per_channel[1:])):
+    if not (compat.same_shape(theirs, per_channel) or compat.same_shape(theirs, per_channel[1:])):
         return False
 
     def wide(vector: fx.Node) -> fx.Node:

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from amp_fx.passes.aten_graph import aten
+from amp_fx.passes.graph.aten_graph import aten
 
 _SAME = 1e-7  # constants that float32 can hardly tell apart
 

@@ -8,8 +8,8 @@ from torch import fx
 
 from amp_fx import compat
 from amp_fx.cpu_kernels import convolution, pooling
-from amp_fx.passes import aten_graph as g
-from amp_fx.passes.aten_graph import aten, value
+from amp_fx.passes.graph import aten_graph as g
+from amp_fx.passes.graph.aten_graph import aten, value
 
 _TRACED = "amp_fx_traced"
 # The arguments that each kernel reads as channels-last.

@@ -8,16 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from amp_fx import choosing, compat
-from amp_fx.choosing import STOCK, size_class
-from amp_fx.cpu_kernels import onednn
+from amp_fx import compat
+from amp_fx.autotune import OURS, STOCK, Contest, Kernel, size_class
+from amp_fx.compat import onednn
+from amp_fx.cpu_kernels.linear import linear
 from amp_fx.cpu_kernels.matmul import ACTIVATIONS, matmul, pack
-from amp_fx.passes import aten_graph as g
-from amp_fx.passes.aten_graph import CONVERT, VIEWS, aten, value
 from amp_fx.passes.cpu import activations, samples
 from amp_fx.passes.cpu.machine import Setup
 from amp_fx.passes.cpu.operands import Operand, absorbing, is_supported
 from amp_fx.passes.cpu.tied_weights import SCATTERS
+from amp_fx.passes.graph import aten_graph as g
+from amp_fx.passes.graph.aten_graph import CONVERT, VIEWS, aten, value
 
 TARGETS = (aten.mm.default, aten.addmm.default, aten.bmm.default)
 BF16, FP32 = torch.bfloat16, torch.float32
@@ -44,7 +45,7 @@ class Problem:
     any_rows: bool  # the number of rows is dynamic, so that it may be small too
 
 
-def choose(node: fx.Node, setup: Setup) -> choosing.Verdict | None:
+def match(node: fx.Node, setup: Setup) -> Kernel | None:
     bias, (first, second) = (node.args[0] if len(node.args) == 3 else None), node.args[-2:]
     assert isinstance(first, fx.Node) and isinstance(second, fx.Node)
     if node.kwargs or not is_supported(node, first, second) or not _is_row(bias, node):
@@ -77,20 +78,19 @@ def choose(node: fx.Node, setup: Setup) -> choosing.Verdict | None:
         batched=bool(batch),
         any_rows=not batch and not isinstance(value(node).shape[0], int),
     )
-    verdict = _contest(problem, setup)
-    if verdict.name != STOCK:
+
+    def install(name: str) -> None:
         last = widening[-1] if widening else tail.last
-        if verdict.name == "onednn":
-            new = g.call(last, onednn.linear, first, second, bias, tail.activation)
+        if name == "onednn":
+            new = g.call(last, linear, first, second, bias, tail.activation)
         else:
             new = _call_ours(last, operands, bias, problem)
         for view in widening[:-1] or ([tail.reshape] if tail.reshape else []):
             assert callable(view.target)
             new = g.call(last, view.target, new, *view.args[1:])
         g.replace(last, new)
-    for operand in operands if widened else ():
-        g.erase(operand.node)
-    return verdict
+
+    return Kernel("cpu_matmul", install, _contest(problem, setup))
 
 
 def _call_ours(before: fx.Node, operands: list[Operand], bias: Any, p: Problem) -> fx.Node:
@@ -130,7 +130,7 @@ def _is_returned(node: fx.Node) -> bool:
     return any(u.op == "output" for u in node.users) or any(map(_is_returned, passed_on))
 
 
-def _contest(p: Problem, setup: Setup) -> choosing.Verdict:
+def _contest(p: Problem, setup: Setup) -> Contest:
     batches, rows, depth, columns = sizes = _sample_sizes(p, setup)
     is_linear = not p.batched and p.compute == p.traced and onednn.supports(p.compute)
 
@@ -141,7 +141,7 @@ def _contest(p: Problem, setup: Setup) -> choosing.Verdict:
 
     def library(a: Tensor, bias: Tensor | None, b: Tensor, _: Any, packed: Tensor | None) -> Tensor:
         if packed is None:
-            return onednn.linear(a.to(p.compute), b.to(p.compute), bias, p.activation)
+            return linear(a.to(p.compute), b.to(p.compute), bias, p.activation)
         return onednn.with_weight(a.to(p.compute), packed, bias, p.activation).to(p.result)
 
     def ours(a: Tensor, bias: Tensor | None, b: Tensor, packed: Tensor | None, _: Any) -> Tensor:
@@ -155,7 +155,7 @@ def _contest(p: Problem, setup: Setup) -> choosing.Verdict:
     if is_linear and not p.frozen and p.transposed == (False, True) and p.result == p.compute:
         kernels["onednn"] = library
     if setup.has_kernels:
-        kernels["amp_fx"] = ours
+        kernels[OURS] = ours
 
     def right_operand(*batch: int) -> tuple[Tensor | None, ...]:
         b = samples.matrix((*batch, depth, columns), p.stored[1], p.transposed[1])
@@ -181,13 +181,12 @@ def _contest(p: Problem, setup: Setup) -> choosing.Verdict:
 
     # A sample is run over and over, which hides the fresh memory that a separate pass needs.
     saves_a_pass = {*p.stored, p.result} != {p.compute} or p.activation != "none"
-    return setup.contest(
-        "matmul",
+    return Contest(
         repr(dataclasses.replace(p, sizes=tuple(map(size_class, sizes)))),
         {name: on_each(kernel) for name, kernel in kernels.items()},
         inputs,
         tolerance=samples.tolerance(p.compute, p.result),
-        favoured="amp_fx" if saves_a_pass else STOCK,
+        favoured=OURS if saves_a_pass else STOCK,
     )
 
 

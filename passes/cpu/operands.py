@@ -1,15 +1,14 @@
 """The operands of a CPU kernel: which it takes, which are weights, and which casts it absorbs."""
 
-from collections.abc import Collection
 from typing import Any
 
 import torch
 from torch import fx
 
 from amp_fx import compat
-from amp_fx.compat import lowering
 from amp_fx.cpu_kernels.library import DTYPES
-from amp_fx.passes.aten_graph import CONVERT, VIEWS, aten, call, hints, source, value
+from amp_fx.passes.device import Lowering
+from amp_fx.passes.graph.aten_graph import CONVERT, VIEWS, aten, call, hints, source, value
 
 _SLICES = (aten.slice.Tensor, aten.select.int, aten.squeeze.dim, aten.unsqueeze.default)
 _WEIGHT = "amp_fx_weight"  # on a weight: whether it is frozen
@@ -27,11 +26,11 @@ def is_supported(*nodes: Any) -> bool:
     )
 
 
-def mark_weights(graph: fx.Graph, parameters: Collection[int]) -> None:
+def mark_weights(graph: fx.Graph, lowering: Lowering) -> None:
     for node in graph.find_nodes(op="placeholder"):
         written = any(compat.written_arguments(user.target) for user in node.users)
-        if lowering.is_state(node, parameters) and not written:
-            node.meta[_WEIGHT] = lowering.will_be_frozen(node)
+        if compat.is_state(node, lowering.parameters) and not written:
+            node.meta[_WEIGHT] = compat.will_be_frozen(node)
 
 
 def as_frozen(node: fx.Node) -> fx.Node:

@@ -6,20 +6,21 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from amp_fx import choosing, compat
+from amp_fx import compat
+from amp_fx.autotune import OURS, STOCK, Contest, Kernel, size_class
 from amp_fx.cpu_kernels.pooling import MAX_TAPS, unpool
-from amp_fx.passes import aten_graph as g
-from amp_fx.passes.aten_graph import CONVERT, RESHAPES, aten, value
 from amp_fx.passes.cpu import layouts, samples
 from amp_fx.passes.cpu.machine import Setup
 from amp_fx.passes.cpu.operands import is_supported
+from amp_fx.passes.graph import aten_graph as g
+from amp_fx.passes.graph.aten_graph import CONVERT, RESHAPES, aten, value
 
 TARGETS = (aten.scatter_add.default,)
 _TO_INDICES = "prims::_low_memory_max_pool_offsets_to_indices"
 _COPIES = (aten.clone.default, CONVERT)
 
 
-def choose(node: fx.Node, setup: Setup) -> choosing.Verdict | None:
+def match(node: fx.Node, setup: Setup) -> Kernel | None:
     zeros, dim, flat_indices, flat_gradient = node.args
     indices, gradient = _unflattened(flat_indices), _unflattened(flat_gradient)
     if indices is None or gradient is None or compat.qualified_name(indices.target) != _TO_INDICES:
@@ -33,26 +34,30 @@ def choose(node: fx.Node, setup: Setup) -> choosing.Verdict | None:
         return None
     (last,) = node.users
     planes = (*value(chosen).shape[:2], *map(value, size))
-    if last.target not in RESHAPES or not g.same_shape(value(last).shape, planes):
+    if last.target not in RESHAPES or not compat.same_shape(value(last).shape, planes):
         return None
-    if not (g.same_shape(value(gradient).shape, value(chosen).shape) and setup.has_kernels):
+    if not (compat.same_shape(value(gradient).shape, value(chosen).shape) and setup.has_kernels):
         return None
     # Each row of the scatter must be one plane, because an index counts from its plane's start.
     count, windows = planes[0] * planes[1], value(chosen).shape[2] * value(chosen).shape[3]
     rows = [(zeros, planes[2] * planes[3]), (flat_indices, windows), (flat_gradient, windows)]
-    if not all(g.same_shape(value(each).shape, (count, width)) for each, width in rows):
+    if not all(compat.same_shape(value(each).shape, (count, width)) for each, width in rows):
         return None
     while len(last.users) == 1 and (user := next(iter(last.users))).target in _COPIES:
         if not is_supported(user):
             break
         last = user
-    verdict = _contest(value(gradient).dtype, g.typical(planes)[1], setup)
-    if verdict.name != choosing.STOCK:
-        geometry = (size, taps, stride, padding)
+
+    def install(_: str) -> None:
+        end, given = last, gradient
         if chosen.target is operator.getitem and (masked := _relu_backward(last, g.source(chosen))):
-            last, gradient = masked, _masked_when_pooled(gradient, g.source(chosen), masked)
-        layouts.replace(last, g.call(last, unpool, gradient, chosen, *geometry, value(last).dtype))
-    return verdict
+            end, given = masked, _masked_when_pooled(gradient, g.source(chosen), masked)
+        geometry = (size, taps, stride, padding)
+        layouts.replace(end, g.call(end, unpool, given, chosen, *geometry, value(end).dtype))
+
+    return Kernel(
+        "cpu_unpool", install, _contest(value(gradient).dtype, g.typical(planes)[1], setup)
+    )
 
 
 def _relu_backward(unpooled: fx.Node, pool: fx.Node) -> fx.Node | None:
@@ -96,8 +101,8 @@ def _unflattened(node: Any) -> fx.Node | None:
     return found
 
 
-def _contest(dtype: torch.dtype, channels: int, setup: Setup) -> choosing.Verdict:
-    channels, images = choosing.size_class(channels, 64), setup.scaled(4)
+def _contest(dtype: torch.dtype, channels: int, setup: Setup) -> Contest:
+    channels, images = size_class(channels, 64), setup.scaled(4)
 
     def inputs() -> list[Tensor]:
         gradient = samples.tensor((images, 32, 32, channels), dtype).movedim(-1, 1)
@@ -113,6 +118,4 @@ def _contest(dtype: torch.dtype, channels: int, setup: Setup) -> choosing.Verdic
     def ours(gradient: Tensor, chosen: Tensor, _: Tensor) -> Tensor:
         return unpool(gradient, chosen, [64, 64], [2, 2], [2, 2], [0, 0], dtype)
 
-    candidates = {choosing.STOCK: stock, "amp_fx": ours}
-    shape_class = f"{dtype} {channels}"
-    return setup.contest("unpool", shape_class, candidates, inputs, tolerance=0)
+    return Contest(f"{dtype} {channels}", {STOCK: stock, OURS: ours}, inputs, tolerance=0)

@@ -9,18 +9,20 @@ from typing import Any
 import torch
 from torch import fx
 
-from amp_fx.passes import aten_graph as g
-from amp_fx.passes.aten_graph import CONVERT, RESHAPES, aten, value
+from amp_fx import compat
 from amp_fx.passes.cpu.matmuls import FEW_ROWS
 from amp_fx.passes.cpu.operands import Operand, as_frozen, is_supported
+from amp_fx.passes.device import Lowering
+from amp_fx.passes.graph import aten_graph as g
+from amp_fx.passes.graph.aten_graph import CONVERT, RESHAPES, aten, value
 
 MM, ADDMM = aten.mm.default, aten.addmm.default
 
 
-def merge(graph: fx.Graph) -> None:
+def merge(graph: fx.Graph, lowering: Lowering) -> None:
     families: dict[tuple[Any, ...], list[fx.Node]] = {}
     for node in graph.nodes:
-        if node.target in (MM, ADDMM) and _may_merge(node):
+        if node.target in (MM, ADDMM) and _may_merge(node) and not lowering.is_fixed(node):
             families.setdefault((node.target, *_origin(node.args[-2])), []).append(node)
     for family in families.values():
         if len(family) > 1:
@@ -33,7 +35,7 @@ def _may_merge(node: fx.Node) -> bool:
     if node.kwargs or not is_supported(node) or g.typical(value(node).shape)[0] > FEW_ROWS:
         return False
     columns = value(node).shape[1]
-    rows = all(g.same_shape(value(each).shape, [columns]) for each in bias)
+    rows = all(compat.same_shape(value(each).shape, [columns]) for each in bias)
     return isinstance(columns, int) and rows and all(Operand(n).is_frozen for n in (*bias, weight))
 
 

@@ -12,16 +12,17 @@ import torch
 from torch import fx
 
 from amp_fx import compat
-from amp_fx.passes import aten_graph as g
-from amp_fx.passes.aten_graph import aten, value
 from amp_fx.passes.cpu.operands import is_supported
+from amp_fx.passes.device import Lowering
+from amp_fx.passes.graph import aten_graph as g
+from amp_fx.passes.graph.aten_graph import aten, value
 
-SCATTERS = (aten.index_put.default, aten._unsafe_index_put.default)
+SCATTERS = (aten.index_put.default, compat.aten_op("_unsafe_index_put.default"))
 _PUT, _IOTA = aten.index_put.default, torch.ops.prims.iota.default
-_MASKED = aten._unsafe_masked_index_put_accumulate.default
+_MASKED = compat.aten_op("_unsafe_masked_index_put_accumulate.default")
 
 
-def merge_gradients(graph: fx.Graph) -> None:
+def merge_gradients(graph: fx.Graph, lowering: Lowering) -> None:
     for node in graph.find_nodes(op="call_function", target=aten.add.Tensor):
         for dense, sparse in (node.args, node.args[::-1]):
             if node.kwargs or not (isinstance(dense, fx.Node) and _scatters_into_zeros(sparse)):
@@ -41,7 +42,7 @@ def _scatters_into_zeros(node: Any) -> bool:
     if not (node.target is _MASKED or (node.target in SCATTERS and node.args[3:] == (True,))):
         return False
     indices: Any = node.args[2 if node.target is _MASKED else 1]
-    is_fixed = g.same_shape(value(node).shape, g.hints(value(node).shape))
+    is_fixed = compat.same_shape(value(node).shape, g.hints(value(node).shape))
     return g.is_zeros(node.args[0]) and len(indices) == 1 and is_fixed
 
 
@@ -73,7 +74,7 @@ def _alike(*nodes: fx.Node) -> bool:
     first, *others = map(value, nodes)
     return all(
         t.dtype == first.dtype
-        and g.same_shape(t.shape, first.shape)
+        and compat.same_shape(t.shape, first.shape)
         and compat.same_strides(t, first)
         for t in others
     )

@@ -1,47 +1,56 @@
-"""The choice of kernels on a GPU, and the Inductor passes that remove cast kernels."""
+"""The GPU: our Triton kernels, and the Inductor passes that remove cast kernels."""
 
-import functools
-from collections.abc import Collection
+import math
 
 import torch
-from torch import fx
 
-from amp_fx import dtypes
-from amp_fx.options import Options
 from amp_fx.passes.context import Context
-from amp_fx.passes.gpu import kernels, weight_casts, weight_gradients
-from amp_fx.passes.identify import Steps
-from amp_fx.passes.plan import Plan
-from amp_fx.passes.stages import POST_GRAD, Additions, Stage
-from amp_fx.policy import Role
-from amp_fx.policy.hardware import Target
+from amp_fx.passes.device import AtenPass, Device, Lowering
+from amp_fx.passes.gpu import (
+    kernels,
+    low_inputs,
+    scaled_matmul,
+    weight_casts,
+    weight_gradients,
+    wide_matmul,
+)
+from amp_fx.passes.graph.nodes import NodeInfo
+from amp_fx.policy.hardware import Rates, Target
+from amp_fx.policy.tables import LOW_ROLES
 
 _FLOAT32_PRODUCTS_SINCE = 80  # the compute capability that cuBLAS needs for them
+# cuBLAS in float32, on an H100 with up to 256 rows: it reaches half of the peak, does not hide its
+# reads behind that, and from 9 rows on works in tiles of 32.
+_OF_THE_PEAK, _VECTOR_ROWS, _TILE_ROWS = 0.5, 8, 32
 
 
-def choose(gm: fx.GraphModule, steps: Steps, plan: Plan, context: Context) -> Plan:
-    options = context.options
-    on_gpu = torch.cuda.is_available() and any(
-        step.device is not None and step.device.type == "cuda" for step in steps.values()
-    )
-    may_time = options.times_kernels and on_gpu and not options.policy.mimics_autocast
-    for_gpu = any(s.device and context.target(s.device).device == "cuda" for s in steps.values())
-    if options.kernels == "triton" or (options.forces_triton and for_gpu) or may_time:
-        return kernels.choose(gm, steps, plan, context)
-    return plan
+def _cards(lowering: Lowering) -> list[Target]:
+    """Those that the graph lowers work for."""
+    targets = [lowering.options.target or Target.of(device) for device in lowering.devices]
+    is_low = any(decision.role in LOW_ROLES for decision in lowering.decisions.values())
+    return [target for target in targets if target.device == "cuda" and is_low]
 
 
-def additions(plan: Plan, options: Options, devices: Collection[torch.device]) -> Additions:
-    targets = [options.target or Target.of(device) for device in devices]
-    targets = [target for target in targets if target.device == "cuda"]
-    if not targets or not any(d.role in (Role.LOW, Role.LOW_INPUTS) for d in plan.walk()):
-        return Additions()
-    stages = [Stage(POST_GRAD, weight_casts.batch, "batched casts")]
-    oldest = min(kernels.nvidia_generation(target) or 0 for target in targets)
-    if oldest >= _FLOAT32_PRODUCTS_SINCE and not options.policy.mimics_autocast:
-        # cuBLAS refuses to both sum in float16 and write float32.
-        sums_in_fp16 = torch.backends.cuda.matmul.allow_fp16_accumulation
-        half_types = [torch.bfloat16] if sums_in_fp16 else list(dtypes.HALF)
-        widen = functools.partial(weight_gradients.widen, half_types=frozenset(half_types))
-        stages.insert(0, Stage(POST_GRAD, widen, f"float32 gradients of {half_types}"))
-    return Additions(tuple(stages))
+def _key_of_gradients(lowering: Lowering) -> str | None:
+    oldest = min((card.generation or 0 for card in _cards(lowering)), default=0)
+    if oldest < _FLOAT32_PRODUCTS_SINCE or lowering.options.policy.mimics_autocast:
+        return None
+    return str(weight_gradients.half_types())
+
+
+class Gpu(Device):
+    headroom = scaled_matmul.HEADROOM
+    products_with_float32_results = staticmethod(low_inputs.lower)
+    triton_kernels = staticmethod(kernels.choose)
+    float32_weight_gradients = AtenPass(weight_gradients.widen, _key_of_gradients)
+    batch_weight_casts = AtenPass(weight_casts.batch, lambda job: "" if _cards(job) else None)
+
+    def writes_float32(self, info: NodeInfo, dtype: torch.dtype | None, context: Context) -> bool:
+        return wide_matmul.serves(info, dtype, context)
+
+    def float32_seconds(self, flops: int, traffic: int, rows: int, rates: Rates) -> float:
+        padded = rows if rows <= _VECTOR_ROWS else math.ceil(rows / _TILE_ROWS) * _TILE_ROWS
+        return flops * padded / rows / (rates.fp32 * _OF_THE_PEAK) + traffic / rates.memory
+
+
+GPU = Gpu()

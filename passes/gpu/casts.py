@@ -3,8 +3,8 @@
 import torch
 from torch import fx
 
-from amp_fx import dtypes
-from amp_fx.passes.aten_graph import CONVERT, aten, readers, value
+from amp_fx.passes.graph.aten_graph import CONVERT, aten, readers, value
+from amp_fx.policy import formats
 
 
 def is_gpu_cast(node: fx.Node) -> bool:
@@ -15,7 +15,7 @@ def is_gpu_cast(node: fx.Node) -> bool:
     if not isinstance(result, torch.Tensor) or not isinstance(source, torch.Tensor):
         return False
     kinds = {result.dtype, source.dtype}
-    return result.is_cuda and any(kinds == {torch.float32, half} for half in dtypes.HALF)
+    return result.is_cuda and any(kinds == {torch.float32, half} for half in formats.HALF)
 
 
 def is_only_returned(node: fx.Node) -> bool:

@@ -7,45 +7,47 @@ import torch
 from torch import fx
 
 from amp_fx import compat
-from amp_fx.choosing import STOCK, Verdict
+from amp_fx.autotune import OURS, STOCK, Contest, Kernel, Verdict
 from amp_fx.compat import gpu
 from amp_fx.passes.context import Context
-from amp_fx.passes.examples import tensor, value_of
 from amp_fx.passes.gpu import match_attention, match_norms, timing
 from amp_fx.passes.gpu.reading import ATTENTION, Match, Reader
 from amp_fx.passes.gpu.replacing import replace
-from amp_fx.passes.identify import Steps
+from amp_fx.passes.graph.examples import tensor, value_of
+from amp_fx.passes.graph.nodes import NodeInfos
 from amp_fx.passes.plan import Plan
-from amp_fx.policy.hardware import Target
 from amp_fx.triton_kernels import limits
 
 _OLDEST_NVIDIA = 80
 
 
-def choose(gm: fx.GraphModule, steps: Steps, plan: Plan, context: Context) -> Plan:
-    reader, changes = Reader(gm, steps, plan), dict[str, Any]()
+def choose(gm: fx.GraphModule, infos: NodeInfos, plan: Plan, context: Context) -> Plan:
+    options, devices = context.options, {info.device for info in infos.values() if info.device}
+    on_gpu = torch.cuda.is_available() and any(device.type == "cuda" for device in devices)
+    may_time = options.times_kernels and on_gpu and not options.policy.mimics_autocast
+    for_gpu = any(context.target(device).device == "cuda" for device in devices)
+    if not (options.kernels == "triton" or (options.forces_triton and for_gpu) or may_time):
+        return plan
+    reader, changes = Reader(gm, infos, plan), dict[str, Any]()
     for node in list(gm.graph.nodes):
-        if node not in steps or node.name in changes or tensor(node) is None:
+        if node not in infos or node.name in changes or tensor(node) is None:
             continue
         found = match_attention.match(node, reader) or match_norms.match(node, reader)
         if found is None:
             continue
-        verdict = _judge(found, reader, context)
-        noted = found.core
-        if verdict.name != STOCK:
-            noted = [*found.inside, *found.casts, *filter(None, [found.total])]
-            replace(gm, found, reader)
-        kernel = "" if verdict.name == STOCK else f"triton_{found.op}"
-        change = {"kernel": kernel, "kernel_reason": verdict.reason}
-        changes |= {each.name: change for each in noted if each in steps}
+        kernel, reason = _kernel(gm, found, reader, context).choose()
+        noted = [*found.inside, *found.casts, found.total] if kernel else found.core
+        change = {"kernel": kernel, "kernel_reason": reason}
+        changes |= {each.name: change for each in noted if each and each in infos}
     return plan.changed(changes)
 
 
-def nvidia_generation(target: Target) -> int | None:
-    return int(target.arch[3:]) if target.arch and target.arch.startswith("sm_") else None
+def _kernel(gm: fx.GraphModule, found: Match, reader: Reader, context: Context) -> Kernel:
+    test = _judge(found, reader, context)
+    return Kernel(f"triton_{found.op}", lambda _: replace(gm, found, reader), test)
 
 
-def _judge(found: Match, reader: Reader, context: Context) -> Verdict:
+def _judge(found: Match, reader: Reader, context: Context) -> Verdict | Contest:
     device, forced = tensor(found.core[0]).device, context.options.forces_triton
     asked = f"kernels={context.options.kernels!r}"
     if reason := _why_unavailable(device, context):
@@ -55,7 +57,7 @@ def _judge(found: Match, reader: Reader, context: Context) -> Verdict:
     if reason := _why_unsupported(found, reader):
         return Verdict(STOCK, reason)
     if forced:
-        return Verdict(timing.OURS, f"{asked} asks for it")
+        return Verdict(OURS, f"{asked} asks for it")
     if device.type != "cuda":
         return Verdict(STOCK, "kernels are timed only on a GPU")
     return timing.contest(found, reader, context.options.mode)
@@ -65,7 +67,7 @@ def _why_unavailable(device: torch.device, context: Context) -> str | None:
     target = context.target(device)
     if target.device != "cuda":
         return f"our Triton kernels need a CUDA or ROCm GPU, and the target is {target}"
-    if (nvidia_generation(target) or _OLDEST_NVIDIA) < _OLDEST_NVIDIA:
+    if (target.generation or _OLDEST_NVIDIA) < _OLDEST_NVIDIA:
         return f"our Triton kernels need sm_{_OLDEST_NVIDIA} or later, and the target is {target}"
     if importlib.util.find_spec("triton") is None:
         return "Triton is not installed"
@@ -84,7 +86,9 @@ def _why_unsupported(found: Match, reader: Reader) -> str | None:
     given = {name: found.example(name) for name in found.arguments}
     sizes = [size for value in inputs for size in (*value.shape, *value.stride())]
     numbers = [node for node in found.arguments.values() if isinstance(node, fx.Node)]
-    if None in map(compat.size_hint, sizes) or any(gpu.hint(value_of(n)) is None for n in numbers):
+    if None in map(compat.size_hint, sizes) or any(
+        compat.hint(value_of(n)) is None for n in numbers
+    ):
         return "a size or a number in it depends on data"
     for node in found.inside:
         if node is not found.result and not set(reader.readers(node)) <= set(found.inside):

@@ -6,10 +6,9 @@ from typing import Any
 import torch
 from torch import fx
 
-from amp_fx import dtypes
-from amp_fx.passes.examples import tensor
 from amp_fx.passes.gpu.reading import ATTENTION, Match, Reader
-from amp_fx.policy import Role, ops
+from amp_fx.passes.graph.examples import tensor
+from amp_fx.policy import Role, formats, ops
 
 _MASK_FITTING = ("to", "masked_fill", "clamp", operator.sub)  # the steps of passes/masks.py
 
@@ -26,12 +25,12 @@ def match(node: fx.Node, reader: Reader) -> Match | None:
         arguments[name] = reader.argument(node, position, names.get(name, name), arguments[name])
     if reader.plan[node].mask is not None:  # our kernel takes the float32 mask as it is
         for name, fitting in (("attn_mask", _MASK_FITTING), ("q", (operator.mul,))):
-            while arguments[name] not in reader.steps and arguments[name].target in fitting:
+            while arguments[name] not in reader.infos and arguments[name].target in fitting:
                 found.absorbed.append(arguments[name])
                 arguments[name] = arguments[name].args[0]
     # The steps that put the traced strides back come after the new op instead.
     while reader.plan[node].relayout and len(users := list(found.inside[-1].users)) == 1:
-        if users[0] in reader.steps or reader.op(users[0]) not in ("permute", "contiguous"):
+        if users[0] in reader.infos or reader.op(users[0]) not in ("permute", "contiguous"):
             break
         found.inside.append(users[0])
     found.result = found.inside[-1]
@@ -41,9 +40,9 @@ def match(node: fx.Node, reader: Reader) -> Match | None:
 
 def _choose_dtypes(found: Match, reader: Reader) -> None:
     arguments = found.arguments
-    step, decision = reader.steps[found.core[0]], reader.plan[found.core[0]]
-    compute = step.dtype if decision.role is Role.KEEP else decision.dtype
-    if compute not in dtypes.HALF:
+    info, decision = reader.infos[found.core[0]], reader.plan[found.core[0]]
+    compute = info.dtype if decision.role is Role.KEEP else decision.dtype
+    if compute not in formats.HALF:
         found.refusal = "it is not planned in 16 bits"
         return
     arguments["compute_dtype"] = compute

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import fx
 
-from amp_fx import compat, dtypes
-from amp_fx.passes import layout
-from amp_fx.passes.examples import is_float, tensor
+from amp_fx import compat
 from amp_fx.passes.gpu.reading import LAYER_NORM, RMS_NORM, Match, Reader, is_number
-from amp_fx.policy import ops
+from amp_fx.passes.graph import strides
+from amp_fx.passes.graph.examples import is_float, tensor
+from amp_fx.policy import formats, ops
 
 _MOST_READERS = 4  # of one 16-bit output, whose gradients are then summed in 16 bits
 
@@ -71,7 +71,7 @@ def _written_out(last: fx.Node, reader: Reader) -> Match | None:
         return None
     inside += [root, padded, mean, square]
     found = Match(RMS_NORM, _arguments(x, None, None, 1, eps), [mean], inside, last, absorbed)
-    if any(node in reader.steps and reader.steps[node].in_place for node in (last, square)):
+    if any(node in reader.infos and reader.infos[node].in_place for node in (last, square)):
         found.refusal = "it writes its input in place"
     _take_weight(found, reader)
     return found
@@ -97,7 +97,7 @@ def _take_weight(found: Match, reader: Reader) -> None:
     while len(users := reader.readers(node)) == 1 and reader.is_cast(users[0]):
         node = users[0]
         passed.append(node)
-    if len(users) != 1 or users[0] not in reader.steps or reader.steps[users[0]].in_place:
+    if len(users) != 1 or users[0] not in reader.infos or reader.infos[users[0]].in_place:
         return
     width = tensor(found.arguments["x"]).shape[-1]
     for unit, weight in _either_way(users[0], reader, ("mul",)):
@@ -114,10 +114,10 @@ def _take_casts(found: Match, reader: Reader) -> None:
         chain += users
     wanted = {tensor(user).dtype if reader.is_cast(user) else None for user in users}
     found.arguments["out_dtype"] = tensor(chain[0]).dtype
-    if len(wanted) != 1 or not wanted <= set(dtypes.HALF):
+    if len(wanted) != 1 or not wanted <= set(formats.HALF):
         return
     # The program's own casts are separate tensors, which it may return or write to.
-    shareable = len(users) <= _MOST_READERS and reader.steps.keys().isdisjoint(users)
+    shareable = len(users) <= _MOST_READERS and reader.infos.keys().isdisjoint(users)
     alone = len(users) == 1 and reader.can_bypass(users[0])
     is_free = all(map(reader.can_bypass, chain)) and reader.is_undisturbed([*chain, *users])
     if (shareable or alone) and is_free:
@@ -129,20 +129,20 @@ def _is_whole_view(node: fx.Node, reader: Reader) -> bool:
     if reader.op(node) not in ops.ANY_VIEW - {"detach"} or not is_float(node):
         return False
     view, base = tensor(node), tensor(reader.source(node))
-    is_dense = layout.dense_order(view) is not None
+    is_dense = strides.dense_order(view) is not None
     return is_dense and view.dtype == base.dtype and compat.known_equal(view.numel(), base.numel())
 
 
 def _take_residual(found: Match, reader: Reader) -> None:
     total = found.arguments["x"]
     operands = next(iter(_either_way(total, reader, ("add",))), None)
-    if operands is None or total not in reader.steps or not all(map(is_float, operands)):
+    if operands is None or total not in reader.infos or not all(map(is_float, operands)):
         return
     decision, value = reader.plan[total], tensor(total)
     # A hook on the sum would miss the part of its gradient that comes through the norm.
     if decision.mutable or decision.pinned or reader.why_kept(total):
         return
-    if not all(_same_shape(tensor(operand), value) for operand in operands):
+    if not all(compat.same_shape(tensor(operand).shape, value.shape) for operand in operands):
         return
     own = {*found.inside, *found.absorbed}
     # The sum is going to be made where the norm ends, so nothing else may need it before.
@@ -160,7 +160,3 @@ def _take_residual(found: Match, reader: Reader) -> None:
         found.arguments |= {"x": x, "residual": residual}
         found.total = total
         found.absorbed += passed
-
-
-def _same_shape(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return a.dim() == b.dim() and all(map(compat.known_equal, a.shape, b.shape))

@@ -8,13 +8,12 @@ from typing import Any
 import torch
 from torch import fx
 
-from amp_fx import dtypes
-from amp_fx.compat import gpu
-from amp_fx.passes import aliasing, examples
-from amp_fx.passes.examples import is_float, tensor
-from amp_fx.passes.identify import ITEM, Steps
+from amp_fx import compat
+from amp_fx.passes.graph import aliasing, examples
+from amp_fx.passes.graph.examples import is_float, tensor
+from amp_fx.passes.graph.nodes import ITEM, NodeInfos
 from amp_fx.passes.plan import Decision, Plan
-from amp_fx.policy import Role, ops
+from amp_fx.policy import ops
 
 ATTENTION, LAYER_NORM, RMS_NORM = "attention", "layer_norm", "rms_norm"
 
@@ -39,20 +38,20 @@ class Match:
         """The value that an argument had while tracing."""
         found = self.arguments[name]
         value = examples.value_of(found) if isinstance(found, fx.Node) else found
-        return gpu.hint(value)
+        return compat.hint(value)
 
 
 class Reader:
-    def __init__(self, gm: fx.GraphModule, steps: Steps, plan: Plan) -> None:
-        self.steps = steps
-        self.plan: dict[fx.Node, Decision] = dict(zip(steps, plan.decisions, strict=True))
+    def __init__(self, gm: fx.GraphModule, infos: NodeInfos, plan: Plan) -> None:
+        self.infos = infos
+        self.plan: dict[fx.Node, Decision] = dict(zip(infos, plan.decisions, strict=True))
         self.position = {node: index for index, node in enumerate(gm.graph.nodes)}
-        segment, current = aliasing.segments(steps), 0
+        segment, current = aliasing.segments(infos), 0
         self._barriers = []  # no read may move across these: they write, or change grad mode
         for node in gm.graph.nodes:
-            if node not in steps or node.target is getattr:  # symbolic_trace records `x.dtype`
+            if node not in infos or node.target is getattr:  # symbolic_trace records `x.dtype`
                 continue
-            if steps[node].written or segment[node] != current:
+            if infos[node].written or segment[node] != current:
                 current = segment[node]
                 self._barriers.append(node)
 
@@ -60,9 +59,9 @@ class Reader:
         """A traced node's op, or the method that an added node calls."""
         if not isinstance(node, fx.Node):
             return None
-        if node in self.steps:
-            is_other = self.steps[node].layer is not None or self.plan[node].kernel
-            return None if is_other else self.steps[node].op
+        if node in self.infos:
+            is_other = self.infos[node].layer is not None or self.plan[node].kernel
+            return None if is_other else self.infos[node].op
         return str(node.target) if node.op == "call_method" else None
 
     def argument(self, node: fx.Node, position: int, name: str, default: Any = None) -> Any:
@@ -88,12 +87,12 @@ class Reader:
         return node
 
     def _relayout(self, node: Any) -> list[fx.Node]:
-        """The nodes of a ``layout.restore`` that ends here, last first."""
+        """The nodes of a ``strides.restore`` that ends here, last first."""
         if self.op(node) == "contiguous":
             return [node]
         found = []
         for op in ("permute", "contiguous", "permute"):
-            if self.op(node) != op or node in self.steps:
+            if self.op(node) != op or node in self.infos:
                 return []
             found.append(node)
             node = self.source(node)
@@ -110,7 +109,7 @@ class Reader:
 
     def can_bypass(self, node: fx.Node) -> bool:
         """No hook watches it, and nothing writes to it."""
-        observed = any(user in self.steps and self.steps[user].observes for user in node.users)
+        observed = any(user in self.infos and self.infos[user].observes for user in node.users)
         return not observed and not (node in self.plan and self.plan[node].mutable)
 
     def base(self, node: fx.Node) -> fx.Node:
@@ -139,12 +138,7 @@ class Reader:
         return all(barrier in nodes for barrier in self._barriers[start:end])
 
     def why_kept(self, node: fx.Node) -> str | None:
-        """Why a node must run exactly as traced. One that the program made 16-bit need not."""
-        decision = self.plan[node]
-        is_half = decision.rule == "program" and self.steps[node].dtype in dtypes.HALF
-        if decision.role is Role.KEEP and not is_half:
-            return f"it runs as traced: {decision.reason}"
-        return None
+        return f"it runs as traced: {self.plan[node].reason}" if self.plan[node].is_fixed else None
 
 
 def is_number(value: Any) -> bool:

@@ -1,35 +1,28 @@
 """Put one of our ops in the place of a match."""
 
 import operator
-from typing import Any
 
 import torch
 from torch import fx
 
 from amp_fx import compat, sources, triton_kernels
-from amp_fx.passes import examples, layout
-from amp_fx.passes.examples import tensor
 from amp_fx.passes.gpu.reading import ATTENTION, Match, Reader
-
-_INHERITED = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom", "recompute")
+from amp_fx.passes.graph import editing, examples, strides
+from amp_fx.passes.graph.examples import tensor
 
 
 def replace(gm: fx.GraphModule, found: Match, reader: Reader) -> None:
     getattr(triton_kernels, found.op)  # imported here, outside any trace
     graph, anchor = gm.graph, found.result
-    before, tracer = anchor.prev, fx.proxy.GraphAppendingTracer(graph)
-    known: dict[fx.Node, Any] = {}  # example values that must not be computed by running the op
-    with graph.inserting_before(anchor):
-        given = found.arguments.values()
-        arguments = [fx.Proxy(arg, tracer) if isinstance(arg, fx.Node) else arg for arg in given]
-        op = getattr(torch.ops.amp_fx, found.op).default
-        call = tracer.create_proxy("call_function", op, (*arguments, sources.digest()), {})
+    with editing.inserting(gm, anchor, found.core[0]) as added:
+        op, known = getattr(torch.ops.amp_fx, found.op).default, added.known
+        call = added.call(op, *map(added.proxy, found.arguments.values()), sources.digest())
         if found.op == ATTENTION:
             known[call.node] = tensor(anchor)
-            is_free = layout.only_merges_heads(anchor, reader.op)
-            result = call if is_free else layout.restore(call, tensor(anchor))
-            if reader.plan[found.core[0]].mutable and reader.steps[found.core[0]].differentiable:
-                result = result.neg().neg()  # a copy for backward, which Inductor does not drop
+            is_free = strides.only_merges_heads(anchor, reader.op)
+            result = call if is_free else strides.restore(call, tensor(anchor))
+            if reader.plan[found.core[0]].mutable and reader.infos[found.core[0]].differentiable:
+                result = editing.lasting_copy(result)
             new = {anchor: result.node}
         else:
             new = {}
@@ -39,25 +32,13 @@ def replace(gm: fx.GraphModule, found: Match, reader: Reader) -> None:
             outputs = [anchor, *filter(None, [found.total])]
             known[call.node] = [tensor(old) for old in outputs]
             for index, old in enumerate(outputs):
-                item = tracer.create_proxy("call_function", operator.getitem, (call, index), {})
+                item = added.call(operator.getitem, call, index)
                 value = tensor(old)
-                is_plain = layout.dense_order(value) == list(range(value.dim()))
-                new[old] = (item if is_plain else layout.restore(item, value)).node
+                is_plain = strides.dense_order(value) == list(range(value.dim()))
+                new[old] = (item if is_plain else strides.restore(item, value)).node
 
-    while (before := before.next) is not anchor:
-        _describe(gm, before, found.core[0], known.get(before))
-        reader.position[before] = reader.position[anchor]
+    reader.position |= dict.fromkeys(added.nodes, reader.position[anchor])
     _retire(graph, found, reader, new)
-
-
-def _describe(gm: fx.GraphModule, node: fx.Node, like: fx.Node, value: Any) -> None:
-    node.meta.update({key: like.meta[key] for key in _INHERITED if key in like.meta})
-    if value is None:
-        mode = compat.fake_mode_of(examples.value_of(like))
-        assert mode is not None
-        with compat.without_guards(mode):
-            value = examples.evaluate(gm, node, mode)
-    node.meta[str(examples.key_of(like))] = value
 
 
 def _retire(graph: fx.Graph, found: Match, reader: Reader, new: dict[fx.Node, fx.Node]) -> None:
@@ -72,7 +53,7 @@ def _retire(graph: fx.Graph, found: Match, reader: Reader, new: dict[fx.Node, fx
     while unread := [node for node in spare if not node.users]:
         for node in unread:
             spare |= {
-                n for n in node.all_input_nodes if n not in reader.steps and n.op != "get_attr"
+                n for n in node.all_input_nodes if n not in reader.infos and n.op != "get_attr"
             }
             spare.remove(node)
             graph.erase_node(node)

@@ -13,20 +13,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
-from amp_fx import choosing, compat, sources, triton_kernels
-from amp_fx.choosing import STOCK, Verdict
+from amp_fx import autotune, compat, sources, triton_kernels
+from amp_fx.autotune import OURS, STOCK, Contest, Verdict
 from amp_fx.compat import gpu
-from amp_fx.passes.examples import tensor
 from amp_fx.passes.gpu.reading import ATTENTION, LAYER_NORM, Match, Reader
+from amp_fx.passes.graph import aten_graph as g
+from amp_fx.passes.graph.examples import tensor
 from amp_fx.policy import ops
 
-OURS = "triton"
 # Below these, launches from Python take longer than the kernels, so a timing would be noise.
 LEAST_FLOPS, LEAST_ELEMENTS = 1 << 33, 1 << 25
 _TOLERANCE = 2e-2  # two correct bf16 kernels differ by about a quarter of this
 
 
-def contest(found: Match, reader: Reader, mode: str | None) -> Verdict:
+def contest(found: Match, reader: Reader, mode: str | None) -> Verdict | Contest:
     if reason := _unfit(found, reader):
         return Verdict(STOCK, reason)
     getattr(triton_kernels, found.op)  # imported here, outside any trace
@@ -35,7 +35,7 @@ def contest(found: Match, reader: Reader, mode: str | None) -> Verdict:
     settings = {name: value for name, value in given.items() if name not in tensors}
     if found.op == ATTENTION:
         settings["scale"] = None  # it changes no time, and the usual one keeps softmax smooth
-    trains = reader.steps[found.core[0]].differentiable
+    trains = reader.infos[found.core[0]].differentiable
     learned = [trains and t.requires_grad for t in tensors.values()]
     tunes = found.op != ATTENTION and (mode or "").startswith("max-autotune")
 
@@ -45,27 +45,26 @@ def contest(found: Match, reader: Reader, mode: str | None) -> Verdict:
             return compat.pytree.tree_leaves(function(found.op, **named))
 
         # In a graph, attention stays a library call, but a norm is Inductor's to fuse.
-        return _Step(forward, learned, compiles=found.op != ATTENTION, tunes=tunes)
+        return _Candidate(forward, learned, compiles=found.op != ATTENTION, tunes=tunes)
 
     stock = _stock_attention if found.op == ATTENTION else _stock_norm
     described = [f"{name} {_shape_class(t)} {t.dtype}" for name, t in tensors.items()]
     described += [f"{name}={value}" for name, value in settings.items() if name != "eps"]
-    return choosing.fastest(
-        found.op,
+    return Contest(
         ", ".join([*described, f"gradients {learned}", f"max-autotune {tunes}"]),
-        tensor(found.core[0]).device,
         {STOCK: candidate(stock), OURS: candidate(_ours)},
         lambda: [_random_like(t) for t in tensors.values()],
         tolerance=_TOLERANCE,
+        device=tensor(found.core[0]).device,
     )
 
 
 def _unfit(found: Match, reader: Reader) -> str | None:
-    size = math.prod(_sizes(tensor(found.result)))
+    size = math.prod(g.hints(tensor(found.result).shape))
     if found.op == ATTENTION:
         if found.example("dropout_p"):
             return "with dropout, its result cannot be checked against the stock kernel's"
-        too_small = 4 * size * _sizes(found.example("k"))[-2] < LEAST_FLOPS
+        too_small = 4 * size * g.hints(found.example("k").shape)[-2] < LEAST_FLOPS
     else:
         too_small = size < LEAST_ELEMENTS
         inputs = [found.arguments[name] for name in ("x", "residual") if found.arguments[name]]
@@ -84,21 +83,17 @@ def _is_stored(node: fx.Node, reader: Reader) -> bool:
     return not node.op.startswith("call") or reader.op(node) in ops.MATRIX or is_ours or shared
 
 
-def _sizes(value: Tensor) -> list[int]:
-    return [compat.size_hint(size) or 0 for size in value.shape]
-
-
 def _shape_class(value: Tensor) -> list[int]:
-    *outer, width = _sizes(value) or [1]
-    return [*map(choosing.size_class, outer), width]
+    *outer, width = g.hints(value.shape) or (1,)
+    return [*map(autotune.size_class, outer), width]
 
 
 def _random_like(value: Tensor) -> Tensor:
-    numbers = torch.randn(_sizes(value), device=value.device)
+    numbers = torch.randn(g.hints(value.shape), device=value.device)
     return numbers > -2 if value.dtype == torch.bool else numbers.to(value.dtype)
 
 
-class _Step:
+class _Candidate:
     """A forward pass and, for the inputs that are learned, a backward pass."""
 
     def __init__(

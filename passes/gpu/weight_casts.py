@@ -9,23 +9,17 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import fx
 
-from amp_fx import dtypes
-from amp_fx.compat import gpu
-from amp_fx.passes.aten_graph import (
-    aten,
-    is_library_call,
-    is_static,
-    past_views,
-    readers,
-    value,
-)
+from amp_fx import compat
+from amp_fx.passes.device import Lowering
 from amp_fx.passes.gpu.casts import empty_like, is_backward, is_gpu_cast, is_only_returned
+from amp_fx.passes.graph.aten_graph import is_library_call, is_static, past_views, readers, value
+from amp_fx.policy import formats
 
 MOST_BYTES = 64 << 20  # of 16-bit tensors that a batch makes early, or keeps late
 MOST_TENSORS = 64  # two arguments each, of the 250 that Inductor allows a kernel
 
 
-def batch(graph: fx.Graph) -> None:
+def batch(graph: fx.Graph, _: Lowering) -> None:
     casts = [n for n in graph.nodes if is_gpu_cast(n) and is_static(value(n))]
     for group in _groups([cast for cast in casts if _is_of_weight(cast)]):
         _merge(graph, group, before=group[0])
@@ -36,12 +30,12 @@ def batch(graph: fx.Graph) -> None:
 
 def _is_of_weight(cast: fx.Node) -> bool:
     """A graph input is rounded for a library call, so there is no kernel to fuse the cast into."""
-    if value(cast).dtype not in dtypes.HALF or not cast.users:
+    if value(cast).dtype not in formats.HALF or not cast.users:
         return False
     base, views = past_views(cast.all_input_nodes[0])
     if base.op != "placeholder" or any(len(view.all_input_nodes) > 1 for view in views):
         return False
-    if any(user.op != "output" and gpu.has_effects(user) for user in base.users):
+    if any(user.op != "output" and compat.has_effects(user) for user in base.users):
         return False
     return any(map(is_library_call, readers(cast)))
 
@@ -77,7 +71,7 @@ def _merge(graph: fx.Graph, casts: Sequence[fx.Node], before: fx.Node) -> None:
     with graph.inserting_before(before):
         # Only the shape and dtype of these are read, so they are never allocated.
         shapes = [empty_like(graph, cast) for cast in casts]
-        copies = graph.call_function(aten._foreach_copy.default, (shapes, sources))
+        copies = graph.call_function(compat.aten_op("_foreach_copy.default"), (shapes, sources))
         copies.meta["val"] = [value(cast) for cast in casts]
         items = [graph.call_function(operator.getitem, (copies, i)) for i in range(len(casts))]
     for cast, item in zip(casts, items, strict=True):
@@ -85,4 +79,4 @@ def _merge(graph: fx.Graph, casts: Sequence[fx.Node], before: fx.Node) -> None:
         cast.replace_all_uses_with(item)
     for cast in casts:
         graph.erase_node(cast)
-    gpu.sort_topologically(graph)
+    compat.sort_topologically(graph)

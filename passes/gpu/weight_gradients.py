@@ -8,11 +8,18 @@ from torch import fx
 
 from amp_fx import compat
 from amp_fx.compat import gpu
-from amp_fx.passes.aten_graph import CONVERT, aten, past_views, value
+from amp_fx.passes.device import Lowering
 from amp_fx.passes.gpu.casts import is_backward, is_gpu_cast, is_only_returned
+from amp_fx.passes.graph.aten_graph import CONVERT, aten, past_views, value
+from amp_fx.policy import formats
 
 
-def widen(graph: fx.Graph, half_types: frozenset[torch.dtype]) -> None:
+def half_types() -> tuple[torch.dtype, ...]:
+    """cuBLAS refuses to both sum in float16 and write float32."""
+    return (torch.bfloat16,) if torch.backends.cuda.matmul.allow_fp16_accumulation else formats.HALF
+
+
+def widen(graph: fx.Graph, _: Lowering) -> None:
     if not is_backward(graph) or (wide_mm := gpu.float32_mm()) is None:
         return
     for cast in graph.find_nodes(op="call_function", target=CONVERT):
@@ -20,7 +27,7 @@ def widen(graph: fx.Graph, half_types: frozenset[torch.dtype]) -> None:
         if not is_gpu_cast(cast) or not is_only_returned(cast):
             continue
         product, views = past_views(cast.all_input_nodes[0], whole=True)
-        if product.target is not aten.mm.default or value(product).dtype not in half_types:
+        if product.target is not aten.mm.default or value(product).dtype not in half_types():
             continue
         chain = [product, *views]
         if any(len(node.users) > 1 for node in chain):

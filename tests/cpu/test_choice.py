@@ -7,10 +7,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._inductor.utils import fresh_cache
 from torch.utils.checkpoint import checkpoint
 
 import amp_fx
-from amp_fx.compat import lowering
+from amp_fx import compat
+from amp_fx.passes.device import Lowering
 from tests.cpu.compiling import Seen, build, step
 from tests.support import BF16, FP32, assert_rounded, error, strides
 
@@ -103,7 +105,7 @@ def test_only_an_exact_activation_is_fused(winner):
     assert [args[5] for args in seen.args("cpu_matmul")] == ["gelu_tanh", *["none"] * 3, "relu"]
 
 
-@pytest.mark.skipif(not lowering.KEEPS_ROUNDINGS, reason="this Inductor drops the rounding")
+@pytest.mark.skipif(not compat.KEEPS_ROUNDINGS, reason="this Inductor drops the rounding")
 def test_low_inputs_multiplies_in_16_bits_and_does_not_round(winner):
     winner("amp_fx")
     layer, x = nn.Linear(256, 512), torch.randn(64, 256)
@@ -188,7 +190,7 @@ def test_the_stock_kernels_run_where_they_win(winner):
     "options", [{"cost_model": False}, {"kernels": "inductor"}, {"policy": "autocast"}, {}]
 )
 def test_nothing_is_timed_when_asked_for_the_same_result_everywhere(monkeypatch, options):
-    monkeypatch.setattr(amp_fx.choosing, "fastest", lambda *a, **k: pytest.fail("timed"))
+    monkeypatch.setattr(amp_fx.autotune.contest, "fastest", lambda *a, **k: pytest.fail("timed"))
     layer, x = nn.Linear(256, 512), torch.randn(256, 256)
     run, seen = build(layer, **options)
     torch.use_deterministic_algorithms(not options)
@@ -248,3 +250,33 @@ def test_frozen_projections_of_one_input_are_merged(winner, freezing, columns):
     with torch.no_grad(), torch._inductor.config.patch(freezing=freezing):
         assert error(run(x), program(x)) < (1e-2 if freezing else 1e-6)
     assert [args[6] for args in seen.args("cpu_matmul")] == columns
+
+
+def test_the_role_keep_reaches_inductors_graphs_forward_and_backward():
+    model, x = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64)), torch.randn(32, 64)
+    for role, stock in (("fp32", []), ("keep", ["addmm", "mm", "mm"])):
+        run, seen = build(
+            model, kernels="amp_fx", policy=amp_fx.Policy().with_rule(module="1", role=role)
+        )
+        assert_rounded(step(model, x, run=run), step(model, x))
+        assert seen.stock() == stock
+
+
+def test_a_report_names_the_kernels_also_of_a_graph_from_inductors_cache(monkeypatch):
+    layer, x, matches = nn.Linear(64, 48), torch.randn(32, 64), []
+    note = Lowering.note
+    monkeypatch.setattr(Lowering, "note", lambda *args: matches.append(note(*args)))
+    with fresh_cache():
+        for _ in range(2):
+            torch.compiler.reset()
+            with amp_fx.collect() as seen, torch.no_grad():
+                torch.compile(layer, backend="amp_fx", options={"kernels": "amp_fx"})(x)
+            assert [node.kernel for node in seen.report.nodes if node.flops] == ["cpu_matmul"]
+    assert len(matches) == 1
+
+
+def test_the_portable_build_agrees_with_torch(portable):
+    a, b = torch.randn(70, 130).to(BF16), torch.randn(130, 90).to(BF16)
+    for rows in (a, a[:3]):
+        got = torch.ops.amp_fx.cpu_matmul(rows, b.T.contiguous().T, None, BF16, FP32, "gelu")
+        assert error(got, F.gelu(rows.float() @ b.float())) < 1e-5

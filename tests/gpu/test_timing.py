@@ -14,7 +14,7 @@ def every_match_is_timed(monkeypatch, tmp_path):
     monkeypatch.setenv("AMP_FX_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(timing, "LEAST_FLOPS", 4096)
     monkeypatch.setattr(timing, "LEAST_ELEMENTS", 64)
-    monkeypatch.setattr("amp_fx.choosing.contest._recently_spent", lambda: 0)
+    monkeypatch.setattr("amp_fx.autotune.contest._recently_spent", lambda: 0)
     monkeypatch.setattr(kernels, "_judge", lambda found, read, _: timing.contest(found, read, None))
 
 
@@ -22,7 +22,7 @@ def decide(monkeypatch, winner, program, *inputs):
     def times(candidates, inputs, device):
         return {name: 1.0 if name == winner else 2.0 for name in candidates}
 
-    monkeypatch.setattr("amp_fx.choosing.contest._time", times)
+    monkeypatch.setattr("amp_fx.autotune.contest._time", times)
     options = {"kernels": "triton", "target": "cuda:sm_90", "dtype": "bf16"}
     got, (gm,) = rewritten(program, *inputs, **options)
     assert got.requires_grad
@@ -39,7 +39,7 @@ def q(device):
     return torch.randn(1, 2, 12, 16, device=device, requires_grad=True)
 
 
-@pytest.mark.parametrize(("winner", "kernel"), [("triton", "triton_attention"), ("stock", "")])
+@pytest.mark.parametrize(("winner", "kernel"), [("amp_fx", "triton_attention"), ("stock", "")])
 def test_the_faster_attention_runs(monkeypatch, q, winner, kernel):
     got, decision = decide(monkeypatch, winner, attend, q)
     assert_rounded(got, attend(q))
@@ -52,13 +52,13 @@ def test_a_wrong_kernel_is_dropped_however_fast(monkeypatch, q):
     right = timing._ours
     monkeypatch.setattr(timing, "_ours", lambda op, **arguments: right(op, **arguments) * 1.1)
     with pytest.warns(amp_fx.AmpFxWarning, match="differed from the stock kernel"):
-        assert decide(monkeypatch, "triton", attend, q)[1].kernel == ""
+        assert decide(monkeypatch, "amp_fx", attend, q)[1].kernel == ""
 
 
 def test_a_contest_that_fails_leaves_the_program_running(monkeypatch, q):
     monkeypatch.setattr(timing, "_stock_attention", None)
     with pytest.warns(amp_fx.AmpFxWarning, match="the timing failed with TypeError"):
-        got, _ = decide(monkeypatch, "triton", attend, q)
+        got, _ = decide(monkeypatch, "amp_fx", attend, q)
     assert_rounded(got, attend(q))
 
 
@@ -72,6 +72,6 @@ def test_a_contest_that_fails_leaves_the_program_running(monkeypatch, q):
     ],
 )
 def test_what_a_timing_cannot_judge_stays_stock(monkeypatch, q, program, reason):
-    _, decision = decide(monkeypatch, "triton", program, q)
+    _, decision = decide(monkeypatch, "amp_fx", program, q)
     assert decision.kernel == ""
     assert reason in decision.kernel_reason

@@ -6,7 +6,8 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import amp_fx
-from amp_fx.passes import costs, identify
+from amp_fx.passes.graph import nodes
+from amp_fx.passes.plan import costs
 from tests.support import BF16, FP32, Graphs, compiled, matrix_dtypes, rewritten
 
 ZEN = {"cost_model": True, "target": "cpu:avx512_bf16"}
@@ -106,7 +107,7 @@ def test_dynamic_sizes_are_decided_for_a_large_request_without_guards(requests):
         run(torch.randn(rows, 256))
     assert graphs.dtypes("linear") == [BF16]
     assert "its sizes are dynamic" in graphs.decisions("linear")[0].reason
-    (step,) = (s for s in identify.identify(graphs[0]).values() if s.op == "linear")
+    (step,) = (s for s in nodes.describe_all(graphs[0]).values() if s.op == "linear")
     (rows,) = (expression := costs.flops(step, costs.Sizes())).free_symbols
     assert sympy.simplify(expression / rows) == 2 * 256 * 256
 

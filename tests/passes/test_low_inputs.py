@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import amp_fx
 from amp_fx import Policy, Role
-from amp_fx.passes import scaled_matmul, wide_matmul
+from amp_fx.passes.gpu import scaled_matmul, wide_matmul
 from tests.support import (
     BF16,
     FP16,

@@ -6,7 +6,7 @@ from torch import nn
 from torch._inductor.utils import run_and_get_code
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from amp_fx.passes import sliced_casts
+from amp_fx.passes.apply import sliced_casts
 from tests.cpu.compiling import step
 from tests.support import BF16, assert_rounded, compiled
 

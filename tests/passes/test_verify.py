@@ -5,10 +5,9 @@ import torch
 from torch import nn
 
 import amp_fx
-from amp_fx import inner
-from amp_fx.passes import aten_graph as g
-from amp_fx.passes import cpu
-from amp_fx.passes.stages import JOINT, POST_GRAD, Additions, Stage
+from amp_fx.passes import pipeline
+from amp_fx.passes.device import AtenPass
+from amp_fx.passes.graph import aten_graph as g
 from tests.support import casts, compiled
 
 WIDE = amp_fx.Policy().with_rule(role="low_inputs")
@@ -36,7 +35,9 @@ def use_before_definition(gm):
     ],
 )
 def test_damage_by_the_last_step_is_caught(monkeypatch, damage, options, message):
-    monkeypatch.setattr(cpu, "choose", lambda gm, steps, plan, context: damage(gm) or plan)
+    monkeypatch.setattr(
+        pipeline.CPU, "attention_with_dropout", lambda gm, _, plan, __: damage(gm) or plan
+    )
     with pytest.raises(Exception, match=f"A bug in amp_fx.*{message}"):
         compiled(nn.Linear(8, 8), dtype="bf16", **options)(torch.randn(4, 8))
 
@@ -56,16 +57,15 @@ def return_an_input(output, first, second):
 @pytest.mark.parametrize(
     ("hook", "damage", "message"),
     [
-        (JOINT, share, "memory that it shares"),
-        (JOINT, round_off, "in the place of"),
-        (POST_GRAD, return_an_input, "memory that it shares"),
+        ("JOINT", share, "memory that it shares"),
+        ("JOINT", round_off, "in the place of"),
+        ("POST_GRAD", return_an_input, "memory that it shares"),
     ],
 )
 def test_damage_inside_inductor_is_caught(monkeypatch, hook, damage, message):
-    def edit(graph):
+    def edit(graph, lowering):
         damage(graph.output_node(), *graph.output_node().args[0])
 
-    stages = Additions((Stage(hook, edit, damage.__name__),))
-    monkeypatch.setattr(inner.sliced_casts, "additions", lambda plan: stages)
+    monkeypatch.setattr(pipeline, hook, [AtenPass(edit, lambda lowering: damage.__name__)])
     with pytest.raises(Exception, match=f"A bug in amp_fx.*{message}"):
         compiled(lambda x: (x.sin(), x.cos()), inner="inductor")(torch.randn(4, 8))

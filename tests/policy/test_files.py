@@ -56,6 +56,7 @@ def test_extends_is_relative_to_the_file_and_its_rules_come_first(tmp_path):
     [
         (CLEAN, "utf-8-sig"),
         (CLEAN, "utf-16"),
+        (CLEAN, "utf-16-le"),
         (CLEAN.replace("\n", "\r\n"), "utf-8"),
         (CLEAN.replace("\n", "\r"), "utf-8"),
         (CLEAN.upper(), "utf-8"),
@@ -119,7 +120,7 @@ def test_other_spellings_of_roles():
     assert roles == [Role.FP32, Role.LOW_INPUTS]
 
 
-@pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le"])
+@pytest.mark.parametrize("encoding", ["cp1252"])
 def test_another_encoding_is_refused_by_name(tmp_path, encoding):
     with pytest.raises(PolicyError, match="as UTF-8"):
         load(tmp_path, CLEAN + 'reason = "\u00e9"', encoding)

@@ -180,4 +180,20 @@ def check(make, inputs, setting, *, determined=True, layered=False):
                 raise failure
             if fault := _fault(got, want, setting.dtype, limits, others):
                 pytest.fail(fault)
-    return got[0][0].item() == 1
+    # Where Dynamo gives up on the whole program, the witness is in no graph.
+    is_lowered = got[0][0].item() == 1
+    assert is_lowered or not _captures_witness(run), "nothing was lowered"
+    return is_lowered
+
+
+def _captures_witness(run):
+    traces = []
+
+    def backend(gm, inputs):
+        traces.extend(node.stack_trace or "" for node in gm.graph.nodes)
+        return gm.forward
+
+    torch.compiler.reset()
+    with torch._dynamo.config.patch(_DYNAMO):
+        run(lambda program: torch.compile(program, backend=backend))
+    return any(", in witness\n" in trace for trace in traces)

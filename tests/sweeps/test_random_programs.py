@@ -61,6 +61,13 @@ def described(tensors):
     return [(t.dtype, strides(t), t.requires_grad) for t in tensors], aliases
 
 
+def is_close(got, want, tolerance):
+    """A NaN is close only to a NaN, and zeros only to zeros."""
+    finite = want.isfinite()
+    got, want, same = got[finite], want[finite], torch.equal(got.isfinite(), finite)
+    return same and (torch.equal(got, want) or error(got, want) < tolerance)
+
+
 def keeps_its_meaning(source, policy, dtype, training, ambient, dynamic, inner):
     torch.compiler.reset()
     program, sizes = programs.load(source), (6, 8) if dynamic else (6,)
@@ -71,8 +78,8 @@ def keeps_its_meaning(source, policy, dtype, training, ambient, dynamic, inner):
     for size, (want, want_grad) in zip(sizes, wanted, strict=True):
         got, got_grad = run(ours, size, training, ambient)
         assert described(got) == described(want)
-        assert max(map(error, got, want)) < 5e-2
-        assert not training or not error(got_grad, want_grad) > 0.25  # rounding moves relu's kink
+        assert all(is_close(*pair, 5e-2) for pair in zip(got, want, strict=True))
+        assert not training or is_close(*got_grad, *want_grad, 0.25)  # rounding moves relu's kink
     if not policy.rules:  # the last matmul is lowered, where the first may be dead code
         assert {*matrix_dtypes(run, ours, 6, training, ambient)} - {FP32}
 

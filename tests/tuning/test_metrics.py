@@ -10,7 +10,7 @@ from tests.support import error
 
 
 def test_the_named_metrics_are_the_usual_ones(monkeypatch):
-    monkeypatch.setattr(metrics, "_CHUNK", 16)
+    monkeypatch.setattr("amp_fx.observe.metrics._CHUNK", 16)
     got, want = torch.randn(2, 3, 5, 7)
     logs = [t.log_softmax(-1).flatten(0, 1) for t in (got, want)]
     kl = F.kl_div(*logs, reduction="batchmean", log_target=True)

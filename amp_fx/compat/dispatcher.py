@@ -1,0 +1,98 @@
+"""Ops, their schemas, and modes that see them run."""
+
+import contextlib
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import fx
+from torch._ops import HigherOrderOperator as HigherOrderOperator
+from torch._ops import OpOverload as OpOverload
+from torch._ops import OpOverloadPacket as OpOverloadPacket
+from torch.utils import _python_dispatch as dispatch
+
+NATIVE_NAMESPACES = (torch._C._VariableFunctions, torch._C._nn, torch._C.TensorBase)
+native_multi_head_attention = torch._native_multi_head_attention
+safe_softmax = torch.ops.aten._safe_softmax  # gives zeros, not NaN, for a row of -inf
+without_modes = dispatch._disable_current_modes
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+
+
+def aten_op(name: str) -> Any:
+    """An ATen op that is private to torch, such as ``"_unsafe_view.default"``."""
+    return operator.attrgetter(name)(torch.ops.aten)
+
+
+def qualified_name(op: object) -> str | None:
+    """``namespace::name`` of a dispatcher op, in any of its forms."""
+    op = getattr(op, "_opoverload", op)  # the object that torch.library.custom_op returns
+    if isinstance(op, OpOverload):
+        op = op.overloadpacket
+    return op._qualified_op_name if isinstance(op, OpOverloadPacket) else None
+
+
+def aten_names() -> set[str]:
+    schemas = torch._C._dispatch_get_all_op_names()
+    return {name[6:].partition(".")[0] for name in schemas if name.startswith("aten::")}
+
+
+def written_arguments(op: object) -> list[tuple[int, str]]:
+    """The position and name of each argument that a dispatcher op declares that it writes."""
+    if isinstance(op, OpOverloadPacket) and op.overloads() == ["default"]:
+        op = op.default
+    if not isinstance(op, OpOverload):
+        return []
+    arguments = enumerate(op._schema.arguments)
+    return [(i, a.name) for i, a in arguments if a.alias_info and a.alias_info.is_write]
+
+
+def arguments(node: fx.Node) -> dict[str, Any]:
+    """The arguments of a call of an ATen op by name, defaults included."""
+    assert isinstance(node.target, OpOverload)
+    declared = node.target._schema.arguments
+    given = dict(zip((a.name for a in declared), node.args, strict=False)) | dict(node.kwargs)
+    return {a.name: given.get(a.name, a.default_value) for a in declared}
+
+
+def is_composite(op: object) -> bool:
+    """Under ``inference_mode`` a mode sees such an op whole."""
+    return isinstance(op, OpOverload) and op.has_kernel_for_dispatch_key(_COMPOSITE)
+
+
+class EagerMode(dispatch.TorchDispatchMode):
+    """Sees each op that runs. Dynamo compiles and guards as if the mode were not there."""
+
+    supports_higher_order_operators = True
+    sees_graphs = False
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def in_parts(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
+        """Run a composite op so that the mode sees the ops inside it."""
+        with self:
+            return op._op_dk(_COMPOSITE, *args, **kwargs)
+
+
+@contextlib.contextmanager
+def without_eager_modes() -> Iterator[None]:
+    """Take our modes off the top of the stack, so that a graph runs at its full speed."""
+    with contextlib.ExitStack() as stack:
+        while not getattr(dispatch._get_current_dispatch_mode(), "sees_graphs", True):
+            stack.enter_context(dispatch._pop_mode_temporarily())
+        yield
+
+
+class KernelHook(EagerMode):
+    """Hands each kernel call, those of Inductor's code too, to ``run(op, args, kwargs)``."""
+
+    sees_graphs = True
+
+    def __init__(self, run: Callable[..., Any]) -> None:
+        super().__init__()
+        self._run = run
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._run(func, args, kwargs or {})

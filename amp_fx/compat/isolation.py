@@ -1,0 +1,74 @@
+"""Compiling without a trace in Dynamo's caches."""
+
+import collections
+import contextlib
+import inspect
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from types import CodeType
+from typing import Any
+
+import torch
+
+_ISOLATING = threading.RLock()  # the state that a block swaps belongs to the process
+
+
+def _never_a_local() -> None:
+    """Dynamo's recompile limit leaves out a cache entry that was made for other objects."""
+
+
+@contextlib.contextmanager
+def isolated(backend: Callable[..., Any]) -> Iterator[Callable[[Any], Any]]:
+    """Gives a ``torch.compile`` for `backend`, which also serves compiled callees in the block.
+
+    Afterwards nothing that was compiled counts towards a recompile limit, and no size has become
+    dynamic for the user's own compiles.
+    """
+    from torch._dynamo import config, convert_frame, eval_frame, pgo
+
+    settings = {"automatic_dynamic_local_pgo": False, "automatic_dynamic_remote_pgo": False}
+    patches: dict[str, Any] = settings | {"accumulated_recompile_limit": 1 << 16}
+    keywords: dict[str, Any] = {"isolate_recompiles": True}
+    if "isolate_recompiles" not in inspect.signature(torch.compile).parameters:  # torch 2.11
+        keywords, patches["recompile_limit"] = {}, 2 * config.recompile_limit
+    with _ISOLATING:
+        sizes, pgo._CODE_STATE = pgo._CODE_STATE, collections.defaultdict(pgo.CodeState)
+        compiles = convert_frame.FRAME_COMPILE_COUNTER.copy()
+        known = set(convert_frame.input_codes.seen_ids)
+        try:
+            with config.patch(patches), torch.compiler.set_stance(force_backend=backend):
+                yield lambda model: torch.compile(model, backend=backend, **keywords)
+        finally:
+            pgo._CODE_STATE = sizes
+            convert_frame.FRAME_COMPILE_COUNTER.clear()
+            convert_frame.FRAME_COMPILE_COUNTER.update(compiles)
+            for key, cached in list(eval_frame.cached_backends.items()):
+                if getattr(cached, "compiler_fn", cached) is backend:
+                    del eval_frame.cached_backends[key]
+            for reference in list(convert_frame.input_codes.seen):
+                if (code := reference()) is not None:
+                    _forget(code, backend, is_new=id(code) not in known)
+
+
+def _forget(code: CodeType, backend: Callable[..., Any], *, is_new: bool) -> None:
+    """A reset also lifts the mark by which Dynamo skips a function for good."""
+    from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list, reset_code
+
+    entries = _debug_get_cache_entry_list(code)
+    ours = [entry for entry in entries if entry.backend is backend]
+    if (ours or is_new) and len(ours) == len(entries):
+        reset_code(code)
+        return
+    for entry in ours:  # Dynamo cannot remove one entry alone
+        entry.guard_manager.id_matched_objs = {"<isolated>": weakref.ref(_never_a_local)}
+
+
+_MOST_RECOMPILES = 128
+
+
+def capturing_everything() -> contextlib.AbstractContextManager[Any]:
+    """A frame that fell back to eager would run in float32, and hide the policy's error."""
+    from torch._dynamo import config
+
+    return config.patch(recompile_limit=_MOST_RECOMPILES, suppress_errors=False)

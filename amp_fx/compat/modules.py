@@ -1,0 +1,73 @@
+"""Modules and FX graphs."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import fx, nn
+
+_GRAPH_STATE = {"_graph", "_code", "_lineno_map", "_prologue_start", "forward"}
+WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+CONVOLUTION_LAYER = nn.modules.conv._ConvNd
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return any(
+        m._forward_hooks or m._forward_pre_hooks or m._backward_hooks or m._backward_pre_hooks
+        for m in module.modules()
+    )
+
+
+def children_of(module: nn.Module) -> Mapping[str, nn.Module | None]:
+    """The children by name. Unlike ``named_children``, it lists a shared child under each name."""
+    return module._modules
+
+
+def wrapped_child(module: nn.Module) -> str | None:
+    """If `module` only wraps another (compile, DDP, checkpointing), that child's name."""
+    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return "module"
+    return next((name for name in WRAPPER_NAMES if name in module._modules), None)
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return "_orig_mod" in module._modules or module._compiled_call_impl is not None
+
+
+def is_fsdp_managed(module: nn.Module) -> bool:
+    return vars(module).get("_is_fsdp_managed_module", False)
+
+
+def clone_graph_module(gm: fx.GraphModule) -> fx.GraphModule:
+    """A copy with graphs of its own, which shares the parameters, buffers and layers of `gm`."""
+    clone = fx.GraphModule(nn.Module(), fx.Graph(), type(gm).__name__)
+    for key, value in vars(gm).items():
+        if key not in _GRAPH_STATE:
+            vars(clone)[key] = copy.copy(value) if isinstance(value, dict | set | list) else value
+    for name, child in gm._modules.items():
+        if isinstance(child, fx.GraphModule):
+            clone._modules[name] = clone_graph_module(child)
+    graph = copy.deepcopy(gm.graph)
+    for old, new in zip(gm.graph.nodes, graph.nodes, strict=True):
+        if hasattr(old, "_dynamo_source"):
+            new._dynamo_source = old._dynamo_source
+    clone.graph = graph
+    return clone
+
+
+def flat_inputs(gm: fx.GraphModule, args: Sequence[Any]) -> Sequence[Any]:
+    return gm.graph.process_inputs(*args)
+
+
+def import_lines(names: Mapping[str, Any]) -> list[str]:
+    """The imports that give generated code its globals."""
+    from torch.fx.graph_module import _format_import_statement
+    from torch.package import sys_importer
+
+    lines = []
+    for name, value in names.items():
+        try:
+            lines.append(_format_import_statement(name, value, sys_importer))
+        except Exception:  # a closure or a lambda has no name to import
+            lines.append(f"# {name} cannot be imported")
+    return lines

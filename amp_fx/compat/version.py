@@ -1,0 +1,10 @@
+"""The version of torch."""
+
+import torch
+
+TORCH_VERSION = tuple(int(part) for part in torch.__version__.split(".")[:2])
+
+
+def cpu_features() -> set[str]:
+    """The instruction sets of this CPU, under the names that ``torch.cpu`` uses."""
+    return {name for name, value in torch.cpu.get_capabilities().items() if value is True}

@@ -1,0 +1,140 @@
+// What the kernels take from libtorch: its thread pool, and oneDNN's tile product. They are
+// declared here because torch's headers take ten times longer to compile than the kernels.
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cstdint>
+#include <cstdlib>
+#include <cstring>
+#include <new>
+
+#define INLINE inline __attribute__((always_inline))
+
+namespace c10 {
+struct BFloat16;
+}
+namespace at::native::cpublas {
+void brgemm(int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, bool, const c10::BFloat16*,
+            const c10::BFloat16*, float*, bool);
+void brgemm(int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, bool, const float*, const float*,
+            float*, bool);
+void brgemm_release(bool);
+}  // namespace at::native::cpublas
+extern "C" int32_t torch_parallel_for(int64_t, int64_t, int64_t, void (*)(int64_t, int64_t, void*),
+                                      void*);
+
+// Whether 16-bit products sum over whole tiles of 32 elements, as AMX needs. Python sets it.
+extern "C" {
+int amp_fx_whole_tiles = 0;
+}
+
+namespace {
+
+using Int = int64_t;
+using Word = uint32_t;  // one float32, or two bfloat16 that are neighbours along the summed axis
+
+constexpr Int ceil_div(Int a, Int b) { return (a + b - 1) / b; }
+constexpr Int round_up(Int a, Int b) { return ceil_div(a, b) * b; }
+constexpr Int words_of(Int elements, bool half) { return half ? (elements + 1) / 2 : elements; }
+
+constexpr Int PANEL = 64;  // the columns of a packed right operand
+
+// The words that a tile product reads of a sum over `words`. Those that it adds must be zero.
+inline Int padded_words(Int words, bool half) { return half && amp_fx_whole_tiles ? round_up(words, 16) : words; }
+
+// c (+)= a * b, for a row-major `a` and one panel `b`. oneDNN uses AMX here where there is one.
+inline void tile_product(bool half, Int rows, Int columns, Int words, const Word* a, Int a_stride,
+                         const Word* b, float* c, Int c_stride, bool accumulate) {
+  using at::native::cpublas::brgemm;
+  using Half = const c10::BFloat16*;
+  if (half)
+    brgemm(rows, columns, 2 * padded_words(words, half), 2 * a_stride, PANEL, c_stride, accumulate,
+           Half(a), Half(b), c, true);
+  else
+    brgemm(rows, columns, words, a_stride, PANEL, c_stride, accumulate, (const float*)a,
+           (const float*)b, c, false);
+}
+
+// Memory that a thread reuses from call to call. Its contents do not survive `take`.
+class Scratch {
+ public:
+  ~Scratch() { std::free(data_); }
+
+  Word* take(Int words) {
+    if (words > size_ || size_ > std::max(words, KEPT)) {
+      std::free(data_);
+      size_ = 0;
+      data_ = (Word*)std::aligned_alloc(64, round_up(words * 4 + 1, 64));
+      if (!data_) throw std::bad_alloc();
+      size_ = words;
+    }
+    return data_;
+  }
+
+  // Sets each pointer to a block of the matching number of words.
+  template <class... Blocks>
+  void split(Blocks... blocks) {
+    Word* next = take((round_up(blocks.second, 16) + ...));
+    ((std::memcpy(blocks.first, &next, sizeof next), next += round_up(blocks.second, 16)), ...);
+  }
+
+ private:
+  static constexpr Int KEPT = 8 << 20;
+  Word* data_ = nullptr;
+  Int size_ = 0;
+};
+
+thread_local Scratch own_scratch, shared_scratch;
+
+// Hands out the numbers of tasks, so that a thread which is held up takes fewer.
+class Tasks {
+ public:
+  explicit Tasks(Int count) : count_(count) {}
+  bool next(Int& task) { return (task = next_.fetch_add(1, std::memory_order_relaxed)) < count_; }
+
+ private:
+  const Int count_;
+  std::atomic<Int> next_{0};
+};
+
+// Runs worker(tasks) on torch's threads.
+template <class Worker>
+void in_parallel(Int threads, Int count, Worker worker) {
+  Tasks tasks(count);
+  auto work = [&] {
+    worker(tasks);
+    at::native::cpublas::brgemm_release(true);
+  };
+  if (threads == 1 || count == 1) return work();
+  auto call = [](int64_t, int64_t, void* context) { (*(decltype(work)*)context)(); };
+  if (torch_parallel_for(0, std::min(threads, count), 1, call, &work)) throw std::bad_alloc();
+}
+
+// A large result is often fresh memory, and faulting it in by small pages can cost as much as the
+// product. So ask for huge pages, as NumPy does from the same size on.
+inline void fault_in(Int threads, char* data, Int bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr Int PAGE = 2 << 20;
+  if (bytes < 2 * PAGE) return;
+  Int begin = round_up(Int(data), PAGE), end = (Int(data) + bytes) / PAGE * PAGE;
+  madvise((void*)begin, end - begin, MADV_HUGEPAGE);
+  in_parallel(threads, (end - begin) / PAGE, [&](Tasks& tasks) {  // or all would wait for one page
+    // A write that changes nothing: a strided result has other values between its own.
+    for (Int page; tasks.next(page);) __atomic_fetch_or((volatile char*)(begin + page * PAGE), 0, __ATOMIC_SEQ_CST);
+  });
+#endif
+}
+
+// No exception may cross into Python, which raises when it gets 1.
+template <class Body>
+int guarded(Body body) {
+  try {
+    body();
+    return 0;
+  } catch (...) {
+    return 1;
+  }
+}
+
+}  // namespace

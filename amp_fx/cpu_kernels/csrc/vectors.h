@@ -1,0 +1,124 @@
+// AVX-512 loads, stores and functions on 16 floats.
+#ifndef AMP_FX_PORTABLE  // the tests bring plain C++ for each intrinsic
+#if !defined(__AVX512BF16__) || !defined(__AVX512BW__) || !defined(__AVX512DQ__)
+#error "these kernels need a compiler and a CPU with AVX512-BF16"
+#endif
+#include <immintrin.h>
+#endif
+
+namespace {
+
+using Vec = __m512;
+constexpr float INF = __builtin_inff(), LOG2E = 1.44269504088896341f;
+
+// A strided tensor of float32 or bfloat16. One of fewer dimensions has the last strides.
+struct Tensor {
+  char* data;
+  Int half;
+  Int stride[4];
+
+  INLINE Int size() const { return half ? 2 : 4; }
+  INLINE char* at(Int row, Int column = 0) const {
+    return data + (row * stride[2] + column * stride[3]) * size();
+  }
+  Tensor from(Int row, Int column) const { return {at(row, column), half, {0, 0, stride[2], stride[3]}}; }
+  Tensor matrix(Int a, Int b) const {
+    return {data + (a * stride[0] + b * stride[1]) * size(), half, {0, 0, stride[2], stride[3]}};
+  }
+  Tensor transposed() const { return {data, half, {stride[0], stride[1], stride[3], stride[2]}}; }
+  float value(Int row, Int column) const {
+    Word bits = half ? Word(*(uint16_t*)at(row, column)) << 16 : *(Word*)at(row, column);
+    float result;
+    std::memcpy(&result, &bits, 4);
+    return result;
+  }
+};
+
+inline Tensor floats(float* data, Int stride) { return {(char*)data, false, {0, 0, stride, 1}}; }
+
+INLINE Vec all(float value) { return _mm512_set1_ps(value); }
+INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE uint32_t first(Int count) { return count >= 32 ? ~0u : count <= 0 ? 0 : (1u << count) - 1; }
+
+INLINE Vec load(const void* source, bool half, __mmask16 lanes) {
+  if (!half) return _mm512_maskz_loadu_ps(lanes, source);
+  return Vec(_mm512_slli_epi32(_mm512_cvtepu16_epi32(_mm256_maskz_loadu_epi16(lanes, source)), 16));
+}
+
+INLINE void store(void* target, bool half, __mmask16 lanes, Vec value) {
+  if (half)
+    _mm256_mask_storeu_epi16(target, lanes, __m256i(_mm512_cvtneps_pbh(value)));
+  else
+    _mm512_mask_storeu_ps(target, lanes, value);
+}
+
+INLINE Vec rounded_pair(Vec low, Vec high) { return Vec(_mm512_cvtne2ps_pbh(high, low)); }
+
+INLINE void transpose(Vec (&r)[16]) {
+  Vec t[16];
+#pragma GCC unroll 8
+  for (int i = 0; i < 16; i += 2) {
+    t[i] = _mm512_unpacklo_ps(r[i], r[i + 1]);
+    t[i + 1] = _mm512_unpackhi_ps(r[i], r[i + 1]);
+  }
+#pragma GCC unroll 4
+  for (int i = 0; i < 16; i += 4) {
+    r[i] = _mm512_shuffle_ps(t[i], t[i + 2], 0x44);
+    r[i + 1] = _mm512_shuffle_ps(t[i], t[i + 2], 0xee);
+    r[i + 2] = _mm512_shuffle_ps(t[i + 1], t[i + 3], 0x44);
+    r[i + 3] = _mm512_shuffle_ps(t[i + 1], t[i + 3], 0xee);
+  }
+#pragma GCC unroll 8
+  for (int n = 0; n < 8; n++) {
+    int i = n / 4 * 8 + n % 4;
+    t[i] = _mm512_shuffle_f32x4(r[i], r[i + 4], 0x88);
+    t[i + 4] = _mm512_shuffle_f32x4(r[i], r[i + 4], 0xdd);
+  }
+#pragma GCC unroll 8
+  for (int i = 0; i < 8; i++) {
+    r[i] = _mm512_shuffle_f32x4(t[i], t[i + 8], 0x88);
+    r[i + 8] = _mm512_shuffle_f32x4(t[i], t[i + 8], 0xdd);
+  }
+}
+
+// 2^x, to float32's precision. Zero where it would be subnormal, which some CPUs are slow at.
+INLINE Vec exp2(Vec x) {
+  __mmask16 normal = _mm512_cmp_ps_mask(x, all(-126), _CMP_NLT_UQ);
+  Vec f = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);  // scalef floors x too
+  Vec p = fma(all(1.8671301e-3f), f, all(9.0170304e-3f));
+  p = fma(p, f, all(5.5799913e-2f));
+  p = fma(p, f, all(2.4016445e-1f));
+  p = fma(p, f, all(6.9315131e-1f));
+  return _mm512_maskz_scalef_ps(normal, fma(p, f, all(1)), x);
+}
+
+// The natural logarithm of a positive x, by the series of atanh.
+INLINE Vec log(Vec x) {
+  Vec m = _mm512_getmant_ps(x, _MM_MANT_NORM_1_2, _MM_MANT_SIGN_zero);
+  Vec t = (m - 1) / (m + 1), sum = all(0);
+  for (int n = 13; n > 0; n -= 2) sum = fma(sum, t * t, all(2.0f / n));
+  return fma(_mm512_getexp_ps(x), all(1 / LOG2E), sum * t);
+}
+
+INLINE Vec reciprocal(Vec x) {
+  Vec r = _mm512_rcp14_ps(x);
+  return r * _mm512_fnmadd_ps(x, r, all(2));
+}
+
+INLINE Vec sigmoid(Vec x) {
+  Vec e = exp2(_mm512_abs_ps(x) * -LOG2E), r = reciprocal(e + 1);
+  return _mm512_mask_mul_ps(r, _mm512_cmp_ps_mask(x, all(0), _CMP_LT_OQ), r, e);
+}
+
+// The normal distribution function, by formula 7.1.26 of Abramowitz and Stegun (error 1e-7).
+INLINE Vec normal_cdf(Vec x) {
+  Vec t = reciprocal(fma(_mm512_min_ps(all(20), _mm512_abs_ps(x)), all(0.23164189f), all(1)));
+  Vec p = fma(all(0.5307027145f), t, all(-0.7265760135f));
+  p = fma(p, t, all(0.7107068705f));
+  p = fma(p, t, all(-0.142248368f));
+  p = fma(p, t, all(0.127414796f));
+  Vec tail = p * t * exp2(x * x * (-0.5f * LOG2E));
+  return _mm512_mask_sub_ps(tail, _mm512_cmp_ps_mask(x, all(0), _CMP_GT_OQ), all(1), tail);
+}
+
+}  // namespace

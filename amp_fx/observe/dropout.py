@@ -1,0 +1,36 @@
+"""Make a graph's dropout drop nothing.
+
+Its masks differ between dtypes on CUDA, and between Inductor and eager, by far more than rounding.
+"""
+
+from torch import fx
+
+from amp_fx.passes.graph import editing
+from amp_fx.policy import ops
+
+_NEVER = 1e-30  # not 0, which would change the plan: such a dropout returns its input itself
+_LAYERS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "feature_dropout")
+_LAYERS_OF_SELU = ("alpha_dropout", "feature_alpha_dropout")
+# Where each op takes its probability, and its `training` flag.
+_ARGUMENTS = {
+    **dict.fromkeys((*_LAYERS, *_LAYERS_OF_SELU), (1, "p", 2)),
+    "scaled_dot_product_attention": (4, "dropout_p", None),
+    "multi_head_attention_forward": (10, "dropout_p", 13),
+}
+
+
+def disarm(gm: fx.GraphModule) -> None:
+    for body in (m for m in gm.modules() if isinstance(m, fx.GraphModule)):
+        for node in body.graph.nodes:
+            op = ops.from_callable(node.target) if node.op == "call_function" else None
+            if op is not None and op.name in _ARGUMENTS:
+                _disarm(node, *_ARGUMENTS[op.name])
+        body.recompile()
+
+
+def _disarm(node: fx.Node, position: int, name: str, flag: int | None) -> None:
+    args, kwargs = node.args, node.kwargs
+    training = args[flag] if flag is not None and flag < len(args) else kwargs.get("training")
+    probability = args[position] if position < len(args) else kwargs.get(name, flag and 0.5)
+    if training is not False and probability:
+        editing.set_argument(node, position, name, _NEVER)

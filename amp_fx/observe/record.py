@@ -1,0 +1,75 @@
+"""What the backend keeps of each compile, and how observers learn that its graph runs."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from amp_fx import compat
+from amp_fx.observe.snapshot import Snapshot
+from amp_fx.options import Options
+from amp_fx.passes import pipeline
+from amp_fx.passes.graph import stack
+from amp_fx.passes.plan import Plan
+from amp_fx.policy import Policy
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Record:
+    """Plain data, which lives as long as the compiled graph does."""
+
+    plan: Plan
+    policy: Policy
+    devices: frozenset[str]  # the types that a rule's `device` was compared with
+    function: str  # the one that Dynamo was compiling
+    before: Snapshot
+    after: Snapshot
+    ends_at: compat.Stop | None
+
+
+ON_COMPILE: list[Callable[[Record], None]] = []
+OBSERVERS: list[Callable[[Record], None]] = []  # hear of each run of a graph
+
+
+def rewrite(gm: fx.GraphModule, inputs: Sequence[Any], options: Options) -> Record:
+    """Rewrite `gm` in place."""
+    before = Snapshot.of(gm)
+    plan = pipeline.run(gm, options)
+    frame = compat.frame_being_compiled()
+    devices = {t.device.type for t in inputs if isinstance(t, torch.Tensor)}
+    return Record(
+        plan,
+        options.policy,
+        frozenset([options.target.device] if options.target else devices),
+        frame[0].co_name if frame and stack.is_users(frame[0].co_filename) else "",
+        before,
+        Snapshot.of(gm),
+        compat.break_after(gm),
+    )
+
+
+def observable(compiled: Callable[..., Any], record: Record) -> Callable[..., Any]:
+    """`compiled`, but it tells the observers when it runs. With none, that costs one test."""
+    inner = compat.undisabled(compiled)
+
+    def run_graph(*args: Any) -> Any:
+        if not OBSERVERS:
+            return inner(*args)
+        for observer in tuple(OBSERVERS):
+            observer(record)
+        with compat.without_eager_modes():
+            return inner(*args)
+
+    return compat.standing_for(run_graph, compiled)
+
+
+@contextlib.contextmanager
+def observed_by(observer: Callable[[Record], None]) -> Iterator[None]:
+    OBSERVERS.append(observer)
+    try:
+        yield
+    finally:
+        OBSERVERS.remove(observer)

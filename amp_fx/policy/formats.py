@@ -1,0 +1,66 @@
+"""The number formats that amp_fx moves between. A new one is a row of `FORMATS`."""
+
+import dataclasses
+
+import torch
+
+from amp_fx.errors import AmpFxError, unknown
+
+
+@dataclasses.dataclass(frozen=True)
+class Format:
+    name: str
+    dtype: torch.dtype  # how it is stored
+    spellings: tuple[str, ...] = ()  # beside its name and its dtype's
+
+    @property
+    def largest(self) -> float:
+        return torch.finfo(self.dtype).max
+
+    @property
+    def unit(self) -> float:
+        """The largest relative error of one rounding."""
+        return torch.finfo(self.dtype).eps / 2
+
+
+FORMATS = {
+    row.dtype: row
+    for row in (
+        Format("bf16", torch.bfloat16),
+        Format("fp16", torch.float16, ("half", "f16")),
+        Format("fp32", torch.float32),
+    )
+}
+MANAGED = tuple(FORMATS)  # the dtypes that a plan may give to a value
+HALF = tuple(dtype for dtype in MANAGED if dtype.itemsize == 2)
+
+
+def name_of(dtype: torch.dtype | None) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def is_narrow(dtype: torch.dtype | None) -> bool:
+    """Whether a value that float32 holds can overflow or underflow in this dtype."""
+    return dtype in HALF and FORMATS[dtype].largest < 1e38
+
+
+_SPELLINGS = {
+    spelling: dtype
+    for dtype in HALF
+    for spelling in (FORMATS[dtype].name, name_of(dtype), *FORMATS[dtype].spellings)
+}
+
+
+def _spelling(value: object) -> str:
+    return str(value).strip().lower().removeprefix("torch.")
+
+
+def names_half(value: object) -> bool:
+    return _spelling(value) in _SPELLINGS
+
+
+def parse_half(value: object, error: type[AmpFxError]) -> torch.dtype:
+    """Read a 16-bit dtype from a `torch.dtype` or any usual spelling, or raise `error`."""
+    if not names_half(value):
+        raise error(unknown("dtype", value, _SPELLINGS))
+    return _SPELLINGS[_spelling(value)]

@@ -1,0 +1,66 @@
+"""A report as JSON data, format version 1."""
+
+import dataclasses
+import math
+import os
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from amp_fx.report import uncaptured
+
+if TYPE_CHECKING:
+    from amp_fx.report.report import Report
+
+VERSION = 1
+_INSTALLED = re.compile(r"^.*[\\/](?:site|dist)-packages[\\/]")
+_ON_REQUEST = ("numerics", "gradient", "kernels")
+
+
+def of(report: "Report", relative_to: str | os.PathLike[str] | None = None) -> dict[str, Any]:
+    summary = {
+        "coverage": report.coverage,
+        **vars(report.summary),
+        "unmatched_rules": [str(rule) for rule in report.unmatched_rules],
+        "idle_rules": [{**vars(idle), "rule": str(idle.rule)} for idle in report.idle_rules],
+        "uncaptured": report.uncaptured,
+        "warnings": report.warnings,
+    }
+    if report.has_numerics:
+        summary["first_nonfinite"] = report.first_nonfinite
+    graphs = [
+        {
+            "name": graph.name,
+            "function": uncaptured.function_name(graph.function),
+            "calls": graph.calls,
+            "served": graph.served,
+            "nodes": graph.nodes,
+            "casts": graph.casts,
+            "kernels": graph.kernels or None,
+        }
+        for graph in report.graphs
+    ]
+    content = {"version": VERSION, "summary": summary, "graphs": graphs}
+    if report.curve:
+        content["curve"] = {"points": report.curve, "tolerance": report.tolerance}
+    return _plain(content, None if relative_to is None else Path(relative_to).resolve())
+
+
+def _plain(value: Any, root: Path | None) -> Any:
+    if isinstance(value, float):  # JSON has no NaN, and more digits would only be noise in a diff
+        return float(f"{value:.6g}") if math.isfinite(value) else str(value)
+    if isinstance(value, str | int | None):
+        return value
+    if isinstance(value, list | tuple):
+        return [_plain(item, root) for item in value]
+    fields = vars(value) if dataclasses.is_dataclass(value) else value
+    return {
+        key: short_source(item, root) if key == "source" and root else _plain(item, root)
+        for key, item in fields.items()
+        if item is not None or key not in _ON_REQUEST
+    }
+
+
+def short_source(source: str, root: Path) -> str:
+    """``file:line`` from the package's folder for an installed file, or else from `root`."""
+    return _INSTALLED.sub("", source).removeprefix(f"{root}{os.sep}").replace(os.sep, "/")

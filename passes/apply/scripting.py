@@ -1,0 +1,43 @@
+"""Keep a rewritten symbolic_trace graph acceptable to ``torch.jit.script``."""
+
+import inspect
+
+import torch
+from torch import fx
+
+from amp_fx import compat
+from amp_fx.passes.graph import examples, nodes
+
+
+def present(tensor: torch.Tensor | None) -> torch.Tensor:
+    assert tensor is not None
+    return tensor
+
+
+def make_scriptable(gm: fx.GraphModule) -> None:
+    _drop_overload_names(gm)
+    _unwrap_optional_weights(gm)
+    gm.recompile()
+
+
+def _drop_overload_names(gm: fx.GraphModule) -> None:
+    """TorchScript reads ``aten.transpose`` but not ``aten.transpose.int``."""
+    for node in gm.graph.nodes:
+        inlined = nodes.ORIGINS_KEY in node.meta and examples.OURS in node.meta
+        if inlined and isinstance(node.target, compat.OpOverload):
+            node.target = node.target.overloadpacket
+
+
+def _unwrap_optional_weights(gm: fx.GraphModule) -> None:
+    """TorchScript takes a convolution's bias as Optional, as declared, and refuses to cast that."""
+    for weight in gm.graph.find_nodes(op="get_attr"):
+        path, _, name = str(weight.target).rpartition(".")
+        owner = type(gm.get_submodule(path))
+        declared = (inspect.get_annotations(base).get(name) for base in owner.__mro__)
+        casts = [user for user in weight.users if user.op == "call_method"]
+        if casts and examples.OURS in weight.meta and torch.Tensor | None in declared:
+            with gm.graph.inserting_after(weight):
+                unwrapped = gm.graph.call_function(present, (weight,))
+            unwrapped.meta[examples.OURS] = examples.value_of(weight)
+            for cast in casts:
+                cast.replace_input_with(weight, unwrapped)

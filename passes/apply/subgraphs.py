@@ -1,0 +1,102 @@
+"""Rewrite the bodies of higher-order ops: checkpoint, cond, autograd.Function and the others.
+
+One body can serve call sites that differ in autocast state or in the rules that match. Each
+distinct result becomes a body of its own, with an identifier of its own.
+"""
+
+import dataclasses
+from collections.abc import Callable
+
+from torch import fx
+
+from amp_fx import compat
+from amp_fx.passes.context import Context
+from amp_fx.passes.graph import autocast, module_names, nodes
+from amp_fx.passes.graph.autocast import AutocastScope
+from amp_fx.passes.graph.nodes import NodeInfos
+from amp_fx.passes.plan import Plan
+
+Rewrite = Callable[[fx.GraphModule, Context], Plan]
+
+
+class Subgraphs:
+    """One for a whole compile, because an identifier names the same body in every parent graph."""
+
+    def __init__(self) -> None:
+        self._first_call: dict[int, tuple[fx.GraphModule, list[module_names.ModulePath]]] = {}
+        self._rewritten: dict[object, tuple[fx.GraphModule, Plan]] = {}
+        self._variants: dict[object, list[tuple[str, ...]]] = {}
+
+    def rewrite(
+        self,
+        gm: fx.GraphModule,
+        infos: NodeInfos,
+        where: dict[fx.Node, AutocastScope],
+        context: Context,
+        rewrite: Rewrite,
+    ) -> tuple[tuple[str, Plan], ...]:
+        calls = {node: found for node in infos if (found := nodes.bodies(gm, node))}
+        starts = {call: autocast.of_bodies(gm, call, where[call]) for call in calls}
+        installed: dict[str, Plan] = {}
+        for call, found in calls.items():
+            for reference, body in found.items():
+                renames = self._renames(body, call, context) + context.renames
+                inner = dataclasses.replace(
+                    context, scope=starts[call], renames=renames, is_subgraph=True
+                )
+                key = (id(body), inner.scope, renames if context.options.policy.rules else ())
+                if key not in self._rewritten:
+                    clone = compat.clone_graph_module(body)
+                    self._rewritten[key] = clone, rewrite(clone, inner)
+                clone, plan = self._rewritten[key]
+                plan = dataclasses.replace(plan, traced_as=str(reference.target))
+                name = self._install(gm, call, reference, body, clone, installed)
+                installed.setdefault(name, plan)
+        return tuple(installed.items())
+
+    def _install(
+        self,
+        gm: fx.GraphModule,
+        call: fx.Node,
+        reference: fx.Node,
+        body: fx.GraphModule,
+        clone: fx.GraphModule,
+        installed: dict[str, Plan],
+    ) -> str:
+        has_identifier = getattr(call.target, "__name__", "") == "invoke_subgraph"
+        variants = self._variants.setdefault(call.args[1] if has_identifier else id(body), [])
+        code = tuple(_shape(m.graph) for m in clone.modules() if isinstance(m, fx.GraphModule))
+        if code not in variants:
+            variants.append(code)
+        suffix = f"_variant_{number}" if (number := variants.index(code)) else ""
+        name = f"{reference.target}{suffix}"
+        if name not in installed:
+            gm.add_submodule(name, clone)
+        if suffix:
+            with gm.graph.inserting_before(call):
+                call.replace_input_with(reference, gm.graph.get_attr(name))
+            if has_identifier:
+                call.update_arg(1, f"{call.args[1]}{suffix}")
+        return name
+
+    def _renames(
+        self, body: fx.GraphModule, call: fx.Node, context: Context
+    ) -> module_names.Renames:
+        """A shared body names the modules of its first call. Map them to those of this call."""
+        owners = [module_names.owner_of(arg) or () for arg in call.args if isinstance(arg, fx.Node)]
+        paths = [*owners, module_names.path_of(call)]
+        _, first = self._first_call.setdefault(id(body), (body, paths))
+        renames = {}
+        for old, new in zip(first, paths, strict=False):
+            while old != new and len(old) > 1 < len(new) and old[-1] == new[-1]:
+                old, new = old[:-1], new[:-1]
+            if old and old != new:
+                renames[old] = context.renamed(new)
+        return tuple(sorted(renames.items(), key=lambda pair: -len(pair[0])))
+
+
+def _shape(graph: fx.Graph) -> str:
+    """The graph as text, without the names of its nodes."""
+    number = {node: f"%{index}" for index, node in enumerate(graph.nodes)}
+    calls = (node for node in graph.nodes if node.op != "placeholder")
+    return str([(n.target, fx.map_arg((n.args, n.kwargs), number.get)) for n in calls])

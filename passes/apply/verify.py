@@ -1,0 +1,110 @@
+"""Check each graph after our last edit of it, before anything compiles it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from amp_fx import compat
+from amp_fx.errors import AmpFxError
+from amp_fx.passes.graph import aten_graph, examples
+from amp_fx.passes.graph.nodes import NodeInfos
+from amp_fx.passes.plan import Plan
+from amp_fx.policy import Role, ops
+
+
+def verify(
+    gm: fx.GraphModule, infos: NodeInfos, plan: Plan, dtype: dict[fx.Node, torch.dtype]
+) -> None:
+    """Dynamo's graph against its plan. `dtype` has the values that `apply` knew."""
+    _lint(gm.graph)
+    decisions = dict(zip(infos, plan.decisions, strict=True))
+    for node in gm.graph.nodes:
+        found = _dtypes(node.all_input_nodes, dtype, infos)
+        if node not in infos:
+            if node.target == "to" and node in dtype and found == {node.args[1]}:
+                _fail(node, "casts a value to the dtype that it has")
+            continue
+        info, decision = infos[node], decisions[node]
+        if node.op == "output":
+            traced = {infos[arg].dtype for arg in info.floats} - {None}
+            if found != traced:
+                _fail(node, f"returns {found} where the traced graph returns {traced}")
+        elif decision.kernel:
+            call = node
+            while getattr(call.target, "namespace", None) != "amp_fx" and call.all_input_nodes:
+                call = call.all_input_nodes[0]
+            given = _dtypes(call.all_input_nodes[:2], dtype, infos)
+            if call.op.startswith("call") and info.op in ops.MATRIX and given != {decision.dtype}:
+                _fail(node, f"is planned in {decision.dtype} but its kernel gets {given}")
+        elif decision.role is Role.LOW and info.op not in ops.NORM:
+            if info.op in ops.ATTENTION:  # its mask may be wider
+                found = _dtypes(
+                    [info.argument(*at) for at in enumerate(("query", "key"))], dtype, infos
+                )
+            if found != {decision.dtype}:
+                _fail(node, f"is planned in {decision.dtype} but gets {found}")
+        elif decision.role is Role.LOW_INPUTS and found - {torch.float32}:
+            _fail(node, f"is planned with a float32 result but gets {found}")
+
+
+def _dtypes(
+    nodes: Sequence[fx.Node], known: dict[fx.Node, torch.dtype], infos: NodeInfos
+) -> set[torch.dtype]:
+    """A node that a kernel brought along has only its example value."""
+    found = set()
+    for node in nodes:
+        value = examples.value_of(node)
+        if node in known:
+            found.add(known[node])
+        elif node not in infos and isinstance(value, torch.Tensor) and value.is_floating_point():
+            found.add(value.dtype)
+    return found
+
+
+def verified(edits: Sequence[Callable[[fx.Graph], None]]) -> Callable[[fx.Graph], None]:
+    """Edits of one of Inductor's graphs, after which its results must be what they were."""
+
+    def run(graph: fx.Graph) -> None:
+        before = _results(graph)
+        for edit in edits:
+            edit(graph)
+        _lint(graph)
+        owners: dict[fx.Node, fx.Node] = {}
+        for (node, kind, memory), (_, old_kind, old_memory) in zip(
+            _results(graph), before, strict=True
+        ):
+            if kind[0] != old_kind[0] or not compat.same_shape(kind[1], old_kind[1]):
+                _fail(node, f"returns {kind} in the place of {old_kind}")
+            if owners.setdefault(memory, old_memory) is not old_memory or (
+                memory.op == "placeholder" and memory is not old_memory
+            ):
+                _fail(node, "returns memory that it shares, where it had its own")
+
+    return run
+
+
+def _results(graph: fx.Graph) -> list[tuple[fx.Node, tuple[Any, Any], fx.Node]]:
+    """Each tensor that is returned, its dtype and shape, and the node that made its memory."""
+    nodes: list[fx.Node] = []
+    fx.map_arg(graph.output_node().args, nodes.append)
+    found = []
+    for node in nodes:
+        if isinstance(value := aten_graph.value(node), torch.Tensor):
+            memory = node
+            while (base := aten_graph.viewed(memory)) is not None:
+                memory = base
+            found.append((node, (value.dtype, value.shape), memory))
+    return found
+
+
+def _lint(graph: fx.Graph) -> None:
+    try:
+        graph.lint()
+    except RuntimeError as error:
+        raise AmpFxError(f"A bug in amp_fx: after the rewrite, {error}") from error
+
+
+def _fail(node: fx.Node, fault: str) -> None:
+    raise AmpFxError(f"A bug in amp_fx: after the rewrite, node {node.name} {fault}.")

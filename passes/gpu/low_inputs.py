@@ -1,0 +1,61 @@
+"""The `low_inputs` role: 16-bit operands with a float32 result.
+
+`apply` rounds the operands and widens them again, which is right on every device and is plain
+ATen. On CUDA this step drops the widening, so that the product runs on tensor cores.
+"""
+
+import operator
+from typing import Any
+
+from torch import fx
+
+from amp_fx import compat, sources
+from amp_fx.passes.context import Context
+from amp_fx.passes.gpu import scaled_matmul, wide_matmul
+from amp_fx.passes.graph import examples
+from amp_fx.passes.graph.nodes import NodeInfo, NodeInfos
+from amp_fx.passes.plan import Plan
+from amp_fx.policy import Role
+
+KERNEL = "wide_matmul"
+_ON_TENSOR_CORES = {
+    "kernel": KERNEL,
+    "kernel_reason": "cuBLAS multiplies the 16-bit operands and writes float32, through out_dtype",
+}
+_SCALED = {
+    "kernel": "scaled_matmul",
+    "kernel_reason": "cuBLAS scales its float32 sum before it rounds, and the reader undoes that",
+}
+
+
+def lower(gm: fx.GraphModule, infos: NodeInfos, plan: Plan, context: Context) -> Plan:
+    changes = {}
+    for info, decision in zip(infos.values(), plan.decisions, strict=True):
+        if decision.role is Role.LOW_INPUTS and wide_matmul.serves(info, decision.dtype, context):
+            is_scaled = decision.headroom > 1
+            _use_op(gm.graph, info, is_scaled)
+            changes[decision.name] = _SCALED if is_scaled else _ON_TENSOR_CORES
+    return plan.changed(changes) if changes else plan
+
+
+def _use_op(graph: fx.Graph, info: NodeInfo, is_scaled: bool) -> None:
+    """The node itself stays, as the last of the new calls, so that the plan still names it."""
+    node, found = info.node, wide_matmul.operands(info)
+    assert found is not None
+    target: Any = scaled_matmul.OP if is_scaled else wide_matmul.OP
+    args: Any = (found.left.args[0], found.right.args[0], info.op == "linear", sources.digest())
+    addend = found.addend
+    if is_scaled:
+        shape: Any = examples.value_of(addend).shape if addend else ()
+        is_bias = len(shape) == 1 and compat.known_equal(shape[0], info.results[0].shape[-1])
+        is_bias = is_bias and examples.value_of(found.right).dim() == 2
+        args, addend = (*args, addend if is_bias else None), None if is_bias else addend
+    if addend is not None:  # Inductor fuses the sum into whatever reads it
+        with graph.inserting_before(node):
+            product = graph.create_node("call_function", target, args, name=f"{node.name}_product")
+        product.meta.update(node.meta)
+        target, args = operator.add, (product, addend)
+    node.op, node.target, node.args, node.kwargs = "call_function", target, args, {}
+    for widened in {found.left, found.right}:
+        if not widened.users:
+            graph.erase_node(widened)

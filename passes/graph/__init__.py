@@ -1,0 +1,1 @@
+"""Reading FX graphs: ops, example values, module names, autocast scopes and aliasing."""

@@ -1,0 +1,153 @@
+"""Reading and editing the ATen graphs that Inductor hands to a pass."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from amp_fx import compat
+from amp_fx.compat.sizes import served
+
+aten = torch.ops.aten
+CONVERT = torch.ops.prims.convert_element_type.default
+RESHAPES = (aten.view.default, compat.aten_op("_unsafe_view.default"), aten.reshape.default)
+VIEWS = (*RESHAPES, aten.permute.default, aten.t.default, aten.expand.default, aten.alias.default)
+# Views that keep every element once.
+_WHOLE = {aten.permute, aten.t, aten.view, aten.reshape, aten.squeeze, aten.unsqueeze, aten.alias}
+_PARTIAL = {aten.slice, aten.select, aten.expand}
+_UNDECLARED_VIEWS = (compat.aten_op("_unsafe_view.default"), aten.unsafe_split.Tensor)
+_LIBRARY = {
+    aten.mm,
+    aten.addmm,
+    aten.bmm,
+    aten.baddbmm,
+    aten.convolution,
+    aten.convolution_backward,
+}
+_TYPICAL = 128  # of a dynamic size
+_TAGS = {
+    *("partitioner_tag", "recompute", "ac_graph_id", "has_backward_hook", "autograd_backward"),
+    *("stack_trace", "nn_module_stack", "source_fn_stack", "original_aten", "from_node", "seq_nr"),
+    "custom",
+}
+
+
+def value(node: Any) -> Any:
+    return node.meta.get("val") if isinstance(node, fx.Node) else node
+
+
+def source(node: fx.Node) -> fx.Node:
+    first = node.args[0]
+    assert isinstance(first, fx.Node)
+    return first
+
+
+def hints(sizes: Sequence[Any]) -> tuple[int, ...]:
+    return tuple(compat.size_hint(size) or 0 for size in sizes)
+
+
+def typical(sizes: Sequence[Any]) -> tuple[int, ...]:
+    """Sizes to choose kernels for, whichever request came first."""
+    return tuple(served(size, _TYPICAL) or 0 for size in sizes)
+
+
+def is_zeros(node: Any) -> bool:
+    is_full = isinstance(node, fx.Node) and node.target is aten.full.default
+    return is_full and isinstance(node.args[1], int | float) and node.args[1] == 0
+
+
+def is_in_graph(node: fx.Node) -> bool:
+    return node.prev.next is node
+
+
+def is_view(node: fx.Node, *, whole: bool = False) -> bool:
+    called = getattr(node.target, "overloadpacket", None)
+    if called in _WHOLE:
+        return node.target is not aten.view.dtype
+    return not whole and called in _PARTIAL
+
+
+def past_views(node: fx.Node, *, whole: bool = False) -> tuple[fx.Node, list[fx.Node]]:
+    """The node that made this memory, and the views that lead from it to `node`."""
+    views: list[fx.Node] = []
+    while is_view(node, whole=whole):
+        views.insert(0, node)
+        node = node.all_input_nodes[0]
+    return node, views
+
+
+def readers(node: fx.Node) -> list[fx.Node]:
+    """The nodes that read this memory, directly or through views."""
+    found = []
+    for user in node.users:
+        found += readers(user) if is_view(user) else [user]
+    return found
+
+
+def viewed(node: fx.Node) -> fx.Node | None:
+    """The node whose memory this one shares, by any view, a split included."""
+    if node.target is operator.getitem:
+        return viewed(source(node))
+    is_alias = isinstance(node.target, compat.OpOverload) and node.target.is_view
+    return source(node) if is_alias or node.target in _UNDECLARED_VIEWS else None
+
+
+def escapes(node: fx.Node) -> bool:
+    """Whether the graph returns any part of this memory, which its caller may then write to."""
+    return any(
+        user.op == "output" or (viewed(user) is not None and escapes(user)) for user in node.users
+    )
+
+
+def is_library_call(node: fx.Node) -> bool:
+    """Whether it is a matrix kernel that Inductor does not generate, and so fuses no cast into."""
+    is_ours = getattr(node.target, "namespace", None) == "amp_fx"
+    return is_ours or getattr(node.target, "overloadpacket", None) in _LIBRARY
+
+
+def is_static(tensor: torch.Tensor) -> bool:
+    return all(isinstance(size, int) and size > 0 for size in tensor.shape)
+
+
+def call(
+    before: fx.Node,
+    target: Callable[..., Any],
+    *args: Any,
+    like: fx.Node | None = None,
+    **kwargs: Any,
+) -> fx.Node:
+    """A new node. It takes the tags of `like` or of `before`, which the partitioner reads."""
+    with before.graph.inserting_before(before):
+        node = before.graph.call_function(target, args, kwargs)
+    node.meta.update({k: v for k, v in (like or before).meta.items() if k in _TAGS})
+    evaluate(node)
+    return node
+
+
+def evaluate(node: fx.Node) -> None:
+
+    args, kwargs = fx.map_arg((node.args, node.kwargs), value)
+    mode = compat.fake_mode_of((args, kwargs)) or compat.current_fake_mode()
+    assert mode is not None and callable(node.target)
+    with compat.faking(mode), compat.without_guards(mode):
+        node.meta["val"] = node.target(*args, **kwargs)
+
+
+def replace(old: fx.Node, new: fx.Node) -> None:
+    """Make the readers of `old` read `new`, and erase what only `old` needed."""
+    old.replace_all_uses_with(new)
+    inputs = old.all_input_nodes
+    old.graph.erase_node(old)
+    erase(*inputs)
+
+
+def erase(*unread: fx.Node) -> None:
+    pending = dict.fromkeys(unread)
+    while pending:
+        node, _ = pending.popitem()
+        is_call = node.op == "call_function" and is_in_graph(node)
+        if is_call and not node.users and not node.is_impure():
+            pending.update(dict.fromkeys(node.all_input_nodes))
+            node.graph.erase_node(node)

@@ -1,0 +1,152 @@
+"""The autocast state in which each node was traced, for each device."""
+
+import dataclasses
+import functools
+import weakref
+from types import CodeType
+
+import torch
+from torch import fx
+
+from amp_fx import compat
+from amp_fx.passes.graph import nodes, stack
+from amp_fx.policy import formats
+
+_CUSTOM_WRAPPERS = ("decorate_fwd", "decorate_bwd")  # of torch.amp.custom_fwd and custom_bwd
+_STATE_CHANGES = (
+    compat.ENTER_AUTOCAST,
+    compat.EXIT_AUTOCAST,
+    torch.set_autocast_enabled,
+    torch.set_autocast_dtype,
+)
+_REPLAYED_BLOCKS = 2  # that torch.utils.checkpoint opens to recompute: the device's and the CPU's
+# The functions that have been compiled for a call with no autocast block around it.
+CALLED_BARE: weakref.WeakSet[CodeType] = weakref.WeakSet()
+
+
+@dataclasses.dataclass(frozen=True)
+class Autocast:
+    """One device's state. With no autocast block around, it is neither enabled nor disabled."""
+
+    dtype: torch.dtype
+    enabled: bool = False
+    disabled: bool = False
+    dtype_is_chosen: bool = False  # by an autocast(dtype=...) inside the graph
+
+
+@dataclasses.dataclass(frozen=True)
+class AutocastScope:
+    devices: tuple[tuple[str, Autocast], ...]
+    as_traced: str | None = None  # why nothing here may change, on any device
+
+    def on(self, device: str) -> Autocast | None:
+        """The state of `device`, or None if it has no autocast."""
+        return dict(self.devices).get(device)
+
+    def entering(
+        self, device: str, dtype: torch.dtype | None, enabled: bool = True
+    ) -> "AutocastScope":
+        if (old := self.on(device)) is None:
+            return self
+        enabled = enabled and (dtype is None or dtype in formats.HALF)
+        chosen = old.dtype_is_chosen or (enabled and dtype is not None)
+        new = Autocast(dtype or old.dtype, enabled, not enabled, chosen)
+        return dataclasses.replace(
+            self, devices=tuple((dict(self.devices) | {device: new}).items())
+        )
+
+
+def ambient() -> AutocastScope:
+    """The state around this call. Dynamo is told to compile again where the state differs."""
+    frame = compat.frame_being_compiled()
+    if frame and not compat.autocast_depth():
+        CALLED_BARE.add(frame[0])
+    probe = functools.partial(_inside_disabled_block, frame and weakref.ref(frame[0]))
+    compat.guard_on(probe, "inside autocast(enabled=False)")
+    blocked = probe()
+    states = []
+    for device in compat.autocast_devices():
+        dtype, enabled = torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
+        disabled = dtype not in formats.HALF if enabled else blocked
+        states.append((device, Autocast(dtype, enabled and not disabled, disabled)))
+    if compat.in_compiled_autograd():
+        return AutocastScope(
+            tuple(states), "it is a backward op, whose dtype the forward pass decided"
+        )
+    in_custom_fwd = any(frame.f_code.co_name in _CUSTOM_WRAPPERS for frame in stack.frames())
+    return (
+        _custom_fwd(AutocastScope(tuple(states))) if in_custom_fwd else AutocastScope(tuple(states))
+    )
+
+
+def _inside_disabled_block(code: weakref.ref[CodeType] | None) -> bool:
+    """A disabled block leaves no trace but in the nesting depth, which the enabled ones explain.
+
+    A checkpoint must recompute what it computed, but it replays "no block" as disabled blocks. So
+    those do not count, unless this function has only ever run inside a block.
+    """
+    if not (depth := compat.autocast_depth()):
+        return False
+    enabled = sum(map(torch.is_autocast_enabled, compat.autocast_devices()))
+    is_replay = depth >= _REPLAYED_BLOCKS and compat.in_backward()
+    if is_replay and (enabled or (code is not None and code() in CALLED_BARE)):
+        depth -= _REPLAYED_BLOCKS
+    return depth > enabled
+
+
+def changes_state(node: fx.Node) -> bool:
+    return node.op == "call_function" and node.target in _STATE_CHANGES
+
+
+def track(graph: fx.Graph, start: AutocastScope) -> dict[fx.Node, AutocastScope]:
+    """The scope in force when each node starts to run."""
+    scopes: dict[fx.Node, AutocastScope] = {}
+    scope = start
+    for node in graph.nodes:
+        scopes[node] = _custom_fwd(scope) if _in_custom_fwd(node) else scope
+        if changes_state(node):
+            scope = _after(node, scope, start, scopes)
+    return scopes
+
+
+def of_bodies(gm: fx.GraphModule, call: fx.Node, scope: AutocastScope) -> AutocastScope:
+    """The scope in which the subgraphs of a higher-order op start."""
+    name = getattr(call.target, "__name__", "")
+    if name == "wrap_with_autocast":  # how torch.export records an autocast block
+        return scope.entering(*call.args[:3])  # type: ignore[arg-type]
+    if name == "autograd_function_apply":
+        forward = next(iter(nodes.bodies(gm, call).values()))
+        if any(_in_custom_fwd(node) for node in forward.graph.nodes):
+            return _custom_fwd(scope)
+    return scope
+
+
+def _custom_fwd(scope: AutocastScope) -> AutocastScope:
+    return dataclasses.replace(scope, as_traced="it is in the body of a custom_fwd function")
+
+
+def _in_custom_fwd(node: fx.Node) -> bool:
+    trace = node.stack_trace or ""
+    return node.op != "placeholder" and any(f", in {name}\n" in trace for name in _CUSTOM_WRAPPERS)
+
+
+def _after(
+    node: fx.Node, scope: AutocastScope, start: AutocastScope, before: dict[fx.Node, AutocastScope]
+) -> AutocastScope:
+    args: tuple = node.args
+    if node.target is compat.EXIT_AUTOCAST:
+        entered = before.get(args[0], start)
+        return dataclasses.replace(entered, as_traced=scope.as_traced)
+    if node.target is compat.ENTER_AUTOCAST:
+        return scope.entering(args[0], *(args[1:3] or [None]))
+    device, value = args[0] if len(args) == 2 else "cuda", args[-1]
+    if (old := scope.on(device)) is None:
+        return scope
+    if isinstance(value, fx.Node):  # puts back a state that the graph read earlier
+        new = before[value].on(device)
+    elif node.target is torch.set_autocast_enabled:
+        return scope.entering(device, None, value)
+    else:
+        new = dataclasses.replace(old, dtype=value, dtype_is_chosen=True)
+    states = tuple((d, new if d == device and new else state) for d, state in scope.devices)
+    return dataclasses.replace(scope, devices=states)

@@ -1,0 +1,72 @@
+"""Adding nodes to Dynamo's graph."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from torch import fx
+
+from amp_fx import compat
+from amp_fx.passes.graph import examples, module_names
+
+_INHERITED = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom", "recompute")
+
+
+def inherit(node: fx.Node, source: fx.Node) -> None:
+    """Make a new node count as written on the line, and in the module, of `source`."""
+    keys = (*_INHERITED, module_names.OWNER_KEY)
+    node.meta.update({key: source.meta[key] for key in keys if key in source.meta})
+
+
+class Inserted(fx.proxy.GraphAppendingTracer):
+    """Makes proxies, whose ops become nodes."""
+
+    def __init__(self, graph: fx.Graph) -> None:
+        super().__init__(graph)
+        self.nodes: list[fx.Node] = []
+        self.known: dict[fx.Node, Any] = {}  # example values that must not come from running the op
+
+    def create_node(self, *args: Any, **kwargs: Any) -> fx.Node:
+        self.nodes.append(super().create_node(*args, **kwargs))
+        return self.nodes[-1]
+
+    def proxy(self, value: Any) -> Any:
+        return fx.Proxy(value, self) if isinstance(value, fx.Node) else value
+
+    def call(self, target: Any, *args: Any, **kwargs: Any) -> Any:
+        return self.create_proxy("call_function", target, args, kwargs)
+
+
+@contextlib.contextmanager
+def inserting(
+    gm: fx.GraphModule, before: fx.Node, like: fx.Node | None = None
+) -> Iterator[Inserted]:
+    """The nodes that the block adds inherit from `like`, and get example values."""
+    new, like = Inserted(gm.graph), like or before
+    with gm.graph.inserting_before(before):
+        yield new
+    mode = compat.fake_mode_of(examples.value_of(like))
+    assert mode is not None
+    with compat.without_guards(mode):
+        for node in new.nodes:
+            inherit(node, like)
+            value = new.known[node] if node in new.known else examples.evaluate(gm, node, mode)
+            node.meta[str(examples.key_of(like))] = value
+
+
+def become(node: fx.Node, last: fx.Node) -> None:
+    """`node` takes the place of the last of the new calls, so that the plan still names it."""
+    node.op, node.target, node.args, node.kwargs = last.op, last.target, last.args, last.kwargs
+    node.graph.erase_node(last)
+
+
+def lasting_copy(value: Any) -> Any:
+    """For a result that backward reads and the program may write. Inductor would drop a clone."""
+    return value.neg().neg()
+
+
+def set_argument(node: fx.Node, position: int, name: str, value: Any) -> None:
+    if position < len(node.args):
+        node.update_arg(position, value)
+    else:
+        node.update_kwarg(name, value)

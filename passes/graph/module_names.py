@@ -1,0 +1,271 @@
+"""Which of the user's modules a node belongs to, under its ``named_modules()`` name.
+
+Dynamo gives a path from a local of the frame being compiled, such as ``L['self'].mlp.fc``. The
+module at the head of that path is the anchor. After a graph break the anchor is some block deep in
+the model, so its own name comes from the modules that are being called on the Python stack.
+"""
+
+import dataclasses
+import enum
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from torch import fx, nn
+
+from amp_fx import compat
+from amp_fx.passes.graph import stack
+from amp_fx.policy import Rule, globs
+
+OWNER_KEY = "amp_fx_owner"  # on an inlined node: the path of the module that it came from
+_ROOT = re.compile(r"\b([LG])\['([^']+)'\]")
+_TOKEN = re.compile(r"\.([^.\[\]()]+)|\['([^']*)'\]|\[(-?\d+)\]|, '([^']*)'\)")
+_CONTAINERS = ("_modules", "_parameters", "_buffers")
+
+ModulePath = tuple[str, ...]  # a Dynamo path starts with "L" or "G" and the variable's name
+Renames = tuple[tuple[ModulePath, ModulePath], ...]
+
+
+class Match(enum.Enum):
+    NO = enum.auto()
+    YES = enum.auto()
+    SOME = enum.auto()  # for some of the modules that share this graph, but not for all
+
+
+@dataclasses.dataclass(frozen=True)
+class ModuleRef:
+    anchor: nn.Module | None
+    name: str  # relative to the anchor
+    types: frozenset[str]  # of the module and its ancestors, up to the anchor
+    in_helper: bool = False  # in a plain function that the anchor called, as others may too
+
+
+def parse(path: str) -> ModulePath:
+    root = _ROOT.search(path)
+    if root is None:
+        return tuple(filter(None, path.split(".")))
+    tokens = ("".join(groups) for groups in _TOKEN.findall(path, root.end()))
+    return (f"{root[1]}[]", root[2], *(token for token in tokens if token not in _CONTAINERS))
+
+
+def path_of(node: fx.Node) -> ModulePath:
+    """The innermost of the model's modules that was being called, or () for the frame's own code.
+
+    A global module that a layer calls is no part of the model, so its work counts as the layer's.
+    """
+    paths = [parse(path) for path, _ in node.meta.get("nn_module_stack", {}).values()]
+    innermost = next((p for p in reversed(paths) if p[:1] == ("L[]",)), paths[-1] if paths else ())
+    return node.meta.get(OWNER_KEY) or innermost
+
+
+def owner_of(weight: fx.Node) -> ModulePath | None:
+    """The module that holds a parameter or a buffer."""
+    if weight.op == "get_attr":
+        return parse(str(weight.target))[:-1]
+    source = compat.source_name(weight) if weight.op == "placeholder" else None
+    return parse(source)[:-1] if source and compat.is_weight_source(source) else None
+
+
+def refined_path(node: fx.Node) -> ModulePath:
+    """Like `path_of`, but an op that runs a descendant's weights counts as that descendant's.
+
+    MultiheadAttention uses `out_proj` in this way, and so does a fused encoder layer.
+    """
+    path = path_of(node)
+    owner = next(filter(None, map(owner_of, node.all_input_nodes)), None)
+    return owner if owner and owner[: len(path)] == path else path
+
+
+class ModuleNames:
+    """Names the modules of one compile."""
+
+    def __init__(self, gm: fx.GraphModule) -> None:
+        self._gm = gm
+        self._scopes: dict[str, Mapping[str, Any]] = {}
+        self._callers: list[nn.Module] = []  # outermost first
+        self._own: nn.Module | None = None
+        self._refs: dict[tuple[ModulePath, frozenset[str]], ModuleRef] = {}
+        self._names: dict[int, dict[str, nn.Module]] = {}
+        self._matches: dict[tuple[Rule, ModuleRef], Match] = {}
+        self._found: dict[tuple[str | None, int], bool] = {}
+        self._candidates: dict[ModuleRef, tuple[Sequence[Rule], list[Rule]]] = {}
+        self._known_users: dict[tuple[ModuleRef, int], list[tuple[str, frozenset[str]]]] = {}
+        self._aliases: dict[tuple[int, int], list[str]] = {}
+        if frame := compat.frame_being_compiled():
+            self._look_around(*frame)
+
+    def _look_around(
+        self, code: Any, local: Mapping[str, Any], globals_: Mapping[str, Any]
+    ) -> None:
+        self._scopes = {"L[]": local, "G[]": globals_}
+        # A resumed frame may have dropped `self`, but the frame that it resumes still has it.
+        resumed = code.co_name.startswith("torch_dynamo_resume_in_")
+        self._own = None if resumed else stack.receiver(code, local)
+        for frame in stack.frames():
+            if not frame.f_code.co_argcount:
+                continue
+            module = stack.receiver_of(frame)
+            same_file = frame.f_code.co_filename == code.co_filename
+            if resumed and same_file and not frame.f_code.co_name.startswith("torch_dynamo_"):
+                self._own, resumed = module, False
+            if module is not None:
+                self._callers.insert(0, module)
+
+    def find(self, node: fx.Node, path: ModulePath) -> ModuleRef:
+        called = node.meta.get("nn_module_stack", {}).values()
+        types = frozenset(name for _, kind in called for name in _type_names(kind))
+        if (path, types) not in self._refs:
+            self._refs[path, types] = self._resolve(path, types)
+        return self._refs[path, types]
+
+    def _resolve(self, path: ModulePath, types: frozenset[str]) -> ModuleRef:
+        if not path:
+            anchor = self._own if self._own is not None else next(reversed(self._callers), None)
+            in_helper = self._own is None and anchor is not None
+            return ModuleRef(anchor, "", types | _type_names(type(anchor)), in_helper)
+        anchor, rest = self._anchor(path)
+        if path[0] == "G[]" and self._own is not None and not self._holders(anchor):
+            return self._resolve((), types)
+        module = self._gm if anchor is None else anchor
+        types |= _type_names(type(anchor))
+        parts = []
+        for token in rest:
+            wrapper = module is not None and compat.wrapped_child(module) == token
+            if not wrapper and token not in compat.WRAPPER_NAMES:
+                parts.append(token)
+            child = _member(module, token)
+            module = child if isinstance(child, nn.Module) else None  # type: ignore[assignment]
+            types |= _type_names(type(module))
+        return ModuleRef(anchor, ".".join(parts), types)
+
+    def _anchor(self, path: ModulePath) -> tuple[nn.Module | None, ModulePath]:
+        if not path[0].endswith("[]"):
+            return None, path
+        found: Any = self._scopes.get(path[0])
+        for index, token in enumerate(path[1:], 2):
+            found = _member(found, token)
+            if isinstance(found, nn.Module):
+                return found, path[index:]
+        # The frame is gone, as when a graph is rewritten some time after Dynamo made it.
+        return None, path[3:] if path[1] == "args" else path[2:]
+
+    def is_sharded(self, ref: ModuleRef) -> bool:
+        """Whether FSDP holds a module's weights, of which the graph may see only a 16-bit copy."""
+        if ref.anchor is None:
+            return False
+        return compat.is_fsdp_managed(self._modules(ref.anchor).get(ref.name, ref.anchor))
+
+    def name(self, ref: ModuleRef) -> str:
+        """The name in the outermost model."""
+        if ref.anchor is None:
+            return ref.name
+        return stack.join(self._names_of(ref.anchor, self._roots(ref.anchor)[0])[0], ref.name)
+
+    def match(self, rule: Rule, ref: ModuleRef) -> Match:
+        """Whether the `module` and `module_type` of a rule hold for a module."""
+        if rule.module is None and rule.module_type is None:
+            return Match.YES
+        if (rule, ref) not in self._matches:
+            verdicts = {
+                rule.matches_name(name) and rule.module_type in (None, *types)
+                for name, types in self._served(rule, ref)
+            }
+            verdict = Match.YES if all(verdicts) else Match.SOME if any(verdicts) else Match.NO
+            self._matches[rule, ref] = verdict
+        return self._matches[rule, ref]
+
+    def _served(self, rule: Rule, ref: ModuleRef) -> Iterator[tuple[str, frozenset[str]]]:
+        """The name and types of each module for which Dynamo may run this same graph."""
+        if ref.anchor is None:
+            yield ref.name, ref.types
+            return
+        # A glob is read against the outermost model in which it matches anything.
+        roots = self._roots(ref.anchor)
+        root = next((r for r in roots if self._is_in(rule, r)), roots[0])
+        yield from self._users(ref, root)
+
+    def _is_in(self, rule: Rule, root: nn.Module) -> bool:
+        if (key := (rule.module, id(root))) not in self._found:
+            self._found[key] = any(map(rule.matches_name, self._modules(root)))
+        return self._found[key]
+
+    def candidates(self, rules: Sequence[Rule], ref: ModuleRef) -> list[Rule]:
+        """The rules that are not plainly about other modules. A policy may have thousands."""
+        if (known := self._candidates.get(ref)) is None or known[0] is not rules:
+            roots = [] if ref.anchor is None or not rules else self._roots(ref.anchor)
+            users = [(ref.name, ref.types), *(u for r in roots for u in self._users(ref, r))]
+            names = "\n".join(name for name, _ in users)
+            types = {None, *(kind for _, kinds in users for kind in kinds)}
+            found = [
+                rule
+                for rule in rules
+                if rule.module_type in types and globs.needs(rule.module or "")[1] in names
+            ]
+            known = self._candidates[ref] = rules, found
+        return known[1]
+
+    def _users(self, ref: ModuleRef, root: nn.Module) -> list[tuple[str, frozenset[str]]]:
+        if (key := (ref, id(root))) not in self._known_users:
+            self._known_users[key] = list(self._find_users(ref, root))
+        return self._known_users[key]
+
+    def _find_users(self, ref: ModuleRef, root: nn.Module) -> Iterator[tuple[str, frozenset[str]]]:
+        assert ref.anchor is not None
+        modules, shape = self._modules(root), _shape(ref.anchor)
+        kind = type(stack.unwrap(ref.anchor))
+        twins = [name for name, m in modules.items() if type(m) is kind and _shape(m) == shape]
+        for name in twins:
+            parts = name.split(".")
+            ancestors = [modules[".".join(parts[:n])] for n in range(len(parts))]
+            above = (text for module in ancestors for text in _type_names(type(module)))
+            yield stack.join(name, ref.name), ref.types.union(above)
+        if ref.in_helper:
+            yield "", _type_names(type(modules[""]))
+
+    def _roots(self, anchor: nn.Module) -> list[nn.Module]:
+        """The models that a user may mean: the outermost, and those that were compiled."""
+        holders = self._holders(anchor)
+        return [*holders[:1], *filter(compat.is_compiled, holders[1:])] or [anchor]
+
+    def _holders(self, module: nn.Module | None) -> list[nn.Module]:
+        if module is None:
+            return []
+        return [caller for caller in self._callers if self._names_of(module, caller)]
+
+    def _names_of(self, module: nn.Module, root: nn.Module) -> list[str]:
+        key, inner = (id(module), id(root)), stack.unwrap(module)
+        if key not in self._aliases:
+            self._aliases[key] = [name for name, m in self._modules(root).items() if m is inner]
+        return self._aliases[key]
+
+    def _modules(self, root: nn.Module) -> dict[str, nn.Module]:
+        if id(root) not in self._names:
+            self._names[id(root)] = dict(stack.named(root))
+        return self._names[id(root)]
+
+
+def _shape(module: nn.Module) -> list[tuple[int, ...]]:
+    weights = module.parameters()
+    return [() if nn.parameter.is_lazy(weight) else tuple(weight.shape) for weight in weights]
+
+
+def _member(holder: Any, token: str) -> Any:
+    if isinstance(holder, Mapping):
+        return holder.get(token)
+    if isinstance(holder, Sequence) and token.lstrip("-").isdigit():
+        return holder[int(token)] if -len(holder) <= int(token) < len(holder) else None
+    return getattr(holder, token, None)
+
+
+def _type_names(kind: type | str) -> frozenset[str]:
+    """The names that a rule's `module_type` may use for a class, those of its bases included."""
+    if isinstance(kind, str):  # torch.export keeps only the qualified name
+        return frozenset((kind, kind.rpartition(".")[2]))
+    if not issubclass(kind, nn.Module):
+        return frozenset()
+    names = {f"{base.__module__}.{base.__qualname__}" for base in kind.__mro__}
+    for base in kind.__mro__:
+        names.add(base.__name__)
+        if getattr(nn, base.__name__, None) is base:
+            names |= {f"nn.{base.__name__}", f"torch.nn.{base.__name__}"}
+    return frozenset(names)

@@ -1,0 +1,103 @@
+"""Where in the user's model the running code is, read from the Python stack."""
+
+import dataclasses
+import inspect
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from amp_fx import compat, errors
+
+_TORCH = torch.__path__[0] + os.sep
+_OURS = tuple(
+    f"{Path(file).parents[up]}{os.sep}" for file, up in ((errors.__file__, 0), (__file__, 1))
+)
+
+
+def frames() -> list[FrameType]:
+    """Innermost first."""
+    found, frame = [], inspect.currentframe()
+    while frame is not None and (frame := frame.f_back) is not None:
+        found.append(frame)
+    return found
+
+
+def is_users(file: str) -> bool:
+    return not file.startswith((_TORCH, *_OURS)) and not file.endswith(f"{os.sep}contextlib.py")
+
+
+def modules_in(stack: list[FrameType]) -> list[nn.Module]:
+    """The modules whose methods are running, innermost first."""
+    return [module for frame in stack if (module := receiver_of(frame)) is not None]
+
+
+def receiver_of(frame: FrameType) -> nn.Module | None:
+    """The module whose method this frame runs.
+
+    Before Python 3.13, a frame whose locals are read holds on to them until it returns. So those of
+    plain functions and of other classes' methods, such as a training loop's, are left unread.
+    """
+    *path, _ = frame.f_code.co_qualname.split(".")
+    owner = frame.f_globals.get(path[0]) if len(path) == 1 else None
+    is_method = bool(path) and path[-1] != "<locals>"
+    if isinstance(owner, type) and not _serves_modules(owner):
+        return None
+    if not is_method and frame.f_code.co_varnames[:1] != ("self",):
+        return None
+    return receiver(frame.f_code, frame.f_locals)
+
+
+def _serves_modules(kind: type) -> bool:
+    """A mixin counts, such as the one that brings ``generate``."""
+    return issubclass(kind, nn.Module) or any(map(_serves_modules, type.__subclasses__(kind)))
+
+
+def receiver(code: Any, local: Mapping[str, Any]) -> nn.Module | None:
+    first = local.get(code.co_varnames[0]) if code.co_argcount else None
+    return first if issubclass(type(first), nn.Module) else None
+
+
+def named(
+    module: nn.Module, name: str = "", above: tuple[int, ...] = ()
+) -> Iterator[tuple[str, nn.Module]]:
+    """``named_modules()`` without the names of wrappers."""
+    module = unwrap(module)
+    if id(module) not in above:
+        yield name, module
+        for key, child in compat.children_of(module).items():
+            if child is not None:
+                yield from named(child, join(name, key), (*above, id(module)))
+
+
+def unwrap(module: nn.Module) -> nn.Module:
+    while name := compat.wrapped_child(module):
+        module = module.get_submodule(name)
+    return module
+
+
+def join(*names: str) -> str:
+    return ".".join(filter(None, names))
+
+
+@dataclasses.dataclass
+class Names:
+    """Finds ``named_modules()`` names, without those of wrappers. It keeps no model alive."""
+
+    _by_root: WeakIdKeyDictionary = dataclasses.field(default_factory=WeakIdKeyDictionary)
+
+    def of(self, modules: list[nn.Module]) -> str:
+        """The name of the innermost of `modules` that is part of the outermost."""
+        if not modules:
+            return ""
+        root = modules[-1]
+        if root not in self._by_root:
+            self._by_root[root] = {id(module): name for name, module in reversed([*named(root)])}
+        names = self._by_root[root]
+        inner = (id(unwrap(module)) for module in modules)
+        return next((names[key] for key in inner if key in names), "")

@@ -1,0 +1,59 @@
+"""The order of a tensor in memory: reading it, and putting it back."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+
+from amp_fx import compat
+from amp_fx.passes.graph import examples
+
+
+def dense_order(tensor: torch.Tensor) -> list[int] | None:
+    """The dimensions from outermost to innermost, or None unless the tensor is surely dense."""
+    if not compat.is_plain(tensor):
+        return None
+    natural = list(range(tensor.dim()))
+    hints = [compat.size_hint(stride) or 0 for stride in tensor.stride()]
+    for order in (natural, sorted(natural, key=lambda dim: -hints[dim])):
+        expected: Any = 1
+        for dim in reversed(order):
+            size = tensor.shape[dim]
+            if not (
+                compat.known_equal(size, 1) or compat.known_equal(tensor.stride(dim), expected)
+            ):
+                break
+            expected = expected * size
+        else:
+            return order
+    return None
+
+
+def only_merges_heads(result: fx.Node, op_of: Callable[[fx.Node], str | None]) -> bool:
+    """Whether the program only puts attention's heads side by side, so that no stride can show."""
+
+    def readers(node: fx.Node) -> list[fx.Node]:
+        return [user for user in node.users if op_of(user) != "_assert_tensor_metadata"]
+
+    def order(node: fx.Node) -> list[int] | None:
+        return dense_order(examples.value_of(node))
+
+    users = readers(result)
+    if len(users) != 1 or op_of(users[0]) not in ("transpose", "permute"):
+        return False
+    return (order(result), order(users[0])) == ([0, 1, 2, 3], [0, 2, 1, 3]) and all(
+        op_of(user) in ("contiguous", "reshape", "flatten")
+        and order(user) == list(range(examples.value_of(user).dim()))
+        for user in readers(users[0])
+    )
+
+
+def restore(value: fx.Proxy, traced: torch.Tensor) -> fx.Proxy:
+    """Lay `value` out as `traced` is. Nothing is copied if it already is."""
+    order = dense_order(traced)
+    if order is None:
+        return value
+    if order == sorted(order):
+        return value.contiguous()
+    return value.permute(order).contiguous().permute([order.index(d) for d in range(len(order))])

@@ -1,0 +1,5 @@
+"""Decide every precision. A graph goes in, and a `Plan` comes out."""
+
+from amp_fx.passes.plan.decisions import Decision, Plan
+
+__all__ = ["Decision", "Plan"]

@@ -1,0 +1,169 @@
+"""The cost model: a node is lowered only where the gain exceeds the cost of its casts.
+
+A kernel takes as long as its arithmetic or its memory traffic, whichever is longer, at the static
+rates of the target. A node with dynamic sizes is decided for the largest that its graph serves:
+16 bits lose little on a small request, and float32 loses much on a large one.
+"""
+
+import dataclasses
+from collections.abc import Callable
+
+import sympy
+import torch
+from torch import fx
+
+from amp_fx import compat
+from amp_fx.passes.context import Context
+from amp_fx.passes.graph import aliasing, examples, module_names
+from amp_fx.passes.graph.autocast import AutocastScope
+from amp_fx.passes.graph.nodes import ITEM, NodeInfo, NodeInfos
+from amp_fx.passes.plan import costs
+from amp_fx.passes.plan.roles import Choice
+from amp_fx.policy import Role, formats, ops
+from amp_fx.policy.hardware import NOMINAL_RATES, Rates
+from amp_fx.policy.tables import LOW_ROLES, Authority
+
+Evaluate = Callable[[sympy.Expr], int | None]
+# The bytes that a cast moves for each element.
+_OWN_KERNEL, _EXTRA_OUTPUT = 6, 2
+_BACKWARD = 2  # the backward of a product is two more
+
+
+@dataclasses.dataclass(frozen=True)
+class Estimate:
+    """Seconds, with backward if the node has one."""
+
+    fp32: float
+    half: float
+    casts: float
+
+    @property
+    def pays(self) -> bool:
+        return self.half + self.casts < self.fp32
+
+    def describe(self, dtype: torch.dtype) -> str:
+        return (
+            f"an estimated {_duration(self.fp32)} in float32, against {_duration(self.half)} in "
+            f"{formats.name_of(dtype)} and {_duration(self.casts)} of casts"
+        )
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds * 1e3:,.1f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.3g} us"
+
+
+class CostModel:
+    def __init__(self, infos: NodeInfos, context: Context) -> None:
+        self._infos, self._context, self._sizes = infos, context, costs.Sizes()
+        self._choices: dict[fx.Node, Choice] = {}
+        self._flops: dict[fx.Node, int] = {}
+        self._estimates: dict[fx.Node, Estimate] = {}
+
+    def weigh(
+        self, choices: dict[fx.Node, Choice], scopes: dict[fx.Node, AutocastScope]
+    ) -> dict[fx.Node, Choice]:
+        """`choices`, with float32 for each node that the table lowers at a loss."""
+        self._choices = dict(choices)
+        for node, info in self._infos.items():
+            flops = self._sizes.hint(costs.flops(info, self._sizes))
+            if not flops or info.device is None:  # a size that depends on data is taken to be large
+                continue
+            rates, choice = self._context.target(info.device).rates(), choices[node]
+            self._flops[node] = flops
+            self._estimates[node] = self._estimate(info, rates or NOMINAL_RATES, self._sizes.hint)
+            if rates is not None and self._may_veto(info, choice, scopes[node]):
+                assert choice.dtype is not None
+                estimate = self._estimate(info, rates, self._sizes.largest)
+                numbers = estimate.describe(choice.dtype)
+                if costs.flops(info, self._sizes).free_symbols:
+                    numbers += ", for a large request, since its sizes are dynamic"
+                self._choices[node] = (
+                    dataclasses.replace(choice, reason=f"{choice.reason}; {numbers}")
+                    if estimate.pays
+                    else Choice(
+                        Role.FP32, Authority.COST_MODEL, f"lowering does not pay: {numbers}"
+                    )
+                )
+        return self._choices
+
+    def flops(self, info: NodeInfo) -> int:
+        return self._flops.get(info.node, 0)
+
+    def seconds(self, info: NodeInfo, dtype: torch.dtype | None) -> float:
+        """The estimated time of a matrix op that computes in `dtype`."""
+        estimate = self._estimates.get(info.node)
+        if estimate is None or dtype not in formats.HALF:
+            return 0.0 if estimate is None else estimate.fp32
+        is_wide = self._choices[info.node].role is Role.LOW_INPUTS
+        emulated = is_wide and not self._context.device(info).writes_float32(
+            info, dtype, self._context
+        )
+        return (estimate.fp32 if emulated else estimate.half) + estimate.casts
+
+    def _may_veto(self, info: NodeInfo, choice: Choice, scope: AutocastScope) -> bool:
+        assert info.device is not None
+        options = self._context.options
+        devices = {info.device.type, self._context.target(info.device).device}
+        states = (scope.on(device) for device in devices)
+        return (
+            options.cost_model
+            and not options.policy.mimics_autocast
+            and not (options.planned.forces_triton and "cuda" in devices)  # they cast in registers
+            and choice.role in LOW_ROLES
+            and choice.by in (Authority.TABLE, Authority.DATAFLOW)
+            and not any(state is not None and state.dtype_is_chosen for state in states)
+        )
+
+    def _estimate(self, info: NodeInfo, rates: Rates, value: Evaluate) -> Estimate:
+        assert info.device is not None
+        passes = 1 + _BACKWARD * info.differentiable
+        flops = value(costs.flops(info, self._sizes)) or 0
+        wide_bytes = value(costs.traffic(info, self._sizes, torch.float32)) or 0
+        half_bytes, cast_bytes = wide_bytes // 2, 0
+        device = self._context.device(info)
+        in_registers = device.rounds_weights(info, self._context)
+        for arg in costs.operand_nodes(info):
+            elements = sum(
+                value(self._sizes.product(t.shape)) or 0 for t in examples.tensors_of(arg)
+            )
+            cost = self._cast_bytes(arg, info, elements)
+            if cost and in_registers and self._is_weight(arg):
+                half_bytes = wide_bytes  # it is still read as float32
+            else:
+                cast_bytes += cost
+        for weight in info.layer.parameters() if info.layer is not None else ():
+            cast_bytes += weight.numel() * _OWN_KERNEL * (1 + info.differentiable)
+        rows = value(costs.rows(info, self._sizes)) if flops else 1
+        return Estimate(
+            fp32=passes * device.float32_seconds(flops, wide_bytes, rows or 1, rates),
+            half=passes * max(flops / rates.half, half_bytes / rates.memory),
+            casts=cast_bytes / rates.memory,
+        )
+
+    def _is_weight(self, arg: fx.Node) -> bool:
+        source = self._infos[arg]
+        while source.first is not None and aliasing.is_view(source):
+            source = self._infos[source.first]
+        return isinstance(examples.value_of(source.node), torch.nn.Parameter)
+
+    def _cast_bytes(self, arg: fx.Node, reader: NodeInfo, elements: int) -> int:
+        """The traffic that rounding one operand adds, and widening its gradient."""
+        source, alone = self._infos[arg], len(arg.users) == 1
+        while source.first is not None and (source.op == ITEM or aliasing.is_view(source)):
+            alone = alone and (source.op == ITEM or len(source.first.users) == 1)
+            source = self._infos[source.first]
+        role = self._choices[source.node].role
+        if role is Role.LOW or (source.dtype in formats.HALF and role is Role.KEEP):
+            return 0
+        is_input = source.node.op in ("placeholder", "get_attr")
+        if is_input and _is_frozen(source, reader):
+            return 0
+        if is_input or source.op in ops.MATRIX:
+            gradient = reader.differentiable and self._infos[arg].differentiable
+            return elements * _OWN_KERNEL * (1 + gradient)
+        return 0 if alone else elements * _EXTRA_OUTPUT  # Inductor fuses it into its source
+
+
+def _is_frozen(source: NodeInfo, reader: NodeInfo) -> bool:
+    is_weight = source.node.op == "get_attr" or module_names.owner_of(source.node) is not None
+    return is_weight and not reader.differentiable and compat.inductor_setting("freezing")

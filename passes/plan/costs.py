@@ -1,0 +1,117 @@
+"""The FLOPs and bytes of a node, as SymPy expressions of the graph's symbolic sizes."""
+
+import math
+from collections.abc import Iterable
+
+import sympy
+import torch
+from torch import fx
+
+from amp_fx.compat.sizes import bounded, expression_of
+from amp_fx.passes.graph import examples
+from amp_fx.passes.graph.nodes import NodeInfo
+from amp_fx.policy import ops
+
+_LARGE = 4096  # stands for a dynamic size that has no smaller bound
+_WITH_ADDEND = ("addmm", "_addmm_activation", "addmv", "baddbmm", "addbmm")
+
+
+class Sizes:
+    """Turns sizes into expressions, and expressions into numbers."""
+
+    def __init__(self) -> None:
+        self._hints: dict[sympy.Symbol, int] = {}
+        self._largest: dict[sympy.Symbol, int] = {}
+
+    def product(self, shape: Iterable[int | torch.SymInt]) -> sympy.Expr:
+        factors = []
+        for size in shape:
+            factors.append(expression_of(size, self._hints))
+            if new := factors[-1].free_symbols & (self._hints.keys() - self._largest.keys()):
+                self._largest |= bounded(new, size, _LARGE)
+        return sympy.Mul(*factors)
+
+    def hint(self, expression: sympy.Expr) -> int | None:
+        """None if it depends on data."""
+        return _at(expression, self._hints)
+
+    def largest(self, expression: sympy.Expr) -> int | None:
+        """With each dynamic size as large as the graph allows, whatever was traced."""
+        return _at(expression, self._largest)
+
+
+def _at(expression: sympy.Expr, values: dict[sympy.Symbol, int]) -> int | None:
+    value = expression.xreplace(values) if expression.free_symbols else expression
+    return None if getattr(value, "free_symbols", None) else int(value)
+
+
+def operand_nodes(info: NodeInfo) -> list[fx.Node]:
+    """The floating arguments of a matrix op, in order. Attention's mask is no operand."""
+    nodes: list[fx.Node] = []
+    fx.map_arg((info.node.args, info.node.kwargs), nodes.append)
+    return [node for node in nodes if node in info.floats][
+        : 3 if info.op in ops.ATTENTION else None
+    ]
+
+
+def operands(info: NodeInfo) -> list[torch.Tensor]:
+    found = [t for node in operand_nodes(info) for t in examples.tensors_of(node)]
+    return found + list(info.layer.parameters() if info.layer is not None else ())
+
+
+def traffic(info: NodeInfo, sizes: Sizes, dtype: torch.dtype) -> sympy.Expr:
+    """The bytes that a node reads and writes if all its tensors have `dtype`."""
+    tensors = (*operands(info), *info.results)
+    return dtype.itemsize * sympy.Add(*(sizes.product(t.shape) for t in tensors))
+
+
+def rows(info: NodeInfo, sizes: Sizes) -> sympy.Expr:
+    """The rows of a product that meet one matrix on its right."""
+    shape, is_batched = info.results[0].shape, operands(info)[-1].dim() > 2
+    if info.op in ops.CONVOLUTION:
+        return sizes.product((shape[0], *shape[2:]))
+    return sizes.product(shape[-2:-1] if is_batched else shape[:-1])
+
+
+def flops(info: NodeInfo, sizes: Sizes) -> sympy.Expr:
+    """Two for each multiply-add of a matrix op's forward pass. Zero for any other op."""
+    if info.op not in ops.MATRIX or not info.results:
+        return sympy.S.Zero
+    given, result = operands(info), info.results[0]
+    if len(given) < 2:
+        return sympy.S.Zero
+    outputs = sizes.product(result.shape)
+    if info.op in ops.ATTENTION:
+        query, key = given[:2]
+        return 2 * (sizes.product(query.shape) + outputs) * sizes.product(key.shape[-2:-1])
+    if info.op in ops.CONVOLUTION:
+        transposed = "transpose" in str(info.op) or info.argument(6, "transposed") is True
+        each = given[0] if transposed else result
+        return 2 * sizes.product(each.shape) * sizes.product(given[1].shape[1:])
+    if info.op in ("einsum", "tensordot", "chain_matmul", "linalg_multi_dot"):
+        return _contraction(info, given, outputs, sizes)
+    left = given[-2] if info.op in _WITH_ADDEND else given[0]
+    summed_batches = left.shape[:1] if info.op == "addbmm" else ()
+    return 2 * outputs * sizes.product([*summed_batches, *left.shape[-1:]])
+
+
+def _contraction(
+    info: NodeInfo, given: list[torch.Tensor], outputs: sympy.Expr, sizes: Sizes
+) -> sympy.Expr:
+    equation = info.node.args[0] if info.node.args else None
+    if len(given) == 2 and isinstance(equation, str):
+        terms, _, kept = equation.replace(" ", "").partition("->")
+        summed: dict[str, int] = {}
+        for term, tensor in zip(terms.split(","), given, strict=False):
+            head, _, tail = term.partition("...")
+            named = (
+                *zip(head, tensor.shape, strict=False),
+                *zip(tail[::-1], tensor.shape[::-1], strict=False),
+            )
+            summed |= {c: size for c, size in named if terms.count(c) > 1 and c not in kept}
+        return 2 * outputs * sizes.product(summed.values())
+    if len(given) == 2:  # each operand is its kept sizes times the summed ones
+        both = math.prod(sizes.product(t.shape) for t in given)
+        return 2 * sympy.sqrt(both * outputs)
+    rows = sizes.product(given[0].shape[:-1])  # a chain, multiplied from the left
+    return 2 * rows * sympy.Add(*(sizes.product(t.shape) for t in given[1:]))

@@ -1,0 +1,154 @@
+"""Make a plan: roles, then the cost model, then aliasing, then the dtype of every value."""
+
+import torch
+from torch import fx
+
+from amp_fx.passes.context import Context
+from amp_fx.passes.graph import aliasing, mask_sizes
+from amp_fx.passes.graph.autocast import AutocastScope
+from amp_fx.passes.graph.nodes import ITEM, NodeInfo, NodeInfos, is_pure_cast, source_line
+from amp_fx.passes.plan import cost_model, groups, layouts, narrow, roles
+from amp_fx.passes.plan.decisions import Decision, Plan
+from amp_fx.passes.plan.narrow import FP32, Typing
+from amp_fx.passes.plan.roles import Choice
+from amp_fx.policy import Role, formats, ops
+from amp_fx.policy.tables import Authority
+
+_ARGUMENT_NAMES = ("query", "key", "value")
+
+
+def make(infos: NodeInfos, scopes: dict[fx.Node, AutocastScope], context: Context) -> Plan:
+    return Plan(_Planner(infos, scopes, context).decisions())
+
+
+class _Planner:
+    def __init__(
+        self, infos: NodeInfos, scopes: dict[fx.Node, AutocastScope], context: Context
+    ) -> None:
+        self._infos, self._context = infos, context
+        self._choices = roles.assign(infos, scopes, context)
+        self._costs = cost_model.CostModel(infos, context)
+        self._choices = self._costs.weigh(self._choices, scopes)
+        self._groups = groups.find(infos, self._choices)
+        for node, info in infos.items():
+            self._choices[node] = self._with_aliasing(info, self._choices[node])
+        self._types = narrow.Narrowing(infos, self._choices, self._groups, context).solve()
+        self._relayout: set[fx.Node] = set()
+
+    def _with_aliasing(self, info: NodeInfo, choice: Choice) -> Choice:
+        if choice.role is Role.KEEP or info.op == ITEM:
+            return choice
+        group = self._groups[info.node]
+        if group.pinned and info.node is not group.root:
+            return roles.keep(Authority.CONTRACT, group.pinned)
+        if aliasing.is_view(info):
+            return Choice(Role.FOLLOW, Authority.TABLE, "a view has the dtype of its input")
+        if not info.in_place and aliasing.shares_input(info):
+            return roles.keep(Authority.CONTRACT, "its result shares memory with an input")
+        return choice
+
+    def decisions(self) -> tuple[Decision, ...]:
+        return tuple(map(self._decide, self._infos.values()))
+
+    def _decide(self, info: NodeInfo) -> Decision:
+        node, context = info.node, self._context
+        choice, typing, group = self._choices[node], self._types[node], self._groups[node]
+        inputs, mask = self._inputs(info, choice, typing)
+        recast = [arg for arg in inputs if self._types[arg].stored != typing.compute]
+        if typing.compute and layouts.may_change(info, recast, context):
+            self._relayout.add(node)
+        fold = choice.role is Role.LOW and layouts.needs_folding(info, context)
+        has_bias = info.op == "linear" and info.argument(2, "bias") is not None
+        is_item = info.op == ITEM
+        parent = self._infos[info.first] if is_item and info.first else info
+        planned_view = aliasing.is_view(parent) and self._choices[parent.node].role is not Role.KEEP
+        return Decision(
+            name=node.name,
+            op=info.op,
+            module=context.modules.name(context.module_of(info))
+            if node.op.startswith("call")
+            else "",
+            source=source_line(node)[0],
+            role=choice.role,
+            dtype=typing.compute or typing.result,
+            rule=f"{choice.by}: {choice.rule}" if choice.rule else str(choice.by),
+            by=choice.by,
+            decider=choice.rule,
+            reason=self._reason(info, choice, typing),
+            flops=self._costs.flops(info),
+            seconds=self._costs.seconds(info, typing.compute or info.dtype),
+            inputs=tuple((arg.name, dtype) for arg, dtype in inputs.items()),
+            mask=mask,
+            averages=not context.options.cost_model,  # in float16 that takes a pass over the query
+            headroom=choice.headroom,
+            result=typing.result,
+            stored=typing.stored,
+            view=planned_view and node is not group.root,
+            mutable=group.mutable,
+            pinned=group.pinned is not None,
+            fold=fold,
+            separate_bias=fold and has_bias and context.options.policy.mimics_autocast,
+            relayout=parent.node in self._relayout,
+        )
+
+    def _inputs(
+        self, info: NodeInfo, choice: Choice, typing: Typing
+    ) -> tuple[dict[fx.Node, torch.dtype], torch.dtype | None]:
+        """The dtype in which each input is to arrive, and that of attention's mask."""
+        as_stored = {arg: self._types[arg].stored or FP32 for arg in info.floats}
+        compute = typing.compute
+        if compute is None:
+            return {arg: as_stored[arg] for arg in self._of_any_dtype(info)}, None
+        if aliasing.is_view(info):
+            return as_stored, None
+        if info.op in ops.NORM and set(as_stored.values()) != {compute}:
+            return {arg: compute if arg is info.first else FP32 for arg in info.floats}, None
+        promotes = choice.role is Role.FOLLOW and info.op in ops.PROMOTING
+        if promotes and (info.in_place or narrow.promoted(info, self._types) == compute):
+            return as_stored, None
+        if info.op not in ops.ATTENTION:
+            return dict.fromkeys(info.floats, compute), None
+
+        inputs = {info.argument(*where): compute for where in enumerate(_ARGUMENT_NAMES)}
+        mask = info.argument(3, "attn_mask")
+        if info.op == "flex_attention" or mask not in info.floats:
+            return inputs, None
+        assert info.device is not None
+        if self._context.options.policy.mimics_autocast or as_stored[mask] == compute:
+            return inputs | {mask: compute}, None
+        if typing.result == FP32 or self._context.runs_on_cpu(info.device):
+            return inputs | {mask: FP32}, None
+        if not mask_sizes.may_swallow(mask):
+            return inputs | {mask: compute}, None
+        return inputs | {mask: FP32}, compute
+
+    def _of_any_dtype(self, info: NodeInfo) -> list[fx.Node]:
+        """The inputs of a kept node that need not be cast back."""
+        follows = narrow.follows_other(info, self._groups, self._context)
+        if info.op == ITEM or info.op in ops.METADATA or follows:
+            return info.floats
+        # A cast that was traced as a no-op returns its input, which must then be the traced one.
+        # So must the y of x.type_as(y), which names the dtype.
+        if is_pure_cast(info) and info.dtype != self._infos[info.floats[0]].dtype:
+            return info.floats[:1]
+        return []
+
+    def _reason(self, info: NodeInfo, choice: Choice, typing: Typing) -> str:
+        if info.node.op == "output":
+            rounded = [
+                arg.name
+                for arg in info.floats
+                if self._infos[arg].dtype in formats.HALF
+                and self._types[arg].stored != self._infos[arg].dtype
+            ]
+            note = f", so {', '.join(rounded)} is rounded to autocast's dtype on its way out"
+            return choice.reason + (note if rounded else "")
+        if choice.role is not Role.FOLLOW or choice.greedy or typing.compute is None:
+            return choice.reason
+        if aliasing.is_view(info):
+            return choice.reason
+        if typing.compute != FP32:
+            return "its inputs are 16-bit, and widening them would gain nothing"
+        if any(self._types[arg].stored == FP32 for arg in narrow.operands(info)):
+            return "an input is float32"
+        return "its result is not rounded next, or its kernel or constants need float32"

@@ -1,0 +1,303 @@
+"""Give each node a role.
+
+Precedence, highest first: the contract, the program, a user's rule, a dataflow rule, the cost
+model, the table.
+"""
+
+import dataclasses
+
+import torch
+from torch import fx
+
+from amp_fx import compat
+from amp_fx.passes.context import Context
+from amp_fx.passes.graph import examples, module_names
+from amp_fx.passes.graph.autocast import Autocast, AutocastScope
+from amp_fx.passes.graph.nodes import ITEM, NodeInfo, NodeInfos
+from amp_fx.passes.plan import dataflow
+from amp_fx.policy import Role, Rule, formats, ops, tables
+from amp_fx.policy.hardware import onednn_is_on
+from amp_fx.policy.tables import LOW_ROLES, Authority
+
+_LOSS_SCALING = (
+    "this training graph runs in float16, the default on {device}, where small gradients underflow "
+    "to zero. Use loss scaling (torch.amp.GradScaler) or options={{'dtype': 'bf16'}}. "
+    "Passing options={{'dtype': 'fp16'}} silences this warning."
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    role: Role
+    by: Authority
+    reason: str
+    dtype: torch.dtype | None = None  # the 16-bit type of a low role
+    greedy: bool = False  # a follow node that takes its widest input's dtype, whatever comes next
+    headroom: int = 1  # as in a Decision
+    rule: Rule | str | None = None  # a user's rule, or the name of a dataflow rule
+
+
+def keep(by: Authority, reason: str) -> Choice:
+    return Choice(Role.KEEP, by, reason)
+
+
+def assign(
+    infos: NodeInfos, scopes: dict[fx.Node, AutocastScope], context: Context
+) -> dict[fx.Node, Choice]:
+    chooser = Chooser(infos, context)
+    return {node: chooser.choose(info, scopes[node]) for node, info in infos.items()}
+
+
+def untouchable(info: NodeInfo, scope: AutocastScope, context: Context) -> Choice | None:
+    """Why the contract or the program keeps a node as traced, if either does."""
+    if not info.node.op.startswith("call"):
+        return keep(Authority.CONTRACT, "a graph's inputs and outputs keep their traced dtypes")
+    if not info.floats or info.device is None:
+        return keep(Authority.CONTRACT, "it has no floating-point input")
+    tensors = [*info.results, *(t for arg in info.floats for t in examples.tensors_of(arg))]
+    for tensor in tensors:
+        if tensor.dtype not in formats.MANAGED and (
+            tensor.is_floating_point() or tensor.is_complex()
+        ):
+            return keep(
+                Authority.CONTRACT, f"{formats.name_of(tensor.dtype)} work is never changed"
+            )
+        if not compat.can_cast(tensor):
+            return keep(
+                Authority.CONTRACT, "a sparse tensor or a tensor subclass may not survive a cast"
+            )
+    if info.op is None or info.observes:
+        return keep(Authority.CONTRACT, "amp_fx cannot see what this call does")
+    if info.node.kwargs.get("out") is not None:
+        return keep(Authority.CONTRACT, "out= fixes the dtype of its result")
+    if info.op in ops.CAST or any(isinstance(value, torch.dtype) for value in info.constants()):
+        return keep(Authority.PROGRAM, "the program names the dtype of this value")
+    state = _autocast(info, scope, context)
+    if state is None:
+        return keep(
+            Authority.CONTRACT, f"PyTorch has no 16-bit default for device {info.device.type}"
+        )
+    if scope.as_traced:
+        return keep(Authority.PROGRAM, scope.as_traced)
+    if state.disabled:
+        return keep(Authority.PROGRAM, "it is inside autocast(enabled=False)")
+    return None
+
+
+def _autocast(info: NodeInfo, scope: AutocastScope, context: Context) -> Autocast | None:
+    """The state of the node's own device or, where that says nothing, of the target."""
+    assert info.device is not None
+    own = scope.on(info.device.type)
+    if own is not None and (own.enabled or own.disabled):
+        return own
+    return scope.on(context.target(info.device).device)
+
+
+def user_rule(info: NodeInfo, context: Context, listed: Role | None) -> Rule | None:
+    """The last rule that holds for a node. `listed` is the role that the table gives its op."""
+    assert info.device is not None
+    rules = context.options.policy.rules
+    for rule in reversed(rules and context.modules.candidates(rules, context.module_of(info))):
+        if rule.op not in (None, info.op, *info.origins):
+            continue
+        if rule.device not in (None, context.target(info.device).device):
+            continue
+        if rule.role in LOW_ROLES and rule.op != info.op and listed is not Role.LOW:
+            continue
+        match = context.modules.match(rule, context.module_of(info))
+        if match is module_names.Match.YES:
+            return rule
+        if match is module_names.Match.SOME:
+            context.partial_rules.add(rule)
+            context.warn(
+                f"the rule [{rule}] is not applied in a graph that serves several modules, because "
+                "it matches only some of them. A graph break or regional compilation makes modules "
+                "share a graph. Match all of them, remove the break, or compile that module alone "
+                "with its own policy."
+            )
+    return None
+
+
+class Chooser:
+    """Chooses roles in graph order."""
+
+    def __init__(self, infos: NodeInfos, context: Context) -> None:
+        self._infos, self._context = infos, context
+        self._policy = context.options.policy
+        self._flow = dataflow.Flow(infos)
+        self._by_autocast: set[fx.Node] = set()  # traced as 16-bit only because autocast was on
+        self._weights: set[fx.Node] = set()  # parameters, and views of them
+
+    def choose(self, info: NodeInfo, scope: AutocastScope) -> Choice:
+        self._note_provenance(info, scope)
+        if info.op == ITEM:
+            return Choice(Role.FOLLOW, Authority.TABLE, "it is one result of an earlier op")
+        if fixed := untouchable(info, scope, self._context):
+            return fixed
+        assert info.op is not None and info.device is not None
+        if info.op in ops.METADATA:
+            return keep(Authority.CONTRACT, "it reads no values")
+        if not _results_can_change(info, self._infos):
+            return keep(Authority.CONTRACT, "its results are passed on as one tuple")
+        device = self._context.target(info.device).device
+        listed = self._policy.table(device).get(info.op)
+        if info.in_place and self._policy.mimics_autocast:
+            listed = None  # autocast lists no in-place op
+        rule = user_rule(info, self._context, listed)
+        if rule is None:
+            choice = self._from_table(info, listed, tables.table_name(self._policy.base, device))
+        else:
+            reason = rule.reason or f"a rule of the policy says {rule.role}"
+            choice = Choice(rule.role, Authority.RULE, reason, rule.dtype, greedy=True, rule=rule)
+        if refusal := self._refusal(info, choice, listed, rule):
+            return refusal
+        if choice.role in LOW_ROLES:
+            choice = self._lowered(info, scope, choice, by_rule=rule is not None)
+        if self._needs_wide_result(info, choice):
+            reason, headroom = dataflow.RESIDUAL_WRITE, 1
+            if self._context.options.cost_model:  # a float32 result has twice the bytes
+                headroom = self._context.device(info).headroom
+                reason += f", so it is stored in float16 at 1/{headroom} of its size"
+            by, name = Authority.DATAFLOW, dataflow.residual_write.__name__
+            return Choice(Role.LOW_INPUTS, by, reason, choice.dtype, headroom=headroom, rule=name)
+        return choice
+
+    def _needs_wide_result(self, info: NodeInfo, choice: Choice) -> bool:
+        """Whether a float32 result prevents an overflow, and keeps the node on tensor cores."""
+        return (
+            (choice.role, choice.by) == (Role.LOW, Authority.TABLE)
+            and formats.is_narrow(choice.dtype)
+            and not self._policy.mimics_autocast
+            and self._context.device(info).writes_float32(info, choice.dtype, self._context)
+            and dataflow.residual_write(info, self._flow)
+        )
+
+    def _note_provenance(self, info: NodeInfo, scope: AutocastScope) -> None:
+        node = info.node
+        is_input = node.op in ("placeholder", "get_attr")
+        if is_input and info.results:
+            if (
+                isinstance(info.results[0], torch.nn.Parameter)
+                or module_names.owner_of(node) is not None
+            ):
+                self._weights.add(node)
+        elif (info.op in ops.ANY_VIEW or info.op == ITEM) and info.first in self._weights:
+            self._weights.add(node)
+        if info.dtype in formats.HALF and info.op not in ops.CAST and info.device is not None:
+            state = scope.on(info.device.type)
+            converted = any(self._infos[arg].dtype != info.dtype for arg in info.floats)
+            inherited = not self._by_autocast.isdisjoint(info.floats)
+            if inherited or (converted and state is not None and state.enabled):
+                self._by_autocast.add(node)
+
+    def _from_table(self, info: NodeInfo, listed: Role | None, table: str) -> Choice:
+        if self._policy.mimics_autocast:
+            if listed is None:
+                return Choice(
+                    Role.FOLLOW, Authority.TABLE, f"{table} does not list it", greedy=True
+                )
+            return Choice(
+                listed, Authority.TABLE, f"{table} lists {info.op} as {listed}", greedy=True
+            )
+        if listed is None:
+            return keep(Authority.TABLE, f"the {table} table does not list {info.op}")
+        if info.dtype in formats.HALF and info.node not in self._by_autocast:
+            if listed is Role.LOW:
+                self._weight_dtypes(info)
+            return keep(
+                Authority.PROGRAM, f"the program already runs it in {formats.name_of(info.dtype)}"
+            )
+        if listed is Role.LOW:
+            for holds, reason in dataflow.RULES.items():
+                if holds(info, self._flow):
+                    return Choice(Role.FP32, Authority.DATAFLOW, reason, rule=holds.__name__)
+        return Choice(listed, Authority.TABLE, f"the {table} table lists {info.op} as {listed}")
+
+    def _refusal(
+        self, info: NodeInfo, choice: Choice, listed: Role | None, rule: Rule | None
+    ) -> Choice | None:
+        """Why a role cannot be given without risking a dtype error or a lost write."""
+        if choice.role is Role.KEEP:
+            return None
+        named = rule is not None and rule.op == info.op
+        if (info.is_custom or isinstance(info.node.target, compat.HigherOrderOperator)) and not (
+            (named and info.is_custom) or info.op in ops.ATTENTION
+        ):
+            return keep(Authority.TABLE, f"no rule names {info.op}")
+        has_kernel = info.op in ops.HAS_16_BIT_KERNEL or info.is_custom or listed is Role.LOW
+        if choice.role is not Role.FP32 and not has_kernel:
+            return keep(Authority.CONTRACT, f"{info.op} is not known to have 16-bit kernels")
+        follows_destination = has_kernel and choice.role not in LOW_ROLES
+        if info.in_place and not (follows_destination and info.first in info.floats):
+            return keep(Authority.CONTRACT, "it writes in place")
+        if info.written and not info.in_place and info.op not in ops.NORM:
+            return keep(Authority.CONTRACT, "it writes to an input")
+        state = [t for arg in info.written if not info.in_place for t in examples.tensors_of(arg)]
+        if info.layer is not None:
+            state = [*info.layer.parameters(), *info.layer.buffers()]
+        if any(t.is_floating_point() and t.dtype != torch.float32 for t in state):
+            return keep(Authority.CONTRACT, "its weights and statistics are not float32")
+        return None
+
+    def _weight_dtypes(self, info: NodeInfo) -> list[torch.dtype]:
+        """The 16-bit types that this node's weights already have."""
+        found = [self._infos[arg].dtype for arg in info.floats if arg in self._weights]
+        half = [dtype for dtype in formats.HALF if dtype in found]
+        context = self._context
+        if (
+            half
+            and info.op in ops.MATRIX
+            and not context.modules.is_sharded(context.module_of(info))
+        ):
+            context.warn(
+                f"some weights are already {formats.name_of(half[0])}, so their matrix work is not "
+                "lowered and they have no float32 master copy. For mixed precision, load the model "
+                "in float32."
+            )
+        return half
+
+    def _lowered(
+        self, info: NodeInfo, scope: AutocastScope, choice: Choice, *, by_rule: bool
+    ) -> Choice:
+        """Pick the 16-bit type of a low role, and let the cost model veto it."""
+        assert info.device is not None
+        if own := self._weight_dtypes(info):
+            if len(own) > 1:
+                return Choice(Role.FP32, Authority.CONTRACT, "its weights are of both 16-bit types")
+            return Choice(choice.role, Authority.CONTRACT, "its weights are already 16-bit", own[0])
+
+        options, target = self._context.options, self._context.target(info.device)
+        state = _autocast(info, scope, self._context)
+        assert state is not None
+        if state.dtype_is_chosen:
+            reason = f"{choice.reason}, and the program's autocast block picks the dtype"
+            return dataclasses.replace(choice, dtype=state.dtype, reason=reason)
+        asked = choice.dtype or options.dtype
+        dtype = asked or state.dtype
+        weighed = options.cost_model and not self._policy.mimics_autocast and not by_rule
+        if weighed and dtype not in (fast := target.fast_dtypes()):
+            cause = f"{target} has no fast {formats.name_of(dtype)}"
+            if target.device == "cpu" and not onednn_is_on():
+                cause += " without oneDNN (torch.backends.mkldnn)"
+            other = (
+                f"options={{'dtype': '{formats.name_of(fast[0])}'}} is fast here, and "
+                if fast
+                else ""
+            )
+            self._context.warn(
+                f"{cause}, so matrix work stays in float32. "
+                f"Passing {other}options={{'cost_model': False}} lowers it regardless."
+            )
+            return Choice(Role.FP32, Authority.COST_MODEL, cause)
+        if formats.is_narrow(dtype) and not asked and not state.enabled and info.differentiable:
+            self._context.warn(_LOSS_SCALING.format(device=target.device))
+        return dataclasses.replace(choice, dtype=dtype)
+
+
+def _results_can_change(info: NodeInfo, infos: NodeInfos) -> bool:
+    """A cast applies to one tensor, so each result of a tuple must be taken out on its own."""
+    taken_apart = all(
+        infos[user].op == ITEM and isinstance(user.args[1], int) for user in info.node.users
+    )
+    given = all(isinstance(examples.value_of(arg), torch.Tensor) for arg in info.floats)
+    return given and (taken_apart or not isinstance(examples.value_of(info.node), tuple | list))

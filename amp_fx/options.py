@@ -26,6 +26,7 @@ class Options:
     mode: str | None = None
     inductor: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     rehearses: "Options | None" = None  # the compile that an eager run of the graph stands for
+    scaled: torch.dtype | None = None  # an 8-bit `dtype` option, which leaves `dtype` to the device
 
     @property
     def planned(self) -> "Options":
@@ -45,6 +46,8 @@ class Options:
     def parse(cls, given: Mapping[str, Any]) -> "Options":
         """Check what a user passed. A value of None stands for the option's default."""
         ours = {k: _READERS[k](v) for k, v in given.items() if k in _READERS and v is not None}
+        if ours.get("dtype") in formats.SCALED:
+            ours["scaled"] = ours.pop("dtype")
         return cls(
             **ours, inductor=_inductor({k: v for k, v in given.items() if k not in _READERS})
         )
@@ -97,7 +100,7 @@ def _inductor(given: dict[str, Any]) -> dict[str, Any]:
 
 
 _READERS: dict[str, Any] = {
-    "dtype": lambda value: formats.parse_half(value, OptionError),
+    "dtype": lambda value: formats.parse(value, OptionError),
     "policy": _policy,
     "cost_model": _cost_model,
     "kernels": lambda value: _one_of("kernels", value, ["auto", "amp_fx", "triton", "inductor"]),

@@ -110,7 +110,7 @@ def run(arguments: argparse.Namespace) -> None:
     layers = arguments.layers or (4 if device.type == "cpu" else None)
     options: dict[str, Any] = {"cost_model": False} if arguments.no_cost_model else {}
     if arguments.dtype:
-        options["dtype"] = formats.parse_half(arguments.dtype, OptionError)
+        options["dtype"] = formats.parse(arguments.dtype, OptionError)
     dtype = formats.name_of(options.get("dtype") or torch.get_autocast_dtype(device.type))
     settings = {"dtype": dtype, "layers": layers, "cost_model": not arguments.no_cost_model}
     peer = FP32_PEER if arguments.fp32_peer else PEER

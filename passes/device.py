@@ -42,6 +42,10 @@ class Device:
         """Whether that kernel takes this call, which has dropout."""
         return False
 
+    def why_not_scaled(self, info: NodeInfo, dtype: torch.dtype, context: "Context") -> str | None:
+        """Why this linear layer cannot run in an 8-bit format that the hardware has."""
+        return "amp_fx has no kernel for that on this device"
+
     def float32_seconds(self, flops: int, traffic: int, rows: int, rates: Rates) -> float:
         return max(flops / rates.fp32, traffic / rates.memory)
 

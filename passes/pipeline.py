@@ -52,6 +52,7 @@ def rewrite(subgraphs: Subgraphs, gm: fx.GraphModule, context: Context) -> Plan:
     autocast_switches.insert(gm, infos, scopes, plan, context.is_subgraph)
     # The kernels that must be chosen before autograd sees the graph.
     plan = GPU.products_with_float32_results(gm, infos, plan, context)
+    plan = GPU.eight_bit_layers(gm, infos, plan, context)
     plan = GPU.triton_kernels(gm, infos, plan, context)
     plan = CPU.attention_with_dropout(gm, infos, plan, context)
     verify(gm, infos, plan, dtypes)

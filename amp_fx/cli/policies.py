@@ -42,7 +42,7 @@ def _unlisted(policy: Policy) -> Role:
 
 
 def _rule(rule: Rule) -> str:
-    return f"{rule} in {formats.name_of(rule.dtype)}" if rule.dtype else str(rule)
+    return f"{rule} in {formats.name_of(rule.dtype)}" if rule.dtype in formats.HALF else str(rule)
 
 
 def _print_ops(title: str, names: Iterable[str]) -> None:
@@ -98,7 +98,7 @@ def _check(given: argparse.Namespace) -> int:
         print(f"{file}: valid, with {count} rule{'s' * (count != 1)} on top of {policy.base}")
         last: dict[tuple[str | None, ...], int] = {}
         for number, rule in enumerate(policy.rules, 1):
-            nodes = (rule.op, rule.module, rule.module_type, rule.device)
+            nodes = (rule.op, rule.module, rule.module_type, rule.source, rule.device)
             # A low rule that names no op leaves an earlier rule in force on the other ops.
             if nodes in last and (rule.op or rule.role not in LOW_ROLES):
                 print(f"  rule {last[nodes]} has no effect: rule {number} matches the same nodes")

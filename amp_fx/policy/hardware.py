@@ -80,15 +80,23 @@ class Target:
             names = [name for name, sm in _TABLE["nvidia_since"].items() if self.generation >= sm]
         else:
             names = _TABLE["exceptions"].get(self.arch or self.device, ["bf16", "fp16"])
-        return [formats.parse_half(name, OptionError) for name in names]
+        return [formats.parse(name, OptionError) for name in names]
 
     def rates(self) -> Rates | None:
         """None where the table does not know the hardware."""
-        row = self.arch or (_cpu_arch() if self.device == "cpu" else "")
-        if self.generation:
-            known = [int(name[3:]) for name in _TABLE["rates"] if name.startswith("sm_")]
-            row = f"sm_{max((sm for sm in known if sm <= self.generation), default=min(known))}"
+        row = self._row("rates")
         return Rates.of(row) if row in _TABLE["rates"] else None
+
+    def scaled_rates(self) -> dict[torch.dtype, float]:
+        """The 8-bit formats that have a path here, with their operations a second."""
+        row = _TABLE["scaled"].get("sm_90" if str(self) == "cuda" else self._row("scaled"), {})
+        return {formats.parse(name, OptionError): 1e9 * rate for name, rate in row.items()}
+
+    def _row(self, table: str) -> str:
+        if self.generation:
+            known = [int(name[3:]) for name in _TABLE[table] if name.startswith("sm_")]
+            return f"sm_{max((sm for sm in known if sm <= self.generation), default=min(known))}"
+        return self.arch or (_cpu_arch() if self.device == "cpu" else "")
 
     def __str__(self) -> str:
         return f"{self.device}:{self.arch}" if self.arch else self.device

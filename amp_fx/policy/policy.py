@@ -41,8 +41,8 @@ class Policy:
     def with_rule(self, **fields: Any) -> "Policy":
         """A copy with one more rule, which wins over the earlier ones.
 
-        `role` is required. `op`, `module`, `module_type` and `device` choose the nodes, `dtype`
-        picks the 16-bit type of a low role, and `reason` is quoted in the plan.
+        `role` is required. `op`, `module`, `module_type`, `source` and `device` choose the nodes,
+        `dtype` picks the format of a low role, and `reason` is quoted in the plan.
         """
         return Policy(self.base, (*self.rules, Rule.parse(**fields)))
 

@@ -10,7 +10,7 @@ from amp_fx.errors import PolicyError, unknown
 from amp_fx.policy import formats, globs, ops
 from amp_fx.policy.tables import LOW_ROLES, Role
 
-_MATCHERS = ("op", "module", "module_type", "device")
+_MATCHERS = ("op", "module", "module_type", "source", "device")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +24,7 @@ class Rule:
     device: str | None = None
     dtype: torch.dtype | None = None
     reason: str | None = None
+    source: str | None = None  # the end of a file's path, and perhaps a line: ``model.py:12``
 
     @classmethod
     def parse(cls, /, **fields: Any) -> "Rule":
@@ -36,6 +37,8 @@ class Rule:
             raise PolicyError(f"A rule needs a role. Valid choices: {', '.join(Role)}.")
         if "dtype" in read and read["role"] not in LOW_ROLES:
             raise PolicyError(f"A dtype goes with role low or low_inputs, not {read['role']}.")
+        if read.get("dtype") in formats.SCALED and read["role"] is not Role.LOW:
+            raise PolicyError(f"An 8-bit dtype goes with role low, not {read['role']}.")
         return cls(**read)
 
     def fields(self) -> dict[str, str]:
@@ -54,9 +57,16 @@ class Rule:
         ancestors = (".".join(parts[:n]) for n in range(len(parts) + 1))
         return any(globs.matches(ancestor, self.module) for ancestor in ancestors)
 
+    def matches_source(self, place: str) -> bool:
+        """Whether `source` holds for a node that was written at this ``file:line``."""
+        path = "/" + place.replace("\\", "/")
+        wanted = "/" + (self.source or "").lstrip("/")
+        return not self.source or path.endswith(wanted) or path.rpartition(":")[0].endswith(wanted)
+
     def __str__(self) -> str:
         matchers = [f"{key}={value!r}" for key, value in self.fields().items() if key in _MATCHERS]
-        return f"{' '.join(matchers) or 'everything'} -> {self.role}"
+        width = f" in {formats.FORMATS[self.dtype].name}" if self.dtype in formats.SCALED else ""
+        return f"{' '.join(matchers) or 'everything'} -> {self.role}{width}"
 
 
 def _text(key: str, value: object) -> str:
@@ -69,7 +79,7 @@ def _role(value: object) -> Role:
     name = _text("role", value).lower().replace("-", "_").replace(" ", "_")
     if name.removeprefix("torch.") in ("float32", "f32"):
         return Role.FP32
-    if formats.names_half(name):
+    if formats.names_low(name):
         raise PolicyError(f'{value!r} is no role. Write role = "low" and dtype = "{value}".')
     if name not in list(Role):
         raise PolicyError(unknown("role", value, map(str, Role)))
@@ -98,8 +108,9 @@ _READERS: dict[str, Any] = {
     "op": ops.canonical,
     "module": _module,
     "module_type": _module_type,
+    "source": lambda value: _text("source", value).replace("\\", "/"),
     "device": _device,
     "role": _role,
-    "dtype": lambda value: formats.parse_half(value, PolicyError),
+    "dtype": lambda value: formats.parse(value, PolicyError),
     "reason": lambda value: _text("reason", value),
 }

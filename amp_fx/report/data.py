@@ -11,7 +11,7 @@ from amp_fx.observe.snapshot import Snapshot
 from amp_fx.policy import formats
 from amp_fx.report import code
 
-HALF = tuple(map(formats.name_of, formats.HALF))
+LOW = tuple(map(formats.name_of, formats.LOW))
 
 
 @dataclasses.dataclass(frozen=True)

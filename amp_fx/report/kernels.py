@@ -10,7 +10,7 @@ from amp_fx import compat
 from amp_fx.inner import Inner
 from amp_fx.options import Options
 from amp_fx.passes.plan import Plan
-from amp_fx.report.data import HALF, Cast, Graph, Kernel
+from amp_fx.report.data import LOW, Cast, Graph, Kernel
 
 if TYPE_CHECKING:
     from amp_fx.compat.provenance import Program
@@ -66,7 +66,7 @@ def _with_own_casts(kernel: Kernel, graph: Graph, casts: Sequence[Cast]) -> Kern
     if not chain or not chain[-1].flops:
         return kernel
     names = tuple(node.name for node in reversed(chain))
-    own = [c for c in casts if (names[0] in c.readers if c.dtype_out in HALF else c.value in names)]
+    own = [c for c in casts if (names[0] in c.readers if c.dtype_out in LOW else c.value in names)]
     return Kernel(kernel.name, kernel.phase, names, (*kernel.casts, *(cast.name for cast in own)))
 
 

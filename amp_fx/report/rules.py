@@ -50,7 +50,12 @@ def idle(
 def _matches(rule: Rule, node: Node) -> bool:
     kind = rule.module_type and rule.module_type.rpartition(".")[2]
     is_of_kind = rule.op in (None, node.op) and kind in (None, node.module_type)
-    return is_of_kind and node.kind != "output" and rule.matches_name(node.module)
+    return (
+        is_of_kind
+        and rule.matches_source(node.source)
+        and node.kind != "output"
+        and rule.matches_name(node.module)
+    )
 
 
 def _hint(

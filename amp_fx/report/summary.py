@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 
 from amp_fx.policy.tables import Authority
-from amp_fx.report.data import HALF, Graph, Uncaptured
+from amp_fx.report.data import LOW, Graph, Uncaptured
 
 _ESTIMATES = re.compile(r"[;:,] an estimated .*")  # the cost model's, which differ for each shape
 
@@ -39,7 +39,7 @@ class Summary:
 
     @classmethod
     def of(cls, graphs: Sequence[Graph], places: Sequence[Uncaptured]) -> "Summary":
-        work = [(n.flops * g.calls, n.dtype in HALF) for g in graphs for n in g.nodes if n.flops]
+        work = [(n.flops * g.calls, n.dtype in LOW) for g in graphs for n in g.nodes if n.flops]
         return cls(
             flops=sum(flops for flops, _ in work) + sum(place.flops for place in places),
             low_flops=sum(flops for flops, low in work if low) + sum(g.low_flops for g in places),
@@ -54,7 +54,7 @@ def _kept(graphs: Sequence[Graph]) -> tuple[Kept, ...]:
     groups: dict[tuple[str, str], list] = {}
     for graph in graphs:
         for node in graph.nodes:
-            if node.kind == "compute" and node.dtype not in HALF and not node.bodies:
+            if node.kind == "compute" and node.dtype not in LOW and not node.bodies:
                 # The table's reasons differ only in the op that they name.
                 words = ("the op" if word == node.op else word for word in node.reason.split(" "))
                 reason = " ".join(words) if node.rule == Authority.TABLE else node.reason

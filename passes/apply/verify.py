@@ -11,7 +11,7 @@ from amp_fx.errors import AmpFxError
 from amp_fx.passes.graph import aten_graph, examples
 from amp_fx.passes.graph.nodes import NodeInfos
 from amp_fx.passes.plan import Plan
-from amp_fx.policy import Role, ops
+from amp_fx.policy import Role, formats, ops
 
 
 def verify(
@@ -31,6 +31,9 @@ def verify(
             traced = {infos[arg].dtype for arg in info.floats} - {None}
             if found != traced:
                 _fail(node, f"returns {found} where the traced graph returns {traced}")
+        elif decision.dtype in formats.SCALED:
+            if not decision.kernel:
+                _fail(node, f"is planned in {decision.dtype} but has no kernel")
         elif decision.kernel:
             call = node
             while getattr(call.target, "namespace", None) != "amp_fx" and call.all_input_nodes:

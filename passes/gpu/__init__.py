@@ -7,6 +7,7 @@ import torch
 from amp_fx.passes.context import Context
 from amp_fx.passes.device import AtenPass, Device, Lowering
 from amp_fx.passes.gpu import (
+    eight_bit,
     kernels,
     low_inputs,
     scaled_matmul,
@@ -41,12 +42,16 @@ def _key_of_gradients(lowering: Lowering) -> str | None:
 class Gpu(Device):
     headroom = scaled_matmul.HEADROOM
     products_with_float32_results = staticmethod(low_inputs.lower)
+    eight_bit_layers = staticmethod(eight_bit.lower)
     triton_kernels = staticmethod(kernels.choose)
     float32_weight_gradients = AtenPass(weight_gradients.widen, _key_of_gradients)
     batch_weight_casts = AtenPass(weight_casts.batch, lambda job: "" if _cards(job) else None)
 
     def writes_float32(self, info: NodeInfo, dtype: torch.dtype | None, context: Context) -> bool:
         return wide_matmul.serves(info, dtype, context)
+
+    def why_not_scaled(self, info: NodeInfo, dtype: torch.dtype, context: Context) -> str | None:
+        return eight_bit.why_not(info, dtype, context)
 
     def float32_seconds(self, flops: int, traffic: int, rows: int, rates: Rates) -> float:
         padded = rows if rows <= _VECTOR_ROWS else math.ceil(rows / _TILE_ROWS) * _TILE_ROWS

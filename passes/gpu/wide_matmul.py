@@ -6,52 +6,22 @@ and bmm ignore `out_dtype` and round the result. So it runs inside an op of our 
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 
 from amp_fx import compat
 from amp_fx.passes.context import Context
-from amp_fx.passes.graph import examples, strides
+from amp_fx.passes.graph import examples, products, strides
 from amp_fx.passes.graph.nodes import NodeInfo
 
-_ARGUMENTS = {
-    "linear": ("input", "weight", "bias"),
-    "matmul": ("input", "other"),
-    "mm": ("input", "mat2"),
-    "bmm": ("input", "mat2"),
-    "addmm": ("input", "mat1", "mat2"),
-    "baddbmm": ("input", "batch1", "batch2"),
-}
 _RUN_CUSTOM_OPS = ("inductor", "eager", "aot_eager", "cudagraphs")  # prefixes of backends' names
-
-
-class Operands(NamedTuple):
-    left: fx.Node
-    right: fx.Node
-    addend: fx.Node | None
-
-
-def operands(info: NodeInfo) -> Operands | None:
-    """None unless the node is ``left @ right``, perhaps plus an addend, with nothing scaled."""
-    node, names = info.node, _ARGUMENTS.get(info.op or "", ())
-    if not names or "rmatmul" in str(node.target) or info.layer is not None:
-        return None
-    if len(node.args) > len(names) or not set(node.kwargs) <= set(names):
-        return None
-    given = [info.argument(*where) for where in enumerate(names)]
-    if info.op in ("addmm", "baddbmm"):
-        given = [*given[1:], given[0]]
-    left, right, addend = [*given, None][:3]
-    if isinstance(left, fx.Node) and isinstance(right, fx.Node):
-        return Operands(left, right, addend) if isinstance(addend, fx.Node | None) else None
-    return None
 
 
 def fits(info: NodeInfo) -> bool:
     """Whether the op can stand for this node."""
-    found = operands(info)
+    found = products.operands(info)
     if found is None or not info.results:
         return False
     values = [examples.value_of(node) for node in found if node is not None]

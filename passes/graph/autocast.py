@@ -43,6 +43,11 @@ class AutocastScope:
         """The state of `device`, or None if it has no autocast."""
         return dict(self.devices).get(device)
 
+    def governing(self, device: str, target: str) -> Autocast | None:
+        """The state of a node's own device or, where that says nothing, of the target."""
+        own = self.on(device)
+        return own if own is not None and (own.enabled or own.disabled) else self.on(target)
+
     def entering(
         self, device: str, dtype: torch.dtype | None, enabled: bool = True
     ) -> "AutocastScope":

@@ -14,8 +14,9 @@ from torch import fx
 
 from amp_fx import compat
 from amp_fx.passes.context import Context
-from amp_fx.passes.graph import aliasing, examples, module_names
+from amp_fx.passes.graph import aliasing, examples, module_names, products
 from amp_fx.passes.graph.autocast import AutocastScope
+from amp_fx.passes.graph.examples import tensor
 from amp_fx.passes.graph.nodes import ITEM, NodeInfo, NodeInfos
 from amp_fx.passes.plan import costs
 from amp_fx.passes.plan.roles import Choice
@@ -58,12 +59,13 @@ class CostModel:
         self._choices: dict[fx.Node, Choice] = {}
         self._flops: dict[fx.Node, int] = {}
         self._estimates: dict[fx.Node, Estimate] = {}
+        self._before: dict[fx.Node, Choice] = {}
 
     def weigh(
         self, choices: dict[fx.Node, Choice], scopes: dict[fx.Node, AutocastScope]
     ) -> dict[fx.Node, Choice]:
         """`choices`, with float32 for each node that the table lowers at a loss."""
-        self._choices = dict(choices)
+        self._before, self._choices = choices, dict(choices)
         for node, info in self._infos.items():
             flops = self._sizes.hint(costs.flops(info, self._sizes))
             if not flops or info.device is None:  # a size that depends on data is taken to be large
@@ -86,12 +88,45 @@ class CostModel:
                 )
         return self._choices
 
+    def result_dtype(self, info: NodeInfo) -> torch.dtype:
+        """That of an 8-bit node which does not pay in 16 bits."""
+        return self._before[info.node].dtype or torch.float32
+
+    def weigh_scaled(self, info: NodeInfo, dtype: torch.dtype) -> str | None:
+        """The figures, if a linear layer is no faster in this 8-bit format than as it is."""
+        assert info.device is not None
+        rates, largest = self._context.target(info.device).rates(), self._sizes.largest
+        if rates is None or info.node not in self._estimates:
+            return None
+        estimate, scaled = self._estimate(info, rates, largest), self._scaled(info, dtype, largest)
+        is_low = self._choices[info.node].role is Role.LOW
+        now = estimate.half + estimate.casts if is_low else estimate.fp32
+        return (
+            None if scaled < now else f"an estimated {_duration(scaled)} against {_duration(now)}"
+        )
+
+    def _scaled(self, info: NodeInfo, dtype: torch.dtype, value: Evaluate) -> float:
+        found = products.operands(info)
+        assert info.device is not None and found is not None
+        target, weight = self._context.target(info.device), products.weight_behind(found.right)
+        memory = (target.rates() or NOMINAL_RATES).memory
+        left, right, result = (
+            value(self._sizes.product(tensor(node).shape)) or 0 for node in (*found[:2], info.node)
+        )
+        flops = value(costs.flops(info, self._sizes)) or 0
+        product = max(flops / target.scaled_rates()[dtype], (left + right + 2 * result) / memory)
+        is_frozen = weight is not None and _is_frozen(self._infos[weight], info)
+        rounded = left + (0 if is_frozen else right * (tensor(found.right).itemsize + 1))
+        return (1 + _BACKWARD * info.differentiable) * (product + rounded / memory)
+
     def flops(self, info: NodeInfo) -> int:
         return self._flops.get(info.node, 0)
 
     def seconds(self, info: NodeInfo, dtype: torch.dtype | None) -> float:
         """The estimated time of a matrix op that computes in `dtype`."""
         estimate = self._estimates.get(info.node)
+        if estimate is not None and dtype is not None and dtype in formats.SCALED:
+            return self._scaled(info, dtype, self._sizes.hint)
         if estimate is None or dtype not in formats.HALF:
             return 0.0 if estimate is None else estimate.fp32
         is_wide = self._choices[info.node].role is Role.LOW_INPUTS
@@ -127,7 +162,7 @@ class CostModel:
                 value(self._sizes.product(t.shape)) or 0 for t in examples.tensors_of(arg)
             )
             cost = self._cast_bytes(arg, info, elements)
-            if cost and in_registers and self._is_weight(arg):
+            if cost and in_registers and products.weight_behind(arg):
                 half_bytes = wide_bytes  # it is still read as float32
             else:
                 cast_bytes += cost
@@ -139,12 +174,6 @@ class CostModel:
             half=passes * max(flops / rates.half, half_bytes / rates.memory),
             casts=cast_bytes / rates.memory,
         )
-
-    def _is_weight(self, arg: fx.Node) -> bool:
-        source = self._infos[arg]
-        while source.first is not None and aliasing.is_view(source):
-            source = self._infos[source.first]
-        return isinstance(examples.value_of(source.node), torch.nn.Parameter)
 
     def _cast_bytes(self, arg: fx.Node, reader: NodeInfo, elements: int) -> int:
         """The traffic that rounding one operand adds, and widening its gradient."""

@@ -173,3 +173,5 @@ RULES: dict[Callable[[NodeInfo, Flow], bool], str] = {
     widened_operand: "the program itself widened an operand to float32",
     no_contraction: "this einsum multiplies no matrices, so 16 bits would add error and no speed",
 }
+# These hold only for a dtype with less range than float32's.
+RANGE_RULES: dict[Callable[[NodeInfo, Flow], bool], str] = {}

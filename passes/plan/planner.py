@@ -7,7 +7,7 @@ from amp_fx.passes.context import Context
 from amp_fx.passes.graph import aliasing, mask_sizes
 from amp_fx.passes.graph.autocast import AutocastScope
 from amp_fx.passes.graph.nodes import ITEM, NodeInfo, NodeInfos, is_pure_cast, source_line
-from amp_fx.passes.plan import cost_model, groups, layouts, narrow, roles
+from amp_fx.passes.plan import cost_model, groups, layouts, narrow, roles, widths
 from amp_fx.passes.plan.decisions import Decision, Plan
 from amp_fx.passes.plan.narrow import FP32, Typing
 from amp_fx.passes.plan.roles import Choice
@@ -29,6 +29,7 @@ class _Planner:
         self._choices = roles.assign(infos, scopes, context)
         self._costs = cost_model.CostModel(infos, context)
         self._choices = self._costs.weigh(self._choices, scopes)
+        self._choices = widths.choose(infos, self._choices, self._costs, context)
         self._groups = groups.find(infos, self._choices)
         for node, info in infos.items():
             self._choices[node] = self._with_aliasing(info, self._choices[node])
@@ -55,9 +56,11 @@ class _Planner:
         choice, typing, group = self._choices[node], self._types[node], self._groups[node]
         inputs, mask = self._inputs(info, choice, typing)
         recast = [arg for arg in inputs if self._types[arg].stored != typing.compute]
-        if typing.compute and layouts.may_change(info, recast, context):
+        if typing.compute and not choice.scaled and layouts.may_change(info, recast, context):
             self._relayout.add(node)
-        fold = choice.role is Role.LOW and layouts.needs_folding(info, context)
+        fold = (
+            choice.role is Role.LOW and not choice.scaled and layouts.needs_folding(info, context)
+        )
         has_bias = info.op == "linear" and info.argument(2, "bias") is not None
         is_item = info.op == ITEM
         parent = self._infos[info.first] if is_item and info.first else info
@@ -70,13 +73,15 @@ class _Planner:
             else "",
             source=source_line(node)[0],
             role=choice.role,
-            dtype=typing.compute or typing.result,
-            rule=f"{choice.by}: {choice.rule}" if choice.rule else str(choice.by),
+            dtype=choice.scaled or typing.compute or typing.result,
+            rule=f"{choice.by}: {choice.rule}"
+            if choice.rule and choice.by is not Authority.COST_MODEL
+            else str(choice.by),
             by=choice.by,
             decider=choice.rule,
             reason=self._reason(info, choice, typing),
             flops=self._costs.flops(info),
-            seconds=self._costs.seconds(info, typing.compute or info.dtype),
+            seconds=self._costs.seconds(info, choice.scaled or typing.compute or info.dtype),
             inputs=tuple((arg.name, dtype) for arg, dtype in inputs.items()),
             mask=mask,
             averages=not context.options.cost_model,  # in float16 that takes a pass over the query
@@ -99,7 +104,7 @@ class _Planner:
         compute = typing.compute
         if compute is None:
             return {arg: as_stored[arg] for arg in self._of_any_dtype(info)}, None
-        if aliasing.is_view(info):
+        if aliasing.is_view(info) or choice.scaled:
             return as_stored, None
         if info.op in ops.NORM and set(as_stored.values()) != {compute}:
             return {arg: compute if arg is info.first else FP32 for arg in info.floats}, None

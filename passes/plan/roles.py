@@ -11,7 +11,7 @@ from torch import fx
 
 from amp_fx import compat
 from amp_fx.passes.context import Context
-from amp_fx.passes.graph import examples, module_names
+from amp_fx.passes.graph import examples, module_names, nodes
 from amp_fx.passes.graph.autocast import Autocast, AutocastScope
 from amp_fx.passes.graph.nodes import ITEM, NodeInfo, NodeInfos
 from amp_fx.passes.plan import dataflow
@@ -35,6 +35,7 @@ class Choice:
     greedy: bool = False  # a follow node that takes its widest input's dtype, whatever comes next
     headroom: int = 1  # as in a Decision
     rule: Rule | str | None = None  # a user's rule, or the name of a dataflow rule
+    scaled: torch.dtype | None = None  # the 8-bit format of its operands. `dtype` is its result's.
 
 
 def keep(by: Authority, reason: str) -> Choice:
@@ -85,12 +86,8 @@ def untouchable(info: NodeInfo, scope: AutocastScope, context: Context) -> Choic
 
 
 def _autocast(info: NodeInfo, scope: AutocastScope, context: Context) -> Autocast | None:
-    """The state of the node's own device or, where that says nothing, of the target."""
     assert info.device is not None
-    own = scope.on(info.device.type)
-    if own is not None and (own.enabled or own.disabled):
-        return own
-    return scope.on(context.target(info.device).device)
+    return scope.governing(info.device.type, context.target(info.device).device)
 
 
 def user_rule(info: NodeInfo, context: Context, listed: Role | None) -> Rule | None:
@@ -101,6 +98,8 @@ def user_rule(info: NodeInfo, context: Context, listed: Role | None) -> Rule | N
         if rule.op not in (None, info.op, *info.origins):
             continue
         if rule.device not in (None, context.target(info.device).device):
+            continue
+        if rule.source and not rule.matches_source(nodes.source_line(info.node)[0]):
             continue
         if rule.role in LOW_ROLES and rule.op != info.op and listed is not Role.LOW:
             continue
@@ -153,6 +152,8 @@ class Chooser:
             return refusal
         if choice.role in LOW_ROLES:
             choice = self._lowered(info, scope, choice, by_rule=rule is not None)
+        if protected := self._for_range(info, choice):
+            return protected
         if self._needs_wide_result(info, choice):
             reason, headroom = dataflow.RESIDUAL_WRITE, 1
             if self._context.options.cost_model:  # a float32 result has twice the bytes
@@ -161,6 +162,14 @@ class Chooser:
             by, name = Authority.DATAFLOW, dataflow.residual_write.__name__
             return Choice(Role.LOW_INPUTS, by, reason, choice.dtype, headroom=headroom, rule=name)
         return choice
+
+    def _for_range(self, info: NodeInfo, choice: Choice) -> Choice | None:
+        is_ours = choice.by is Authority.TABLE and not self._policy.mimics_autocast
+        if is_ours and choice.role is Role.LOW and formats.is_narrow(choice.dtype):
+            for holds, reason in dataflow.RANGE_RULES.items():
+                if holds(info, self._flow):
+                    return Choice(Role.FP32, Authority.DATAFLOW, reason, rule=holds.__name__)
+        return None
 
     def _needs_wide_result(self, info: NodeInfo, choice: Choice) -> bool:
         """Whether a float32 result prevents an overflow, and keeps the node on tensor cores."""
@@ -272,9 +281,13 @@ class Chooser:
         if state.dtype_is_chosen:
             reason = f"{choice.reason}, and the program's autocast block picks the dtype"
             return dataclasses.replace(choice, dtype=state.dtype, reason=reason)
-        asked = choice.dtype or options.dtype
+        asked = choice.dtype if choice.dtype in formats.HALF else options.dtype
+        is_scaled = choice.dtype in formats.SCALED or options.scaled is not None
+        if is_scaled and not asked and not state.enabled and torch.bfloat16 in target.fast_dtypes():
+            asked = torch.bfloat16
         dtype = asked or state.dtype
-        weighed = options.cost_model and not self._policy.mimics_autocast and not by_rule
+        weighed = options.cost_model and not self._policy.mimics_autocast
+        weighed = weighed and (not by_rule or choice.dtype in formats.SCALED)
         if weighed and dtype not in (fast := target.fast_dtypes()):
             cause = f"{target} has no fast {formats.name_of(dtype)}"
             if target.device == "cpu" and not onednn_is_on():
@@ -284,11 +297,12 @@ class Chooser:
                 if fast
                 else ""
             )
-            self._context.warn(
-                f"{cause}, so matrix work stays in float32. "
-                f"Passing {other}options={{'cost_model': False}} lowers it regardless."
-            )
-            return Choice(Role.FP32, Authority.COST_MODEL, cause)
+            if not (is_scaled and target.scaled_rates()):
+                self._context.warn(
+                    f"{cause}, so matrix work stays in float32. "
+                    f"Passing {other}options={{'cost_model': False}} lowers it regardless."
+                )
+            return Choice(Role.FP32, Authority.COST_MODEL, cause, rule=choice.rule)
         if formats.is_narrow(dtype) and not asked and not state.enabled and info.differentiable:
             self._context.warn(_LOSS_SCALING.format(device=target.device))
         return dataclasses.replace(choice, dtype=dtype)

@@ -1,0 +1,50 @@
+"""The operands of a matrix product, however the program spells it."""
+
+from typing import NamedTuple
+
+import torch
+from torch import fx
+
+from amp_fx.passes.graph import examples, module_names, nodes
+from amp_fx.passes.graph.nodes import ITEM, NodeInfo
+from amp_fx.policy import ops
+
+_ARGUMENTS = {
+    "linear": ("input", "weight", "bias"),
+    "matmul": ("input", "other"),
+    "mm": ("input", "mat2"),
+    "bmm": ("input", "mat2"),
+    "addmm": ("input", "mat1", "mat2"),
+    "baddbmm": ("input", "batch1", "batch2"),
+}
+
+
+class Operands(NamedTuple):
+    left: fx.Node
+    right: fx.Node
+    addend: fx.Node | None
+
+
+def operands(info: NodeInfo) -> Operands | None:
+    """None unless the node is ``left @ right``, perhaps plus an addend, with nothing scaled."""
+    node, names = info.node, _ARGUMENTS.get(info.op or "", ())
+    if not names or "rmatmul" in str(node.target) or info.layer is not None:
+        return None
+    if len(node.args) > len(names) or not set(node.kwargs) <= set(names):
+        return None
+    given = [info.argument(*where) for where in enumerate(names)]
+    if info.op in ("addmm", "baddbmm"):
+        given = [*given[1:], given[0]]
+    left, right, addend = [*given, None][:3]
+    if isinstance(left, fx.Node) and isinstance(right, fx.Node):
+        return Operands(left, right, addend) if isinstance(addend, fx.Node | None) else None
+    return None
+
+
+def weight_behind(node: fx.Node) -> fx.Node | None:
+    """The parameter or buffer that this node is, or is a view or a cast of."""
+    info = nodes.of(node)
+    while info.first is not None and info.op in ops.ANY_VIEW | ops.CAST | {ITEM}:
+        info = nodes.of(info.first)
+    is_parameter = isinstance(examples.value_of(info.node), torch.nn.Parameter)
+    return info.node if is_parameter or module_names.owner_of(info.node) is not None else None

@@ -38,19 +38,33 @@ class Autocast:
 class AutocastScope:
     devices: tuple[tuple[str, Autocast], ...]
     as_traced: str | None = None  # why nothing here may change, on any device
+    guard: str | None = None  # the device that the innermost block names, if that block disables
 
     def on(self, device: str) -> Autocast | None:
         """The state of `device`, or None if it has no autocast."""
         return dict(self.devices).get(device)
 
-    def governing(self, device: str, target: str) -> Autocast | None:
-        """The state of a node's own device or, where that says nothing, of the target."""
+    def governing(self, device: str, target: str, own_device_only: bool = False) -> Autocast | None:
+        """The state of a node's own device or, where that says nothing, of the target.
+
+        Where neither says anything, a disabled block that names a third device counts: its author
+        meant to protect this work, and named the only device that they thought of.
+        """
         own = self.on(device)
-        return own if own is not None and (own.enabled or own.disabled) else self.on(target)
+        state = own if own is not None and (own.enabled or own.disabled) else self.on(target)
+        if state is None or state.enabled or self.guard is None or own_device_only:
+            return state
+        return dataclasses.replace(state, disabled=True)
 
     def entering(
         self, device: str, dtype: torch.dtype | None, enabled: bool = True
     ) -> "AutocastScope":
+        """The scope inside an autocast block."""
+        inside = self.switched(device, dtype, enabled)
+        state = inside.on(device)
+        return dataclasses.replace(inside, guard=device if state and state.disabled else None)
+
+    def switched(self, device: str, dtype: torch.dtype | None, enabled: bool) -> "AutocastScope":
         if (old := self.on(device)) is None:
             return self
         enabled = enabled and (dtype is None or dtype in formats.HALF)
@@ -150,7 +164,7 @@ def _after(
     if isinstance(value, fx.Node):  # puts back a state that the graph read earlier
         new = before[value].on(device)
     elif node.target is torch.set_autocast_enabled:
-        return scope.entering(device, None, value)
+        return scope.switched(device, None, value)
     else:
         new = dataclasses.replace(old, dtype=value, dtype_is_chosen=True)
     states = tuple((d, new if d == device and new else state) for d, state in scope.devices)

@@ -87,7 +87,10 @@ def untouchable(info: NodeInfo, scope: AutocastScope, context: Context) -> Choic
 
 def _autocast(info: NodeInfo, scope: AutocastScope, context: Context) -> Autocast | None:
     assert info.device is not None
-    return scope.governing(info.device.type, context.target(info.device).device)
+    # A block for another device only hints at what the author meant, so a user's rule outranks it.
+    literal = scope.guard is None or context.options.policy.mimics_autocast
+    literal = literal or user_rule(info, context, Role.LOW) is not None
+    return scope.governing(info.device.type, context.target(info.device).device, literal)
 
 
 def user_rule(info: NodeInfo, context: Context, listed: Role | None) -> Rule | None:

@@ -32,8 +32,7 @@ def test_inner_blocks_disable_and_pick_the_dtype():
             with torch.autocast("cpu", FP16):
                 x = (x @ x).float()
             x = x @ x
-        with torch.autocast("cuda", enabled=False):
-            return x @ x
+        return x @ x
 
     assert warm_matrix_dtypes(compiled(program, dtype=BF16), torch.eye(4)) == [
         BF16,
@@ -42,6 +41,23 @@ def test_inner_blocks_disable_and_pick_the_dtype():
         FP32,
         BF16,
     ]
+
+
+def guarded_for_cuda(x):
+    with torch.autocast("cuda", enabled=False):
+        x = x @ x
+        with torch.autocast("cpu"):
+            x = (x @ x).to(x.dtype)
+    return x @ x
+
+
+@pytest.mark.parametrize(
+    ("policy", "first"),
+    [("default", FP32), ("autocast", BF16), (Policy().with_rule(op="matmul", role="low"), BF16)],
+)
+def test_a_disabled_block_for_another_device_is_honoured_by_default(policy, first):
+    program = compiled(guarded_for_cuda, dtype=BF16, policy=policy)
+    assert warm_matrix_dtypes(program, torch.eye(4)) == [first, BF16, BF16]
 
 
 def test_a_disabled_block_around_the_call_keeps_the_program_as_traced():

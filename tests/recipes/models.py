@@ -1,5 +1,6 @@
 """Small models, and inputs for them."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 import transformers
@@ -20,6 +21,20 @@ def llama(depth=1, width=32):
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
     config = transformers.LlamaConfig(**sizes, **heads, num_hidden_layers=depth, eos_token_id=None)
     return transformers.LlamaForCausalLM(config)
+
+
+def t5():
+    sizes = {"d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 1, "num_heads": 4}
+    config = transformers.T5Config(**sizes, vocab_size=61, decoder_start_token_id=0)
+    return transformers.T5ForConditionalGeneration(config)
+
+
+def with_lora(model):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(
+        task_type="CAUSAL_LM", target_modules=["q_proj", "v_proj"], init_lora_weights=False
+    )
+    return peft.get_peft_model(model, config)
 
 
 def text(length=7):

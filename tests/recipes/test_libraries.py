@@ -9,7 +9,7 @@ import transformers
 from torch import nn
 
 from amp_fx import AmpFxWarning, Policy
-from tests.recipes.models import gradients, llama, prompt, text
+from tests.recipes.models import gradients, llama, prompt, t5, text
 from tests.support import BF16, FP32, Kernels, assert_rounded, error, matrix_dtypes
 from tests.support.slices import long
 from tests.sweeps.architectures import build
@@ -134,12 +134,6 @@ def test_a_bf16_checkpoint_warns_until_it_is_loaded_in_float32(recipe, tmp_path,
     as_saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model")
     with pytest.warns(AmpFxWarning, match="load the model in float32"):
         torch.compile(as_saved, backend="amp_fx")(**text())
-
-
-def t5():
-    sizes = {"d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 1, "num_heads": 4}
-    config = transformers.T5Config(**sizes, vocab_size=61, decoder_start_token_id=0)
-    return transformers.T5ForConditionalGeneration(config)
 
 
 @pytest.mark.parametrize(

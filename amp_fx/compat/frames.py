@@ -1,0 +1,145 @@
+"""Which frames Dynamo traces, and with which settings."""
+
+import contextlib
+import contextvars
+import functools
+import logging
+import threading
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+COMPILES_ITSELF = "a model that amp_fx.compile has set up compiles itself"
+_DEFAULT_RECOMPILES, _RECOMPILES = 8, 32
+# The integers by which transformers' caches count tokens.
+_LENGTHS = r".*\.cumulative_length(_int)?$,.*\.max_cache_len$"
+
+
+def skip_frames_of(*functions: Callable[..., Any]) -> None:
+    """Dynamo starts no graph at these. It still inlines them, and still traces their callees."""
+    from torch._dynamo.eval_frame import skip_code
+
+    for function in functions:
+        skip_code(function.__code__)
+
+
+def renamed(function: Callable[..., Any], name: str) -> Callable[..., Any]:
+    """A copy that has a cache, a recompile limit and a record of changing sizes of its own."""
+    code = function.__code__.replace(co_name=name)
+    return types.FunctionType(code, function.__globals__, name)
+
+
+def refusing_breaks() -> Any:
+    """Unlike ``fullgraph=True``, this block does not change how ``item()`` is traced."""
+    return torch._dynamo.error_on_graph_break(True)
+
+
+def break_graph() -> None:
+    torch._dynamo.graph_break()
+
+
+def is_break(error: Exception) -> bool:
+    """Whether Dynamo would have gone on after `error`, outside `refusing_breaks`."""
+    from torch._dynamo import exc
+
+    return isinstance(error, exc.Unsupported | exc.UserError | exc.UncapturedHigherOrderOpError)
+
+
+def is_compile_off() -> bool:
+    """Whether the user has switched ``torch.compile`` off, or another tracer is at work."""
+    from torch._dynamo import config, eval_frame
+
+    return (
+        eval_frame._stance.stance == "force_eager"
+        or bool(config.disable)
+        or torch.compiler.is_exporting()
+        or torch._C._is_tracing()
+        or torch.fx._symbolic_trace.is_fx_symbolic_tracing()
+    )
+
+
+def redirect_calls(module: nn.Module, call: Callable[..., Any]) -> None:
+    """As ``Module.compile`` does. Copies lose it, and Dynamo traces past it into ``forward``."""
+    vars(module)["_compiled_call_impl"] = call
+
+
+def call_uncompiled(module: nn.Module, args: Any, kwargs: Any) -> Any:
+    return module._call_impl(*args, **kwargs)
+
+
+def mark_compiled(module: nn.Module, compile_: Callable[..., Any]) -> None:
+    """Leave a backend and its options where `compiled_with` looks. That traces nothing."""
+    untraced = torch.compiler.disable(module._call_impl, reason=COMPILES_ITSELF)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return untraced(*args, **kwargs)
+
+    skip_frames_of(call)
+    redirect_calls(module, compile_(call))
+
+
+def forward_hooks(module: nn.Module) -> dict[int, Any]:
+    return module._forward_hooks
+
+
+def mark_dynamic(tensor: torch.Tensor, dim: int) -> None:
+    torch._dynamo.maybe_mark_dynamic(tensor, dim % tensor.ndim)
+
+
+def _patch(dynamic_lengths: bool) -> Callable[[], None]:
+    """Returns the function that undoes it."""
+    from torch._dynamo import config
+
+    changes: dict[str, Any] = {"skip_fwd_side_effects_in_bwd_under_checkpoint": True}
+    if config.recompile_limit == _DEFAULT_RECOMPILES:
+        changes["recompile_limit"] = _RECOMPILES
+    if hint := getattr(logging.Logger, "warning_once", None):  # transformers adds this method
+        changes["ignore_logging_functions"] = {hint, *config.ignore_logging_functions}
+    undo = [config._make_closure_patcher(**changes)()]
+    if dynamic_lengths:
+        public: Any = torch.compiler.config
+        sources = f"{public.dynamic_sources},{_LENGTHS}"
+        undo.append(public._make_closure_patcher(dynamic_sources=sources)())
+
+    def undo_all() -> None:
+        for each in undo:
+            each()
+
+    return undo_all
+
+
+@functools.cache
+def _settings_are_shared() -> bool:
+    """In torch 2.11 they belong to the process, and in 2.14 to a thread."""
+    from torch._dynamo import config
+
+    entry = config._config["recompile_limit"]  # type: ignore[attr-defined]
+    return not isinstance(entry.user_override, contextvars.ContextVar)
+
+
+_LOCK = threading.Lock()
+_SHARERS: list[Callable[[], None]] = []  # the first call's undo, once for each call in progress
+
+
+@contextlib.contextmanager
+def library_settings(dynamic_lengths: bool) -> Iterator[None]:
+    """The settings with which Dynamo captures a library's model whole."""
+    if not _settings_are_shared():
+        undo = _patch(dynamic_lengths)
+        try:
+            yield
+        finally:
+            undo()
+        return
+    with _LOCK:
+        _SHARERS.append(_SHARERS[0] if _SHARERS else _patch(dynamic_lengths))
+    try:
+        yield
+    finally:
+        with _LOCK:
+            undo = _SHARERS.pop()
+            if not _SHARERS:
+                undo()

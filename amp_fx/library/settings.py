@@ -1,0 +1,74 @@
+"""The arguments of `compile`, checked once."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from amp_fx import compat
+from amp_fx.errors import OptionError, unknown
+from amp_fx.options import Options
+from amp_fx.policy import formats
+from amp_fx.policy.hardware import Target
+from amp_fx.policy.tables import LOW_ROLES
+
+_CACHE_DTYPES = {
+    spelling: dtype
+    for dtype in formats.MANAGED
+    for spelling in (formats.FORMATS[dtype].name, formats.name_of(dtype))
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    given: Mapping[str, Any]  # the backend's options
+    options: Options
+    dynamic: bool | None
+    fullgraph: bool
+    autocast: bool
+    cache_dtype: torch.dtype | None
+
+    @classmethod
+    def parse(
+        cls, given: Mapping[str, Any], dynamic: Any, fullgraph: Any, autocast: Any, cache_dtype: Any
+    ) -> "Settings":
+        if "options" in given or "backend" in given:
+            raise OptionError(
+                'compile takes no backend, and options as keywords: compile(model, dtype="bf16").'
+            )
+        options = Options.parse(given)
+        if options.inner == "inductor":
+            try:
+                compat.inductor_backend(options.mode, options.inductor)
+            except RuntimeError as error:  # a value of the wrong type
+                raise OptionError(f"Inductor refuses an option: {error}.") from None
+        flags = {"dynamic": False if dynamic is None else dynamic}
+        for name, value in (flags | {"fullgraph": fullgraph, "autocast": autocast}).items():
+            if not isinstance(value, bool):
+                raise OptionError(unknown(name, value, ["True", "False"]))
+        if cache_dtype is not None:
+            spelling = str(cache_dtype).strip().lower().removeprefix("torch.")
+            if spelling not in _CACHE_DTYPES:
+                raise OptionError(unknown("cache_dtype", cache_dtype, _CACHE_DTYPES))
+            cache_dtype = _CACHE_DTYPES[spelling]
+        given = {**given, "policy": options.policy}  # a file is read now, and only now
+        return cls(given, options, dynamic, fullgraph, autocast, cache_dtype)
+
+    def low_dtype(self, device: torch.device) -> torch.dtype | None:
+        """The 16-bit type that the plan gives to float32 matrix work, if it gives one."""
+        options = self.options
+        target = options.target or Target.of(device)
+        if not {device.type, target.device}.issubset(compat.autocast_devices()):
+            return None
+        fast, dtype = target.fast_dtypes(), options.dtype
+        if dtype is None and options.scaled is not None and torch.bfloat16 in fast:
+            dtype = torch.bfloat16
+        dtype = dtype or torch.get_autocast_dtype(target.device)
+        is_weighed = options.cost_model and not options.policy.mimics_autocast
+        return dtype if dtype in (fast if is_weighed else formats.HALF) else None
+
+    @property
+    def may_protect_attention(self) -> bool:
+        """Whether a rule may keep attention in float32, which a 16-bit cache would undo."""
+        return any(rule.role not in LOW_ROLES for rule in self.options.policy.rules)

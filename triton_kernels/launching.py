@@ -73,3 +73,7 @@ def blocks_in(size: int, block: int) -> int:
 
 def with_adjacent_columns(tensor: Tensor) -> Tensor:
     return tensor if tensor.shape[-1] == 1 or tensor.stride(-1) == 1 else tensor.contiguous()
+
+
+def strided(tensor: Tensor | None) -> tuple[Tensor | None, int]:
+    return tensor, 0 if tensor is None else tensor.stride(0)

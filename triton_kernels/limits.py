@@ -9,6 +9,9 @@ from torch import Tensor
 from amp_fx.policy import formats
 
 WIDEST_HEAD = 256
+WIDEST_WHOLE_NORM = 8192  # the backward pass holds five values of this size in registers
+ACTIVATIONS = ("silu", "gelu", "gelu_tanh")  # of a gate, in the order of their numbers
+MOST_SIBLINGS = 3  # whose gradients one launch rounds
 _FLOATS = "float32, bfloat16 or float16"
 
 

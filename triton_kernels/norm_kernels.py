@@ -12,10 +12,7 @@ An integer argument that equals 1 arrives as a constant, and so has no methods.
 import triton
 import triton.language as tl
 
-
-@triton.jit
-def load_block(base, stride, row, column, inside):
-    return tl.load(base + row * stride + column, inside, 0.0).to(tl.float32)
+from amp_fx.triton_kernels.fp8_kernels import load_block, magnitude, scale_for, to_fp8
 
 
 @triton.jit
@@ -29,21 +26,20 @@ def load_input(X, x_row, RESIDUAL, residual_row, SUM, row, column, inside, ADDS:
 
 
 @triton.jit
-def store_output(
-    OUT, WEIGHT, BIAS, out, row, column, width, inside, SCALES: tl.constexpr, SHIFTS: tl.constexpr
-):
+def affine(WEIGHT, BIAS, out, column, width, SCALES: tl.constexpr, SHIFTS: tl.constexpr):
     if SCALES:
         out *= tl.load(WEIGHT + column, column < width, 0.0).to(tl.float32)
     if SHIFTS:
         out += tl.load(BIAS + column, column < width, 0.0).to(tl.float32)
-    tl.store(OUT + row * width + column, out.to(OUT.dtype.element_ty), inside)
+    return out
 
 
 @triton.jit
 def norm_forward(
-    X, x_row, RESIDUAL, residual_row, WEIGHT, BIAS, OUT, SUM, MEAN, RSTD, rows, width, eps,
+    X, x_row, RESIDUAL, residual_row, WEIGHT, BIAS, OUT, SUM, MEAN, RSTD, ROW_SCALE,
+    rows, width, eps,
     CENTERS: tl.constexpr, ADDS: tl.constexpr, SCALES: tl.constexpr, SHIFTS: tl.constexpr,
-    WHOLE: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    ROUNDS: tl.constexpr, WHOLE: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):
     eps = tl.cast(eps, tl.float32)  # Inductor passes Python floats as float64
     count = tl.cast(width, tl.float32)
@@ -59,7 +55,12 @@ def norm_forward(
             mean = tl.div_rn(tl.sum(x, 1)[:, None], count)
             x = tl.where(inside, x - mean, 0.0)
         rstd = tl.rsqrt(tl.sum(x * x, 1)[:, None] / count + eps)
-        store_output(OUT, WEIGHT, BIAS, x * rstd, row, column, width, inside, SCALES, SHIFTS)
+        out = affine(WEIGHT, BIAS, x * rstd, column, width, SCALES, SHIFTS)
+        if ROUNDS:
+            scale = scale_for(tl.max(tl.where(inside, magnitude(out), 0), 1)[:, None])
+            tl.store(ROW_SCALE + row, scale, row < rows)
+            out = to_fp8(out, scale)
+        tl.store(OUT + row * width + column, out.to(OUT.dtype.element_ty), inside)
     else:
         squares = tl.zeros([ROWS, 1], tl.float32)
         for start in range(0, width, BLOCK):
@@ -82,8 +83,8 @@ def norm_forward(
             x = load_input(X, x_row, RESIDUAL, residual_row, SUM, row, column, inside, ADDS)
             if ADDS:
                 tl.store(SUM + row * width + column, x.to(SUM.dtype.element_ty), inside)
-            out = (x - mean) * rstd
-            store_output(OUT, WEIGHT, BIAS, out, row, column, width, inside, SCALES, SHIFTS)
+            out = affine(WEIGHT, BIAS, (x - mean) * rstd, column, width, SCALES, SHIFTS)
+            tl.store(OUT + row * width + column, out.to(OUT.dtype.element_ty), inside)
     if CENTERS:
         tl.store(MEAN + row, mean, row < rows)
     tl.store(RSTD + row, rstd, row < rows)

@@ -17,10 +17,10 @@ from amp_fx.triton_kernels.launching import (
     block_for,
     blocks_in,
     launch,
+    strided,
     with_adjacent_columns,
 )
 
-_WIDEST_BLOCK = 8192  # the backward pass holds five values of this size in registers
 _LOOP_BLOCK = 4096  # for wider rows
 _LEAST_TILE = 1024  # narrow rows are stacked up to this many elements
 _MOST_SHARES = 512  # programs that fill a large card, and few partial weight gradients to sum
@@ -87,7 +87,7 @@ def _in_two_dimensions(
     shape = math.prod(x.shape[:-dims]), math.prod(x.shape[-dims:])
     rows = [t if t is None else with_adjacent_columns(t.reshape(shape)) for t in (x, residual)]
     affine = [t if t is None else t.flatten().contiguous() for t in (weight, bias)]
-    results = _forward(*rows, *affine, eps, centers, out_dtype)
+    results = forward(*rows, *affine, eps, centers, out_dtype)
     return [t.view(x.shape) for t in results[: 1 if residual is None else 2]]
 
 
@@ -99,15 +99,15 @@ BODIES = {  # of the ops in ops.py
 
 def tiling(width: int) -> tuple[dict[str, Any], list[Config]]:
     """The block that a program works on, and the configs to tune among, the default first."""
-    whole = bool(width <= _WIDEST_BLOCK)
-    block = block_for(width, 16, _WIDEST_BLOCK) if whole else _LOOP_BLOCK
+    whole = bool(width <= limits.WIDEST_WHOLE_NORM)
+    block = block_for(width, 16, limits.WIDEST_WHOLE_NORM) if whole else _LOOP_BLOCK
     rows = max(1, _LEAST_TILE // block)
     warps = min(16, rows * block // 256)
     return {"WHOLE": whole, "ROWS": rows, "BLOCK": block}, [Config(warps), Config(warps // 2)]
 
 
 @triton_op("amp_fx::norm_forward", mutates_args=())
-def _forward(
+def forward(
     x: Tensor,
     residual: Tensor | None,
     weight: Tensor | None,
@@ -115,29 +115,35 @@ def _forward(
     eps: float,
     centers: bool,
     out_dtype: torch.dtype | None,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The output, the sum, and each row's mean and reciprocal deviation. An absent one is empty."""
-    (rows, width), adds = x.shape, residual is not None
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """The output, the sum, and each row's mean, reciprocal deviation and scale.
+
+    An absent one is empty. Only an fp8 output has scales, and its rows must fit one block.
+    """
+    (rows, width), adds, rounds = x.shape, residual is not None, out_dtype == torch.float8_e4m3fn
     dtype = x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)
     out = x.new_empty(x.shape, dtype=out_dtype or dtype)
     total = x.new_empty(x.shape if adds else (0,), dtype=dtype)
     mean = x.new_empty(rows if centers else 0, dtype=torch.float32)
     rstd = x.new_empty(rows, dtype=torch.float32)
+    scales = x.new_empty(rows if rounds else 0, 1, dtype=torch.float32)
     if x.numel() != 0:
         tile, configs = tiling(width)
         launch(
             kernels.norm_forward,
             configs,
             lambda meta: blocks_in(rows, tile["ROWS"]),
-            *(*_strided(x), *_strided(residual), weight, bias),
-            *(out, total if adds else None, mean if centers else None, rstd, rows, width, eps),
+            *(*strided(x), *strided(residual), weight, bias),
+            *(out, total if adds else None, mean if centers else None, rstd),
+            *(scales if rounds else None, rows, width, eps),
             CENTERS=centers,
             ADDS=adds,
             SCALES=weight is not None,
             SHIFTS=bias is not None,
+            ROUNDS=rounds,
             **tile,
         )
-    return out, total, mean, rstd
+    return out, total, mean, rstd, scales
 
 
 @triton_op("amp_fx::norm_backward", mutates_args=())
@@ -161,7 +167,7 @@ def _backward(
     copy = x.new_empty(x.shape if copy_dtype else (0,), dtype=copy_dtype)
     dweight, dbias = (rstd.new_empty(shares, width if on else 0) for on in (for_weight, for_bias))
     if x.numel() != 0:
-        inputs = (*_strided(x), *_strided(with_adjacent_columns(grad)))
+        inputs = (*strided(x), *strided(with_adjacent_columns(grad)))
         flags = {"CENTERS": mean is not None, "SCALES": weight is not None}
         sums = None if tile["WHOLE"] else rstd.new_empty(rows, 2)
         if sums is not None:
@@ -178,7 +184,7 @@ def _backward(
             configs,
             lambda meta: shares * (1 if tile["WHOLE"] else blocks_in(width, tile["BLOCK"])),
             *inputs,
-            *_strided(None if sum_grad is None else with_adjacent_columns(sum_grad)),
+            *strided(None if sum_grad is None else with_adjacent_columns(sum_grad)),
             *(weight, mean, rstd, sums, dx, copy if copy_dtype else None),
             *(dweight if for_weight else None, dbias if for_bias else None, rows, width, shares),
             ADDS=sum_grad is not None,
@@ -191,15 +197,15 @@ def _backward(
     return dx, copy, dweight.sum(0), dbias.sum(0)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    (x, residual, weight, _, _, centers, _), (_, total, mean, rstd) = inputs, output
-    ctx.mark_non_differentiable(mean, rstd, *([total] if residual is None else []))
+def save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    (x, residual, weight, _, _, centers, _), (_, total, mean, rstd, scales) = inputs, output
+    ctx.mark_non_differentiable(mean, rstd, scales, *([total] if residual is None else []))
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(x if residual is None else total, weight, mean if centers else None, rstd)
     ctx.dtypes = [None if t is None else t.dtype for t in (x, residual)]
 
 
-def _differentiate(
+def differentiate(
     ctx: Any, grad: Tensor | None, sum_grad: Tensor | None, *_: Any
 ) -> tuple[Tensor | None, ...]:
     needs = ctx.needs_input_grad
@@ -215,8 +221,4 @@ def _differentiate(
     return *(g if on else None for g, on in zip(grads, needs[:4], strict=True)), None, None, None
 
 
-_forward.register_autograd(_differentiate, setup_context=_save)
-
-
-def _strided(tensor: Tensor | None) -> tuple[Tensor | None, int]:
-    return tensor, 0 if tensor is None else tensor.stride(0)
+forward.register_autograd(differentiate, setup_context=save)

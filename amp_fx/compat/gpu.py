@@ -10,6 +10,10 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import is_fake
 
+from amp_fx.compat.inductor import real_tensors
+
+SCALED_MM = torch.ops.aten._scaled_mm.default
+
 
 def has_data(tensor: torch.Tensor) -> bool:
     """False while an op is traced, or only asked for its result's shape."""
@@ -28,6 +32,47 @@ def nvidia_shared_memory(device: torch.device) -> int:
     if device.type != "cuda" or torch.version.hip or not torch.cuda.is_available():
         return 0
     return getattr(torch.cuda.get_device_properties(device), "shared_memory_per_block_optin", 0)
+
+
+def scaled_mm(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    row_scales: torch.Tensor,
+    column_scales: torch.Tensor,
+    bias: torch.Tensor | None,
+    dtype: torch.dtype,
+    sums_fast: bool,
+) -> torch.Tensor:
+    """The product of fp8 matrices, `a` laid out by rows and `b` by columns."""
+    if a.device.type != "cpu":
+        return SCALED_MM(a, b, row_scales, column_scales, bias, None, dtype, sums_fast)
+    # A card scales the sum. The CPU scales the operands, where an infinite scale would give NaN.
+    ones = torch.ones_like(row_scales), torch.ones_like(column_scales)
+    result = SCALED_MM(a, b, *ones, None, None, torch.float32) * column_scales * row_scales
+    return (result if bias is None else result + bias).to(dtype)
+
+
+def fp8_writes_float32(operand: torch.Tensor) -> bool:
+    """With row scales, torch 2.11 leaves that to cuBLAS, which has it on sm_90 from CUDA 12.9."""
+    if not operand.is_cuda:
+        return True
+    is_recent = tuple(map(int, (torch.version.cuda or "0").split("."))) >= (12, 9)
+    return is_recent and torch.cuda.get_device_capability(operand.device) == (9, 0)
+
+
+def int_mm(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """The exact int32 product of int8 matrices."""
+    if a.device.type == "cpu" and _cpu_saturates():
+        return (a.double() @ b.double()).int()
+    return torch._int_mm(a, b)
+
+
+@functools.cache
+def _cpu_saturates() -> bool:
+    """Without VNNI, oneDNN adds pairs of products in 16 bits."""
+    with real_tensors():
+        full = torch.full((64, 256), 127, dtype=torch.int8, device="cpu")
+        return bool((torch._int_mm(full, full.T) != 256 * 127**2).any())
 
 
 def spin(seconds: float) -> None:

@@ -50,11 +50,11 @@ def _kernel(gm: fx.GraphModule, found: Match, reader: Reader, context: Context) 
 def _judge(found: Match, reader: Reader, context: Context) -> Verdict | Contest:
     device, forced = tensor(found.core[0]).device, context.options.forces_triton
     asked = f"kernels={context.options.kernels!r}"
-    if reason := _why_unavailable(device, context):
+    if reason := why_unavailable(device, context):
         if forced:
             context.warn(f"{asked} has no effect on {device.type} tensors: {reason}.")
         return Verdict(STOCK, reason)
-    if reason := _why_unsupported(found, reader):
+    if reason := why_unsupported(found, reader):
         return Verdict(STOCK, reason)
     if forced:
         return Verdict(OURS, f"{asked} asks for it")
@@ -63,7 +63,7 @@ def _judge(found: Match, reader: Reader, context: Context) -> Verdict | Contest:
     return timing.contest(found, reader, context.options.mode)
 
 
-def _why_unavailable(device: torch.device, context: Context) -> str | None:
+def why_unavailable(device: torch.device, context: Context) -> str | None:
     target = context.target(device)
     if target.device != "cuda":
         return f"our Triton kernels need a CUDA or ROCm GPU, and the target is {target}"
@@ -77,7 +77,7 @@ def _why_unavailable(device: torch.device, context: Context) -> str | None:
     return None
 
 
-def _why_unsupported(found: Match, reader: Reader) -> str | None:
+def why_unsupported(found: Match, reader: Reader) -> str | None:
     if reason := next(filter(None, map(reader.why_kept, found.core)), found.refusal):
         return reason
     inputs = [tensor(node) for node in found.arguments.values() if tensor(node) is not None]

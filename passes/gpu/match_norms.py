@@ -47,7 +47,7 @@ def _fused(node: fx.Node, reader: Reader) -> Match | None:
 def _written_out(last: fx.Node, reader: Reader) -> Match | None:
     """``x * rsqrt(mean(x ** 2) + eps)``, or ``x / sqrt(...)``, with casts anywhere in between."""
     op, inside, absorbed = reader.op(last), [last], list[fx.Node]()
-    for x, factor in _either_way(last, reader, ("mul", "div")):
+    for x, factor in either_way(last, reader, ("mul", "div")):
         root = reader.past_casts(factor, inside)
         if reader.op(root) == ("rsqrt" if op == "mul" else "sqrt"):
             x = reader.past_widening(x, absorbed)
@@ -56,7 +56,7 @@ def _written_out(last: fx.Node, reader: Reader) -> Match | None:
     else:
         return None
     padded = reader.past_casts(reader.source(root), inside)
-    pairs = [(a, b) for a, b in _either_way(padded, reader, ("add",)) if is_number(b)]
+    pairs = [(a, b) for a, b in either_way(padded, reader, ("add",)) if is_number(b)]
     if not pairs or not is_float(x) or tensor(x).dim() == 0:
         return None
     mean, eps = reader.past_casts(pairs[0][0], inside), pairs[0][1]
@@ -77,7 +77,7 @@ def _written_out(last: fx.Node, reader: Reader) -> Match | None:
     return found
 
 
-def _either_way(node: Any, reader: Reader, names: tuple[str, ...]) -> list[tuple[Any, Any]]:
+def either_way(node: Any, reader: Reader, names: tuple[str, ...]) -> list[tuple[Any, Any]]:
     """The operands of a plain binary op, in each order that gives the same result."""
     if reader.op(node) not in names or len(node.args) != 2 or node.kwargs:
         return []
@@ -89,7 +89,7 @@ def _squared(node: Any, reader: Reader) -> list[Any]:
     op = reader.op(node)
     if op == "square" or (op == "pow" and reader.argument(node, 1, "exponent") == 2):
         return [reader.source(node)]
-    return [a for a, _ in _either_way(node, reader, ("mul",))]
+    return [a for a, _ in either_way(node, reader, ("mul",))]
 
 
 def _take_weight(found: Match, reader: Reader) -> None:
@@ -100,7 +100,7 @@ def _take_weight(found: Match, reader: Reader) -> None:
     if len(users) != 1 or users[0] not in reader.infos or reader.infos[users[0]].in_place:
         return
     width = tensor(found.arguments["x"]).shape[-1]
-    for unit, weight in _either_way(users[0], reader, ("mul",)):
+    for unit, weight in either_way(users[0], reader, ("mul",)):
         is_row = is_float(weight) and weight is not node and tensor(weight).dim() == 1
         if unit is node and is_row and compat.known_equal(tensor(weight).shape[0], width):
             found.arguments["weight"], found.result = weight, users[0]
@@ -135,7 +135,7 @@ def _is_whole_view(node: fx.Node, reader: Reader) -> bool:
 
 def _take_residual(found: Match, reader: Reader) -> None:
     total = found.arguments["x"]
-    operands = next(iter(_either_way(total, reader, ("add",))), None)
+    operands = next(iter(either_way(total, reader, ("add",))), None)
     if operands is None or total not in reader.infos or not all(map(is_float, operands)):
         return
     decision, value = reader.plan[total], tensor(total)

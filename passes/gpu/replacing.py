@@ -1,6 +1,7 @@
 """Put one of our ops in the place of a match."""
 
 import operator
+from collections.abc import Iterable
 
 import torch
 from torch import fx
@@ -43,13 +44,24 @@ def replace(gm: fx.GraphModule, found: Match, reader: Reader) -> None:
 
 def _retire(graph: fx.Graph, found: Match, reader: Reader, new: dict[fx.Node, fx.Node]) -> None:
     spare = {*found.inside, *found.absorbed, *found.casts, *new}
-    for node in (*spare, *found.views):
-        for check in set(node.users) - set(reader.readers(node)):
-            graph.erase_node(check)
+    drop_checks(graph, [*spare, *found.views], reader)
     for cast in found.casts:
         cast.replace_all_uses_with(reader.source(cast))
     for old, stand_in in new.items():
         old.replace_all_uses_with(stand_in)
+    erase_unread(graph, spare, reader)
+
+
+def drop_checks(graph: fx.Graph, nodes: Iterable[fx.Node], reader: Reader) -> None:
+    """Those that torch.export puts before each cast."""
+    for node in nodes:
+        for check in set(node.users) - set(reader.readers(node)):
+            graph.erase_node(check)
+
+
+def erase_unread(graph: fx.Graph, nodes: Iterable[fx.Node], reader: Reader) -> None:
+    """Those of `nodes` that nothing else reads, and the casts that were added for them."""
+    spare = set(nodes)
     while unread := [node for node in spare if not node.users]:
         for node in unread:
             spare |= {

@@ -10,6 +10,7 @@ import torch
 from torch import fx
 
 from amp_fx import compat
+from amp_fx.compat import gpu
 from amp_fx.passes.device import Lowering
 from amp_fx.passes.gpu.casts import empty_like, is_backward, is_gpu_cast, is_only_returned
 from amp_fx.passes.graph.aten_graph import is_library_call, is_static, past_views, readers, value
@@ -37,7 +38,7 @@ def _is_of_weight(cast: fx.Node) -> bool:
         return False
     if any(user.op != "output" and compat.has_effects(user) for user in base.users):
         return False
-    return any(map(is_library_call, readers(cast)))
+    return any(is_library_call(node) or node.target is gpu.SCALED_MM for node in readers(cast))
 
 
 def _is_of_gradient(cast: fx.Node) -> bool:

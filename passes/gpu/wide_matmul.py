@@ -39,13 +39,21 @@ def fits(info: NodeInfo) -> bool:
 
 def serves(info: NodeInfo, dtype: torch.dtype | None, context: Context) -> bool:
     """Whether this node runs as the op, on tensor cores, when its role is `low_inputs`."""
-    if info.device is None:
+    if info.device is None or why_no_op(info.device, context):
         return False
-    target, inner = context.target(info.device), context.options.inner
-    nvidia = target.device == "cuda" and (target.arch or "sm").startswith("sm")
-    if not nvidia or info.device.type not in ("cuda", "cpu") or dtype not in target.fast_dtypes():
-        return False
-    return (callable(inner) or inner.startswith(_RUN_CUSTOM_OPS)) and fits(info)
+    return dtype in context.target(info.device).fast_dtypes() and fits(info)
+
+
+def why_no_op(device: torch.device, context: Context) -> str | None:
+    """Why no op of ours that calls cuBLAS can run here. CPU tensors may stand in for the card's."""
+    target, inner = context.target(device), context.options.inner
+    if target.device != "cuda" or not (target.arch or "sm").startswith("sm"):
+        return f"its kernels need an NVIDIA card, and the target is {target}"
+    if device.type not in ("cuda", "cpu"):
+        return f"its kernels do not take {device.type} tensors"
+    if not callable(inner) and not inner.startswith(_RUN_CUSTOM_OPS):
+        return f"the inner backend {inner} cannot run amp_fx's ops"
+    return None
 
 
 @functools.cache

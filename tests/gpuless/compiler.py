@@ -21,6 +21,8 @@ CARDS = {
     "sm_100": (GPUTarget("cuda", 100, 32), 232448, "tcgen05.mma"),
     "gfx942": (GPUTarget("hip", "gfx942", 64), 65536, "v_mfma"),
 }
+_ONLY_FOR_FP8 = {"sm_89": (GPUTarget("cuda", 89, 32), 101376, "mma.sync")}
+ALL_CARDS = CARDS | _ONLY_FOR_FP8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +38,7 @@ class Built:
 
 def build(card, program, *, every_config=False):
     """Compile each kernel that `program` launches on CPU tensors, specialized as the JIT would."""
-    target, shared_memory, instruction = CARDS[card]
+    target, shared_memory, instruction = ALL_CARDS[card]
     built, stock_run = [], JITFunction.run
 
     def compile_only(kernel, configs, programs, *args, **constants):
@@ -56,7 +58,7 @@ def build(card, program, *, every_config=False):
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(triton.runtime.driver, "_active", driver))
         stack.enter_context(mock.patch.object(gpu, "nvidia_shared_memory", lambda device: room))
-        for module in ("flash", "norms"):
+        for module in ("flash", "norms", "fp8"):
             stack.enter_context(mock.patch(f"amp_fx.triton_kernels.{module}.launch", compile_only))
         program()
     return built

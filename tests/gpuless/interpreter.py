@@ -1,4 +1,4 @@
-"""Run Triton kernels on CPU tensors, in an interpreter that is repaired for bf16.
+"""Run Triton kernels on CPU tensors, in an interpreter that is repaired for bf16 and fp8.
 
 Triton 3.6 to 3.8 hold bf16 as raw bits: casts truncate, arithmetic runs on the bits, and libdevice
 returns None. TRITON_INTERPRET stays unset, so that kernels remain real JITFunctions for Inductor.
@@ -23,7 +23,14 @@ def is_bf16(kind):
     return getattr(kind.scalar, "name", None) == "bf16"
 
 
+def is_fp8(kind):
+    return getattr(kind.scalar, "name", None) == "fp8e4nv"
+
+
 def decode(handle):
+    if is_fp8(handle.dtype):
+        values = torch.from_numpy(np.array(handle.data)).view(torch.float8_e4m3fn).float()
+        return interpreter.TensorHandle(values.numpy(), tl.float32)
     if not is_bf16(handle.dtype):
         return handle
     values = torch.from_numpy(np.array(handle.data)).view(torch.bfloat16).float()
@@ -31,6 +38,10 @@ def decode(handle):
 
 
 def encode(data, kind):
+    if is_fp8(kind):  # a card saturates
+        values = torch.from_numpy(np.array(data, dtype=np.float32)).clamp(-448, 448)
+        bits = values.to(torch.float8_e4m3fn).view(torch.uint8)
+        return interpreter.TensorHandle(bits.numpy(), kind.scalar)
     if is_bf16(kind):
         rounded = torch.from_numpy(np.array(data, dtype=np.float32)).bfloat16()
         return interpreter.TensorHandle(rounded.view(torch.uint16).numpy(), kind.scalar)
@@ -58,7 +69,7 @@ def repair_arithmetic():
     stock_dot, stock_patch = builder.create_dot, interpreter._patch_lang_tensor
 
     def cast(self, x, kind):
-        if is_bf16(x.dtype) or is_bf16(kind):
+        if any(is_bf16(each) or is_fp8(each) for each in (x.dtype, kind)):
             return encode(decode(x).data, kind)
         return stock_cast(self, x, kind)
 

@@ -41,7 +41,7 @@ def norms(width, rows=64):
 def assert_fits(card, kernels):
     assert kernels
     for kernel in kernels:
-        assert kernel.shared_memory <= compiler.CARDS[card][1], kernel
+        assert kernel.shared_memory <= compiler.ALL_CARDS[card][1], kernel
         if kernel.is_default and card == "sm_80":  # it also serves sm_86 and sm_89
             assert kernel.shared_memory <= 99 << 10, kernel
 
@@ -91,3 +91,34 @@ def test_norms_do_not_spill(card, width):
     kernels = compiler.build(card, norms(width), every_config=width != 768)
     assert_fits(card, kernels)
     assert not [kernel for kernel in kernels if kernel.spills and kernel.is_default]
+
+
+def fp8_steps(width, hidden, activation):
+    from amp_fx.triton_kernels import fp8
+
+    def program():
+        x, weight = torch.empty(64, width), torch.empty(width)
+        fp8.round_normalized(x.to(BF16), x, weight, weight, 1e-5, True, BF16)
+        gate, of_x = torch.empty(64, hidden, dtype=BF16), torch.empty(64, 1)
+        fp8.round_gated(gate, gate, activation)
+        fp8.round_gradients([gate] * 3, torch.empty(2 * hidden, 1), of_x, 64, activation, 0)
+        parts = [torch.empty(64, n, dtype=BF16) for n in (width, width // 4, width // 4)]
+        fp8.round_gradients(parts, torch.empty(width * 3 // 2, 1), of_x, 64, None, 0)
+
+    return program
+
+
+@pytest.mark.parametrize(
+    ("card", "sizes"),
+    [
+        long("sm_90", (4096, 14336, "silu")),
+        long("sm_89", (768, 2048, "gelu")),
+        long("sm_100", (8192, 28672, "gelu_tanh")),
+    ],
+)
+def test_fp8_kernels_do_not_spill(card, sizes):
+    kernels = compiler.build(card, fp8_steps(*sizes))
+    assert len(kernels) == 6
+    assert_fits(card, kernels)
+    print(*kernels, sep="\n")
+    assert not [kernel for kernel in kernels if kernel.spills]

@@ -1,0 +1,100 @@
+"""``amp_fx::gpu_int8_linear``: linear layers that share an input, on int8 tensor cores.
+
+Both operands are rotated by a Hadamard matrix, in blocks along the summed dimension. That leaves
+the product as it is and spreads outliers, which an integer's even steps could not hold. The input's
+gradient is made the same way. The weights' gradients sum over rows, and stay in 16 bits.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from amp_fx.compat import gpu
+from amp_fx.passes.gpu import row_scales
+from amp_fx.passes.gpu.row_scales import Rounded
+
+LONGEST_SUM = (2**31 - 1) // 127**2
+_BLOCK = 64
+_ROWS = 32  # cuBLAS needs more than 16
+
+
+def _mixer(size: int, device: torch.device) -> Tensor:
+    """A Hadamard matrix that averages and does not sum, so that nothing overflows.
+
+    It is a constant, because freezing folds nothing that is made from an ``arange``.
+    """
+    rows = [[(-1) ** (i & j).bit_count() / size for j in range(size)] for i in range(size)]
+    return torch.tensor(rows, dtype=torch.bfloat16, device=device)
+
+
+_real_mixer = functools.cache(_mixer)
+
+
+def _rotated(matrix: Tensor) -> Rounded:
+    block = math.gcd(int(matrix.shape[1]), _BLOCK)
+    mixer = (_real_mixer if gpu.has_data(matrix) else _mixer)(block, matrix.device)
+    blocks = matrix.bfloat16().reshape(-1, block) @ mixer
+    return row_scales.rounded(blocks.view(matrix.shape), torch.int8)
+
+
+def _products(x: Tensor, weights: Sequence[Tensor]) -> list[Tensor]:
+    """``x @ weight.T`` for each weight, in float32."""
+    rows, block = x.shape[0], math.gcd(int(x.shape[1]), _BLOCK)
+    with torch.autocast(x.device.type, enabled=False):
+        left, rights = _rotated(row_scales.padded(x, _ROWS)), list(map(_rotated, weights))
+    return [
+        gpu.int_mm(left.values, values.T)[:rows] * (scales.T * block) * left.scales[:rows]
+        for values, scales in rights
+    ]
+
+
+class _Layers(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, dtype: torch.dtype, x: Tensor, *parameters: Any) -> tuple[Tensor, ...]:
+        weights, biases = parameters[::2], parameters[1::2]
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(x if any(ctx.needs_input_grad[2::2]) else None, *weights)
+        pairs = zip(_products(x, weights), biases, strict=True)
+        return tuple((y if bias is None else y + bias).to(dtype) for y, bias in pairs)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        (x, *weights), wanted = ctx.saved_tensors, iter(ctx.needs_input_grad[2:])
+        of_x, of_parameters = None, list[Tensor | None]()
+        for gradient, weight in zip(gradients, weights, strict=True):
+            wants_weight, wants_bias = next(wanted), next(wanted)
+            if gradient is None:
+                of_parameters += [None, None]
+                continue
+            if ctx.needs_input_grad[1]:
+                (part,) = _products(gradient, [weight.T])
+                of_x = part if of_x is None else of_x + part
+            of_parameters += [
+                gradient.T @ x.to(gradient.dtype) if wants_weight else None,
+                gradient.sum(0, dtype=torch.float32) if wants_bias else None,
+            ]
+        return None, of_x, *of_parameters
+
+
+def linear(
+    x: Tensor, weights: list[Tensor], biases: list[Tensor | None], dtype: torch.dtype, source: str
+) -> list[Tensor]:
+    """``F.linear(x, weight, bias)`` in `dtype`, for each weight and bias."""
+    parameters = (each for pair in zip(weights, biases, strict=True) for each in pair)
+    results = _Layers.apply(dtype, x.reshape(-1, weights[0].shape[1]), *parameters)
+    return [result.view(*x.shape[:-1], result.shape[1]) for result in results]
+
+
+_LIBRARY = torch.library.Library("amp_fx", "FRAGMENT")
+_LIBRARY.define(
+    "gpu_int8_linear(Tensor x, Tensor[] weights, Tensor?[] biases, ScalarType dtype, str source) "
+    "-> Tensor[]"
+)
+_LIBRARY.impl("gpu_int8_linear", linear, "CompositeImplicitAutograd")
+OP = torch.ops.amp_fx.gpu_int8_linear.default

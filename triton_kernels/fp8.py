@@ -1,0 +1,139 @@
+"""Norms, gated activations and gradients that end in fp8 with row scales: their launches.
+
+These are the parts of ``amp_fx::fp8_fused_linear``. Each matrix is [row, column], and each scale a
+float32 column.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+from torch.library import triton_op
+
+from amp_fx.triton_kernels import fp8_kernels as kernels
+from amp_fx.triton_kernels import limits, norms
+from amp_fx.triton_kernels.launching import (
+    Config,
+    block_for,
+    blocks_in,
+    launch,
+    strided,
+    with_adjacent_columns,
+)
+
+FP8 = torch.float8_e4m3fn
+_WIDEST_BLOCK, _LOOP_BLOCK, _LEAST_TILE = 16384, 4096, 1024
+_TILE = 64  # rows and columns of a gradient, which is stored both ways
+
+
+def stand_in(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """Takes the gradient of a matrix that exists only in fp8. It has no memory, and is not read."""
+    return values.new_empty((), dtype=dtype).expand(values.shape)
+
+
+class _Normalized(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, ...]:
+        *arguments, dtype = inputs
+        values, total, _, _, scales = results = norms.forward(*arguments, FP8)
+        norms.save(ctx, inputs, results)
+        ctx.mark_non_differentiable(values, scales, *([total] if inputs[1] is None else []))
+        return stand_in(values, dtype), values, scales, total
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *gradients: Any) -> tuple[Tensor | None, ...]:
+        return norms.differentiate(ctx, gradients[0], gradients[3])
+
+
+def round_normalized(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    centers: bool,
+    dtype: torch.dtype,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The norm of ``x + residual``: a stand-in of `dtype`, its values, its scales, and the sum."""
+    rows = [t if t is None else with_adjacent_columns(t) for t in (x, residual)]
+    affine = [t if t is None else t.contiguous() for t in (weight, bias)]
+    return _Normalized.apply(*rows, *affine, eps, centers, dtype)
+
+
+def _number(activation: str | None) -> int:
+    return 0 if activation is None else 1 + limits.ACTIVATIONS.index(activation)
+
+
+@triton_op("amp_fx::fp8_round_gated", mutates_args=())
+def round_gated(gate: Tensor, other: Tensor, activation: str) -> tuple[Tensor, Tensor]:
+    """The values and scales of ``activation(gate) * other``."""
+    rows, width = gate.shape
+    values = gate.new_empty(gate.shape, dtype=FP8)
+    scales = gate.new_empty(rows, 1, dtype=torch.float32)
+    whole = bool(width <= _WIDEST_BLOCK)
+    block = block_for(width, 16, _WIDEST_BLOCK) if whole else _LOOP_BLOCK
+    stacked = max(1, _LEAST_TILE // block)
+    if gate.numel() != 0:
+        launch(
+            kernels.gated_to_fp8,
+            [Config(min(16, stacked * block // 256))],
+            lambda meta: blocks_in(rows, stacked),
+            *(*strided(gate), *strided(other), values, scales, rows, width),
+            ACTIVATION=_number(activation),
+            WHOLE=whole,
+            ROWS=stacked,
+            BLOCK=block,
+        )
+    return values, scales
+
+
+@triton_op("amp_fx::fp8_round_gradients", mutates_args=())
+def round_gradients(
+    parts: list[Tensor],
+    of_weights: Tensor | None,
+    of_x: Tensor | None,
+    padded_rows: int,
+    activation: str | None,
+    gate: int,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The values and scales of ``g * of_weights.T``, and of ``(g * of_x).T`` with padded rows.
+
+    `g` is up to three `parts` side by side. With an `activation`, they are the gradient, the gate
+    and the other factor of `round_gated`, and `g` is the gradients of those two, the gate's in half
+    number `gate`. The results for an absent factor are empty.
+    """
+    first, rows = parts[0], parts[0].shape[0]
+    widths = [int(part.shape[1]) for part in (parts[:1] if activation else parts)]
+    width, across = sum(widths) * (2 if activation else 1), sum(blocks_in(w, _TILE) for w in widths)
+    shapes = [(rows, width), (width, padded_rows)]
+    shapes = [(0, 0) if by is None else s for by, s in zip((of_weights, of_x), shapes, strict=True)]
+    by_rows, by_columns = (first.new_empty(shape, dtype=FP8) for shape in shapes)
+    row_scales, column_scales = (first.new_empty(s[0], 1, dtype=torch.float32) for s in shapes)
+    results = by_rows, row_scales, by_columns, column_scales
+    if rows == 0 or (of_weights is None and of_x is None):
+        return results
+    largest = first.new_zeros(width + rows, dtype=torch.int32)
+    given = [*map(with_adjacent_columns, parts), None, None][:3]
+    factors = (of_weights, of_weights, of_x, of_x)
+    written = [None if by is None else result for by, result in zip(factors, results, strict=True)]
+    for measures in (True, False):
+        launch(
+            kernels.gradients_to_fp8,
+            [Config(warps=4)],
+            lambda meta: blocks_in(padded_rows, _TILE) * across,
+            *(each for part in given for each in strided(part)),
+            *(rows, padded_rows, of_weights, of_x, largest, *([None] * 4 if measures else written)),
+            **dict(zip(("A_WIDTH", "B_WIDTH", "C_WIDTH"), [*widths, 0, 0], strict=False)),
+            WIDTH=width,
+            ACTIVATION=_number(activation),
+            GATE=gate,
+            MEASURES=measures,
+            FOR_X=of_weights is not None,
+            FOR_WEIGHTS=of_x is not None,
+            ACROSS=across,
+            ROWS=_TILE,
+            BLOCK=_TILE,
+        )
+    return results

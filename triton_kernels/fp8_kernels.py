@@ -1,0 +1,167 @@
+"""The device code that scales and rounds to fp8: a gated activation, and gradients.
+
+Tensors are [row, column], with adjacent columns. The largest magnitude is taken over the bits of
+float32 as integers. They have the same order, and a NaN, which ``tl.max`` would drop, comes last.
+"""
+
+# mypy: ignore-errors
+# ruff: noqa: SIM102  (a constant condition stands apart, so that its branch is not compiled)
+# fmt: off
+
+import triton
+import triton.language as tl
+
+LARGEST = tl.constexpr(448.0)
+TINY = tl.constexpr(2.0**-126)
+
+
+@triton.jit
+def magnitude(x):
+    return x.to(tl.int32, bitcast=True) & 0x7FFFFFFF
+
+
+@triton.jit
+def scale_for(largest):
+    scale = largest.to(tl.float32, bitcast=True) / LARGEST
+    return tl.where(scale < TINY, TINY, scale)
+
+
+@triton.jit
+def to_fp8(x, scale):
+    """Under an infinite scale, an infinite element keeps its sign and the others become zero."""
+    inverse = 1.0 / scale
+    x *= tl.where(inverse < TINY, TINY, inverse)
+    return tl.where(x > LARGEST, LARGEST, tl.where(x < -LARGEST, -LARGEST, x)).to(tl.float8e4nv)
+
+
+@triton.jit
+def load_block(base, stride, row, column, inside):
+    return tl.load(base + row * stride + column, inside, 0.0).to(tl.float32)
+
+
+@triton.jit
+def activate(x, ACTIVATION: tl.constexpr):
+    """The value and the slope. Each activation is x times a step, which rises from 0 to 1."""
+    if ACTIVATION == 1:  # silu
+        step = tl.sigmoid(x)
+        rise = step * (1.0 - step)
+    elif ACTIVATION == 2:  # gelu
+        step = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
+        rise = 0.3989422804014327 * tl.exp(-0.5 * x * x)
+    else:  # gelu through tanh
+        step = tl.sigmoid(1.5957691216057308 * x * (1.0 + 0.044715 * x * x))
+        rise = step * (1.0 - step) * 1.5957691216057308 * (1.0 + 0.134145 * x * x)
+    return x * step, step + x * rise
+
+
+@triton.jit
+def load_gated(GATE, gate_row, OTHER, other_row, row, column, inside, ACTIVATION: tl.constexpr):
+    value, _ = activate(load_block(GATE, gate_row, row, column, inside), ACTIVATION)
+    return value * load_block(OTHER, other_row, row, column, inside)
+
+
+@triton.jit
+def gated_to_fp8(
+    GATE, gate_row, OTHER, other_row, OUT, SCALE, rows, width,
+    ACTIVATION: tl.constexpr, WHOLE: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+):
+    """A row that fits one block is read once, and a wider one twice."""
+    row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
+    if WHOLE:
+        column = tl.arange(0, BLOCK)[None, :]
+        inside = (row < rows) & (column < width)
+        x = load_gated(GATE, gate_row, OTHER, other_row, row, column, inside, ACTIVATION)
+        scale = scale_for(tl.max(magnitude(x), 1)[:, None])
+        tl.store(OUT + row * width + column, to_fp8(x, scale), inside)
+    else:
+        largest = tl.zeros([ROWS, BLOCK], tl.int32)
+        for start in range(0, width, BLOCK):
+            column = (start + tl.arange(0, BLOCK))[None, :]
+            inside = (row < rows) & (column < width)
+            x = load_gated(GATE, gate_row, OTHER, other_row, row, column, inside, ACTIVATION)
+            largest = tl.maximum(largest, magnitude(x))
+        scale = scale_for(tl.max(largest, 1)[:, None])
+        for start in range(0, width, BLOCK):
+            column = (start + tl.arange(0, BLOCK))[None, :]
+            inside = (row < rows) & (column < width)
+            x = load_gated(GATE, gate_row, OTHER, other_row, row, column, inside, ACTIVATION)
+            tl.store(OUT + row * width + column, to_fp8(x, scale), inside)
+    tl.store(SCALE + row, scale, row < rows)
+
+
+@triton.jit
+def take_tile(
+    tile, row, column, is_column, is_first_column, rows, padded_rows,
+    OF_WEIGHTS, OF_X, LARGEST_OF, BY_ROWS, ROW_SCALE, BY_COLUMNS, COLUMN_SCALE,
+    WIDTH: tl.constexpr, MEASURES: tl.constexpr, FOR_X: tl.constexpr, FOR_WEIGHTS: tl.constexpr,
+):
+    """`column` counts through all the gradients. LARGEST_OF has the columns, and then the rows."""
+    is_row = row < rows
+    if FOR_X:
+        x = tile * tl.load(OF_WEIGHTS + column, is_column, 0.0)[None, :]
+        if MEASURES:
+            tl.atomic_max(LARGEST_OF + WIDTH + row, tl.max(magnitude(x), 1), is_row, sem="relaxed")
+        else:
+            scale = scale_for(tl.load(LARGEST_OF + WIDTH + row, is_row, 0))
+            place = BY_ROWS + row[:, None] * WIDTH + column[None, :]
+            tl.store(place, to_fp8(x, scale[:, None]), is_row[:, None] & is_column[None, :])
+            tl.store(ROW_SCALE + row, scale, is_row & is_first_column)
+    if FOR_WEIGHTS:
+        x = tile * tl.load(OF_X + row, is_row, 0.0)[:, None]
+        if MEASURES:
+            tl.atomic_max(LARGEST_OF + column, tl.max(magnitude(x), 0), is_column, sem="relaxed")
+        else:
+            scale = scale_for(tl.load(LARGEST_OF + column, is_column, 0))
+            place = BY_COLUMNS + column[None, :].to(tl.int64) * padded_rows + row[:, None]
+            inside = (row < padded_rows)[:, None] & is_column[None, :]
+            tl.store(place, to_fp8(x, scale[None, :]), inside)
+            tl.store(COLUMN_SCALE + column, scale, is_column & (tl.min(row, 0) == 0))
+
+
+@triton.jit
+def gradients_to_fp8(
+    A, a_row, B, b_row, C, c_row, rows, padded_rows,
+    OF_WEIGHTS, OF_X, LARGEST_OF, BY_ROWS, ROW_SCALE, BY_COLUMNS, COLUMN_SCALE,
+    A_WIDTH: tl.constexpr, B_WIDTH: tl.constexpr, C_WIDTH: tl.constexpr, WIDTH: tl.constexpr,
+    ACTIVATION: tl.constexpr, GATE: tl.constexpr,
+    MEASURES: tl.constexpr, FOR_X: tl.constexpr, FOR_WEIGHTS: tl.constexpr,
+    ACROSS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+):
+    """One launch finds the largest of each row and column, and a second one rounds by both.
+
+    A, B and C are gradients that stand side by side. With an activation they are its gradient, its
+    gate and its other factor, and the gradients of those two are made here and never stored.
+    """
+    row = (tl.program_id(0) // ACROSS).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    block = tl.program_id(0) % ACROSS
+    base, stride = A, tl.cast(a_row, tl.int64)
+    start, before, width = block * BLOCK, tl.cast(0, tl.int32), tl.cast(A_WIDTH, tl.int32)
+    if B_WIDTH > 0:
+        if start >= width:
+            start -= (A_WIDTH + BLOCK - 1) // BLOCK * BLOCK
+            base, stride = B, tl.cast(b_row, tl.int64)
+            before, width = before + A_WIDTH, tl.cast(B_WIDTH, tl.int32)
+    if C_WIDTH > 0:
+        if start >= width:
+            start -= (B_WIDTH + BLOCK - 1) // BLOCK * BLOCK
+            base, stride = C, tl.cast(c_row, tl.int64)
+            before, width = before + B_WIDTH, tl.cast(C_WIDTH, tl.int32)
+    column = start + tl.arange(0, BLOCK)
+    is_column = column < width
+    inside = (row < rows)[:, None] & is_column[None, :]
+    tile = load_block(base, stride, row[:, None], column[None, :], inside)
+    if ACTIVATION > 0:
+        gate = load_block(B, b_row, row[:, None], column[None, :], inside)
+        value, slope = activate(gate, ACTIVATION)
+        take_tile(
+            tile * value, row, column + (1 - GATE) * A_WIDTH, is_column, False, rows, padded_rows,
+            OF_WEIGHTS, OF_X, LARGEST_OF, BY_ROWS, ROW_SCALE, BY_COLUMNS, COLUMN_SCALE,
+            WIDTH, MEASURES, FOR_X, FOR_WEIGHTS,
+        )
+        tile *= slope * load_block(C, c_row, row[:, None], column[None, :], inside)
+        before += GATE * A_WIDTH
+    take_tile(
+        tile, row, column + before, is_column, block == 0, rows, padded_rows,
+        OF_WEIGHTS, OF_X, LARGEST_OF, BY_ROWS, ROW_SCALE, BY_COLUMNS, COLUMN_SCALE,
+        WIDTH, MEASURES, FOR_X, FOR_WEIGHTS,
+    )

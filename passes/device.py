@@ -34,6 +34,10 @@ class Device:
         """Whether a kernel can round this node's weight in registers, with no cast of its own."""
         return False
 
+    def widens_weights(self, info: NodeInfo, context: "Context") -> bool:
+        """Whether a float32 kernel can read this node's 16-bit weight as it is."""
+        return False
+
     def has_attention(self, info: NodeInfo, context: "Context") -> bool:
         """Whether our kernel is there for the attention that PyTorch's cannot train."""
         return False

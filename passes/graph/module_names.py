@@ -149,11 +149,8 @@ class ModuleNames:
         # The frame is gone, as when a graph is rewritten some time after Dynamo made it.
         return None, path[3:] if path[1] == "args" else path[2:]
 
-    def is_sharded(self, ref: ModuleRef) -> bool:
-        """Whether FSDP holds a module's weights, of which the graph may see only a 16-bit copy."""
-        if ref.anchor is None:
-            return False
-        return compat.is_fsdp_managed(self._modules(ref.anchor).get(ref.name, ref.anchor))
+    def module(self, ref: ModuleRef) -> nn.Module | None:
+        return None if ref.anchor is None else self._modules(ref.anchor).get(ref.name, ref.anchor)
 
     def name(self, ref: ModuleRef) -> str:
         """The name in the outermost model."""

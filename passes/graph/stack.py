@@ -32,6 +32,19 @@ def is_users(file: str) -> bool:
     return not file.startswith((_TORCH, *_OURS)) and not file.endswith(f"{os.sep}contextlib.py")
 
 
+def is_outermost_frame() -> bool:
+    """Whether Dynamo is compiling the very function that the user called, and no callee of it."""
+    inner = frames()
+    entries = [at for at, frame in enumerate(inner) if compat.backend_entered_by(frame) is not None]
+    callers = inner[: entries[-1]] if entries else inner
+    is_resumed = any(compat.is_generated(frame.f_code) for frame in callers)
+    is_callee = any(
+        frame.f_code.co_name == "forward" and is_users(frame.f_code.co_filename)
+        for frame in callers
+    )
+    return bool(entries) and not (is_resumed or is_callee or compat.in_backward())
+
+
 def modules_in(stack: list[FrameType]) -> list[nn.Module]:
     """The modules whose methods are running, innermost first."""
     return [module for frame in stack if (module := receiver_of(frame)) is not None]

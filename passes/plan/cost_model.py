@@ -27,6 +27,7 @@ from amp_fx.policy.tables import LOW_ROLES, Authority
 Evaluate = Callable[[sympy.Expr], int | None]
 # The bytes that a cast moves for each element.
 _OWN_KERNEL, _EXTRA_OUTPUT = 6, 2
+_EMULATED = 4  # a 16-bit type with no instructions is at least this much slower than float32
 _BACKWARD = 2  # the backward of a product is two more
 
 
@@ -73,7 +74,9 @@ class CostModel:
             rates, choice = self._context.target(info.device).rates(), choices[node]
             self._flops[node] = flops
             self._estimates[node] = self._estimate(info, rates or NOMINAL_RATES, self._sizes.hint)
-            if rates is not None and self._may_veto(info, choice, scopes[node]):
+            if rates is not None and choice.is_stored_low:
+                self._weigh_widening(info, choice, rates)
+            elif rates is not None and self._may_veto(info, choice, scopes[node]):
                 assert choice.dtype is not None
                 estimate = self._estimate(info, rates, self._sizes.largest)
                 numbers = estimate.describe(choice.dtype)
@@ -88,9 +91,27 @@ class CostModel:
                 )
         return self._choices
 
+    def _weigh_widening(self, info: NodeInfo, choice: Choice, rates: Rates) -> None:
+        """A 16-bit model on hardware that is slow in its dtype may be faster in float32."""
+        assert info.device is not None
+        target, options = self._context.target(info.device), self._context.options
+        is_ours = options.cost_model and choice.by is Authority.TABLE
+        if not is_ours or options.policy.mimics_autocast or choice.dtype in target.fast_dtypes():
+            return
+        flops = self._sizes.largest(costs.flops(info, self._sizes)) or 0
+        elements = (self._sizes.largest(costs.traffic(info, self._sizes, torch.float32)) or 0) // 4
+        in_registers = self._context.device(info).widens_weights(info, self._context)
+        casts = 0 if in_registers else elements * (_OWN_KERNEL + 2) / rates.memory
+        if flops / rates.fp32 + casts < flops / min(rates.half, rates.fp32 / _EMULATED):
+            reason = (
+                f"{target} has no fast {formats.name_of(choice.dtype)}, so its operands are widened"
+            )
+            self._choices[info.node] = Choice(Role.FP32, Authority.COST_MODEL, reason)
+
     def result_dtype(self, info: NodeInfo) -> torch.dtype:
         """That of an 8-bit node which does not pay in 16 bits."""
-        return self._before[info.node].dtype or torch.float32
+        before = self._before[info.node]
+        return torch.float32 if before.is_stored_low or before.dtype is None else before.dtype
 
     def weigh_scaled(self, info: NodeInfo, dtype: torch.dtype) -> str | None:
         """The figures, if a linear layer is no faster in this 8-bit format than as it is."""
@@ -161,7 +182,8 @@ class CostModel:
             elements = sum(
                 value(self._sizes.product(t.shape)) or 0 for t in examples.tensors_of(arg)
             )
-            cost = self._cast_bytes(arg, info, elements)
+            is_low = self._before[info.node].is_stored_low
+            cost = 0 if is_low else self._cast_bytes(arg, info, elements)
             if cost and in_registers and products.weight_behind(arg):
                 half_bytes = wide_bytes  # it is still read as float32
             else:

@@ -11,10 +11,11 @@ from torch import fx
 
 from amp_fx import compat
 from amp_fx.passes.context import Context
-from amp_fx.passes.graph import examples, module_names, nodes
+from amp_fx.passes.graph import examples, module_names, nodes, stack
 from amp_fx.passes.graph.autocast import Autocast, AutocastScope
 from amp_fx.passes.graph.nodes import ITEM, NodeInfo, NodeInfos
 from amp_fx.passes.plan import dataflow
+from amp_fx.passes.plan.provenance import Provenance
 from amp_fx.policy import Role, Rule, formats, ops, tables
 from amp_fx.policy.hardware import onednn_is_on
 from amp_fx.policy.tables import LOW_ROLES, Authority
@@ -36,6 +37,7 @@ class Choice:
     headroom: int = 1  # as in a Decision
     rule: Rule | str | None = None  # a user's rule, or the name of a dataflow rule
     scaled: torch.dtype | None = None  # the 8-bit format of its operands. `dtype` is its result's.
+    is_stored_low: bool = False  # it needs casts to run in float32, and none to run in `dtype`
 
 
 def keep(by: Authority, reason: str) -> Choice:
@@ -45,7 +47,7 @@ def keep(by: Authority, reason: str) -> Choice:
 def assign(
     infos: NodeInfos, scopes: dict[fx.Node, AutocastScope], context: Context
 ) -> dict[fx.Node, Choice]:
-    chooser = Chooser(infos, context)
+    chooser = Chooser(infos, scopes, context)
     return {node: chooser.choose(info, scopes[node]) for node, info in infos.items()}
 
 
@@ -123,18 +125,19 @@ def user_rule(info: NodeInfo, context: Context, listed: Role | None) -> Rule | N
 class Chooser:
     """Chooses roles in graph order."""
 
-    def __init__(self, infos: NodeInfos, context: Context) -> None:
+    def __init__(
+        self, infos: NodeInfos, scopes: dict[fx.Node, AutocastScope], context: Context
+    ) -> None:
         self._infos, self._context = infos, context
         self._policy = context.options.policy
         self._flow = dataflow.Flow(infos)
-        self._by_autocast: set[fx.Node] = set()  # traced as 16-bit only because autocast was on
-        self._weights: set[fx.Node] = set()  # parameters, and views of them
+        self._why = Provenance(infos, scopes)
 
     def choose(self, info: NodeInfo, scope: AutocastScope) -> Choice:
-        self._note_provenance(info, scope)
         if info.op == ITEM:
             return Choice(Role.FOLLOW, Authority.TABLE, "it is one result of an earlier op")
         if fixed := untouchable(info, scope, self._context):
+            self._warn_if_switched_off(info, scope)
             return fixed
         assert info.op is not None and info.device is not None
         if info.op in ops.METADATA:
@@ -184,24 +187,6 @@ class Chooser:
             and dataflow.residual_write(info, self._flow)
         )
 
-    def _note_provenance(self, info: NodeInfo, scope: AutocastScope) -> None:
-        node = info.node
-        is_input = node.op in ("placeholder", "get_attr")
-        if is_input and info.results:
-            if (
-                isinstance(info.results[0], torch.nn.Parameter)
-                or module_names.owner_of(node) is not None
-            ):
-                self._weights.add(node)
-        elif (info.op in ops.ANY_VIEW or info.op == ITEM) and info.first in self._weights:
-            self._weights.add(node)
-        if info.dtype in formats.HALF and info.op not in ops.CAST and info.device is not None:
-            state = scope.on(info.device.type)
-            converted = any(self._infos[arg].dtype != info.dtype for arg in info.floats)
-            inherited = not self._by_autocast.isdisjoint(info.floats)
-            if inherited or (converted and state is not None and state.enabled):
-                self._by_autocast.add(node)
-
     def _from_table(self, info: NodeInfo, listed: Role | None, table: str) -> Choice:
         if self._policy.mimics_autocast:
             if listed is None:
@@ -213,12 +198,12 @@ class Chooser:
             )
         if listed is None:
             return keep(Authority.TABLE, f"the {table} table does not list {info.op}")
-        if info.dtype in formats.HALF and info.node not in self._by_autocast:
-            if listed is Role.LOW:
-                self._weight_dtypes(info)
-            return keep(
-                Authority.PROGRAM, f"the program already runs it in {formats.name_of(info.dtype)}"
-            )
+        if info.dtype in formats.HALF and info.node not in self._why.by_autocast:
+            name = formats.name_of(info.dtype)
+            if info.node not in self._why.by_weights:
+                return keep(Authority.PROGRAM, f"the program already runs it in {name}")
+            if info.op in ops.EXACT - ops.ANY_VIEW:  # such as the cat of a cache
+                return keep(Authority.PROGRAM, f"it only moves values of a {name} model")
         if listed is Role.LOW:
             for holds, reason in dataflow.RULES.items():
                 if holds(info, self._flow):
@@ -251,33 +236,41 @@ class Chooser:
             return keep(Authority.CONTRACT, "its weights and statistics are not float32")
         return None
 
-    def _weight_dtypes(self, info: NodeInfo) -> list[torch.dtype]:
-        """The 16-bit types that this node's weights already have."""
-        found = [self._infos[arg].dtype for arg in info.floats if arg in self._weights]
-        half = [dtype for dtype in formats.HALF if dtype in found]
-        context = self._context
-        if (
-            half
-            and info.op in ops.MATRIX
-            and not context.modules.is_sharded(context.module_of(info))
-        ):
-            context.warn(
-                f"some weights are already {formats.name_of(half[0])}, so their matrix work is not "
-                "lowered and they have no float32 master copy. For mixed precision, load the model "
-                "in float32."
-            )
-        return half
+    def _warn_if_trained(self, info: NodeInfo) -> None:
+        weights = [arg for arg in info.floats if arg in self._why.weights]
+        trained = [self._infos[arg].dtype for arg in weights if self._infos[arg].differentiable]
+        if info.differentiable and (half := [dtype for dtype in trained if dtype in formats.HALF]):
+            module = self._context.modules.module(self._context.module_of(info))
+            if module is None or (module.training and not compat.is_fsdp_managed(module)):
+                self._context.warn(
+                    f"some weights are already {formats.name_of(half[0])} and are being trained, "
+                    "with no float32 master copy, so small updates are lost. Load the model in "
+                    "float32, or freeze those weights."
+                )
+
+    def _warn_if_switched_off(self, info: NodeInfo, scope: AutocastScope) -> None:
+        start = self._context.scope
+        if info.op in ops.MATRIX and info.dtype == torch.float32 and scope == start and info.device:
+            state = scope.on(info.device.type)
+            is_off = state is not None and state.disabled and not scope.as_traced
+            if is_off and not self._context.is_subgraph and stack.is_outermost_frame():
+                self._context.warn(
+                    "this call is inside torch.autocast(enabled=False), so it runs in float32. "
+                    "Remove that block for mixed precision."
+                )
 
     def _lowered(
         self, info: NodeInfo, scope: AutocastScope, choice: Choice, *, by_rule: bool
     ) -> Choice:
         """Pick the 16-bit type of a low role, and let the cost model veto it."""
         assert info.device is not None
-        if own := self._weight_dtypes(info):
-            if len(own) > 1:
-                return Choice(Role.FP32, Authority.CONTRACT, "its weights are of both 16-bit types")
-            return Choice(choice.role, Authority.CONTRACT, "its weights are already 16-bit", own[0])
-
+        if len(own := self._why.weight_dtypes(info)) > 1:
+            return Choice(Role.FP32, Authority.CONTRACT, "its weights are of both 16-bit types")
+        if own or (info.node in self._why.by_weights and not choice.dtype):
+            self._warn_if_trained(info)
+            reason = choice.reason if by_rule else "the model's weights are already 16-bit"
+            dtype = own[0] if own else info.dtype
+            return dataclasses.replace(choice, reason=reason, dtype=dtype, is_stored_low=True)
         options, target = self._context.options, self._context.target(info.device)
         state = _autocast(info, scope, self._context)
         assert state is not None
@@ -285,6 +278,8 @@ class Chooser:
             reason = f"{choice.reason}, and the program's autocast block picks the dtype"
             return dataclasses.replace(choice, dtype=state.dtype, reason=reason)
         asked = choice.dtype if choice.dtype in formats.HALF else options.dtype
+        if not asked and not state.enabled:  # as for float32 adapters on a 16-bit model
+            asked = self._why.checkpoint_dtype
         is_scaled = choice.dtype in formats.SCALED or options.scaled is not None
         if is_scaled and not asked and not state.enabled and torch.bfloat16 in target.fast_dtypes():
             asked = torch.bfloat16

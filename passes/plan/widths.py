@@ -73,12 +73,12 @@ def _why_not(
         return "it adds more than a bias"
     if strides.dense_order(info.results[0]) != list(range(info.results[0].dim())):
         return "its result is not contiguous"
-    if not by_rule and _is_head(info, found, infos):
+    if not by_rule and _is_head(info, found, infos, context):
         return "it is the output head, whose error no later layer averages"
     return context.device(info).why_not_scaled(info, dtype, context)
 
 
-def _is_head(info: NodeInfo, found: products.Operands, infos: NodeInfos) -> bool:
+def _is_head(info: NodeInfo, found: products.Operands, infos: NodeInfos, context: Context) -> bool:
     """Its result is logits: they end in a loss or a choice, or leave as a vocabulary's."""
     ends, pending = set(), [info.node]
     while pending:
@@ -93,7 +93,7 @@ def _is_head(info: NodeInfo, found: products.Operands, infos: NodeInfos) -> bool
     assert weight is not None
     columns, depth = tensor(found.right).shape[:: 1 if info.op == "linear" else -1]
     is_tied = any(infos[user].op == "embedding" for user in weight.users)
-    module = "".join((module_names.owner_of(weight) or ())[-1:]).lower()
+    module = context.module_of(info).name.lower()
     is_named = module.endswith(("head", "classifier", "score"))
     return (
         bool(ends & _READS_LOGITS) or is_tied or is_named or columns >= max(_VOCABULARY, 8 * depth)

@@ -48,7 +48,7 @@ def casts_left(cut):
         return [sliced_casts.CONVERT(piece, BF16) @ weight for piece in cut(x)]
 
     gm = make_fx(loop, tracing_mode="fake")(x, weight)
-    sliced_casts.merge(gm.graph)
+    sliced_casts.merge(gm.graph, None)
     gm.graph.lint()
     gm.recompile()
     assert all(map(torch.equal, gm(x, weight), loop(x, weight)))

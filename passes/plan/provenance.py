@@ -1,0 +1,47 @@
+"""Why a value was traced in 16 bits. Only the program's own casts fix a dtype."""
+
+import torch
+from torch import fx, nn
+
+from amp_fx.passes.graph import module_names
+from amp_fx.passes.graph.autocast import AutocastScope
+from amp_fx.passes.graph.nodes import ITEM, NodeInfo, NodeInfos
+from amp_fx.policy import formats, ops
+
+
+class Provenance:
+    def __init__(self, infos: NodeInfos, scopes: dict[fx.Node, AutocastScope]) -> None:
+        self._infos = infos
+        self.weights: set[fx.Node] = set()  # parameters and buffers, and views of them
+        self.by_autocast: set[fx.Node] = set()  # 16-bit because autocast was on
+        self.by_weights: set[fx.Node] = set()  # 16-bit because the model's weights are
+        for node, info in infos.items():
+            self._note(info, scopes[node])
+        stored = {
+            dtype
+            for info in infos.values()
+            if info.op in ops.MATRIX
+            for dtype in self.weight_dtypes(info)
+        }
+        self.checkpoint_dtype = stored.pop() if len(stored) == 1 else None
+
+    def _note(self, info: NodeInfo, scope: AutocastScope) -> None:
+        node = info.node
+        if node.op in ("placeholder", "get_attr") and info.results:
+            if isinstance(info.results[0], nn.Parameter) or module_names.owner_of(node) is not None:
+                self.weights.add(node)
+        elif (info.op in ops.ANY_VIEW or info.op == ITEM) and info.first in self.weights:
+            self.weights.add(node)
+        if info.dtype not in formats.HALF or info.op in ops.CAST or info.device is None:
+            return
+        state = scope.on(info.device.type)
+        converted = any(self._infos[arg].dtype != info.dtype for arg in info.floats)
+        if (converted and state and state.enabled) or not self.by_autocast.isdisjoint(info.floats):
+            self.by_autocast.add(node)
+        elif node in self.weights or not self.by_weights.isdisjoint(info.floats):
+            self.by_weights.add(node)
+
+    def weight_dtypes(self, info: NodeInfo) -> list[torch.dtype]:
+        """The 16-bit types that this node's weights already have."""
+        found = [self._infos[arg].dtype for arg in info.floats if arg in self.weights]
+        return [dtype for dtype in formats.HALF if dtype in found]

@@ -54,6 +54,7 @@ def rewrite(subgraphs: Subgraphs, gm: fx.GraphModule, context: Context) -> Plan:
     plan = GPU.products_with_float32_results(gm, infos, plan, context)
     plan = GPU.eight_bit_layers(gm, infos, plan, context)
     plan = GPU.triton_kernels(gm, infos, plan, context)
+    plan = CPU.eight_bit_layers(gm, infos, plan, context)
     plan = CPU.attention_with_dropout(gm, infos, plan, context)
     verify(gm, infos, plan, dtypes)
     gm.recompile()
@@ -66,9 +67,9 @@ JOINT = (
     CPU.round_before_concatenating,
     CPU.merge_projections,
     CPU.merge_tied_gradients,
+    CPU.fuse_int8_activations,
     CPU.choose_kernels,
     CPU.save_masks_as_bytes,
-    CPU.read_masks_as_bytes,
     sliced_casts.MERGE,  # last, for the casts that no kernel absorbed
 )
 

@@ -70,7 +70,9 @@ def _describe(device: torch.device) -> str:
         for dtype in formats.HALF
     ]
     default = formats.name_of(torch.get_autocast_dtype(device.type))
-    return f"{device}{name} (target {target}): {', '.join(speeds)}; the default is {default}"
+    scaled = " and ".join(formats.FORMATS[dtype].name for dtype in target.scaled_rates()) or "none"
+    facts = f"{', '.join(speeds)}; the default is {default}; 8 bits: {scaled}"
+    return f"{device}{name} (target {target}): {facts}"
 
 
 def _compiler() -> str | None:
@@ -94,9 +96,11 @@ def _cpu_kernels() -> str:
 
     if _compiler() is None:
         return "no C++ compiler"
-    if torch.bfloat16 in Target.of(torch.device("cpu")).fast_dtypes() and library.available():
+    if library.available():
         return "yes"
-    return "no; they need AVX-512 with bf16, and oneDNN"
+    if library.available(whole=False):
+        return "only int8 and widened weights; the rest need AVX-512 with bf16"
+    return "no; they need Linux and oneDNN"
 
 
 def _missing() -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 import ctypes
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -20,7 +21,7 @@ def has_tile_product() -> bool:
     return all(hasattr(library, name) for name in names)
 
 
-def build(source: str) -> ctypes.CDLL:
-    library = codecache.CppCodeCache.load(source, "cpu")
+def build(source: str, flags: Sequence[str] = ()) -> ctypes.CDLL:
+    library = codecache.CppCodeCache.load_async(source, "cpu", extra_flags=tuple(flags))()
     assert isinstance(library, ctypes.CDLL)
     return library

@@ -4,7 +4,7 @@ import ctypes
 import functools
 import struct
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,38 +12,44 @@ import torch
 
 from amp_fx import compat
 from amp_fx.errors import AmpFxError, AmpFxWarning
+from amp_fx.policy import hardware
 
 DTYPES = (torch.float32, torch.bfloat16)
 ABSENT = (0,) * 6
 OPS = torch.library.Library("amp_fx", "FRAGMENT")
 
-# In the order in which they use each other.
-_FILES = (
-    *("runtime", "vectors", "packing", "epilogue", "blocked"),
-    *("few_rows", "matmul", "attention", "convolution", "pooling", "dropout"),
+# The two builds, for AVX512-BF16 and for any CPU. The files use each other in this order.
+WHOLE = (
+    *("runtime", "vectors", "packing", "epilogue", "panels", "blocked", "few_rows", "matmul"),
+    *("int8", "attention", "convolution", "pooling", "dropout", "ops"),
 )
-_NEEDS = {"avx512_bf16", "avx512_bw", "avx512_dq", "avx512_vl"}
+BASIC = ("runtime", "short_vectors", "epilogue", "panels", "widening", "int8", "ops")
+ARCHS = ("amx_fp16", "amx", "avx512_bf16")  # that get the whole
 _ZEROS = [(0,) * (4 - rank) for rank in range(5)]
 
 
-def source() -> str:
-    return "\n".join((Path(__file__).parent / f"csrc/{name}.h").read_text() for name in _FILES)
+def source(files: Sequence[str]) -> str:
+    return "\n".join((Path(__file__).parent / f"csrc/{name}.h").read_text() for name in files)
 
 
 @functools.cache
 def _load() -> ctypes.CDLL | None:
+    """One build serves a process. It keeps to the instructions that oneDNN is allowed."""
     from amp_fx.compat import cpu
 
-    if not compat.cpu_features() >= _NEEDS or not cpu.has_tile_product():
+    if not cpu.has_tile_product():
         return None
+    arch = hardware.instruction_set()
+    flags = ["-mno-avx512f"] if arch == "avx2" else []
     try:
-        built = cpu.build(source())
+        built = cpu.build(source(WHOLE if arch in ARCHS else BASIC), flags)
     except cpu.BUILD_ERRORS as error:
         cause = next((line for line in str(error).splitlines() if "error:" in line), error)
         message = f"amp_fx: the stock CPU kernels are used, because ours did not build: {cause}"
         warnings.warn(message, AmpFxWarning, stacklevel=2)
         return None
-    whole_tiles(built).value = "amx_bf16" in compat.cpu_features()
+    whole_tiles(built).value = arch.startswith("amx")
+    built.amp_fx_register(b"amp_fx")
     return built
 
 
@@ -52,9 +58,35 @@ def whole_tiles(built: ctypes.CDLL) -> ctypes.c_int:
     return ctypes.c_int.in_dll(built, "amp_fx_whole_tiles")
 
 
-def available() -> bool:
-    """Whether the kernels can run now. The first call on a machine builds them."""
-    return bool(torch.backends.mkldnn.enabled) and _load() is not None
+def available(*, whole: bool = True) -> bool:
+    """Whether the kernels, or the basic ones, can run now. The first call builds them."""
+    if not torch.backends.mkldnn.enabled or (built := _load()) is None:
+        return False
+    return not whole or hasattr(built, "amp_fx_dropout")
+
+
+def _unavailable() -> AmpFxError:
+    return AmpFxError(
+        "This graph was compiled to use oneDNN, which is now off (torch.backends.mkldnn). "
+        "Turn it on again, or call torch.compiler.reset()."
+        if not torch.backends.mkldnn.enabled
+        else "This graph was compiled with amp_fx's CPU kernels, which need x86-64 Linux with "
+        "AVX512-BF16 and a C++ compiler. Compile it here, or with kernels='inductor'."
+    )
+
+
+def native(name: str, fake: Callable[..., Any], *, whole: bool = False) -> compat.OpOverload:
+    """An op that has been defined in `OPS`, and that ops.h implements once it is loaded."""
+    op = getattr(torch.ops.amp_fx, name).default
+
+    def first_call(*args: Any) -> Any:
+        if not (args[0].is_cpu and available(whole=whole)):
+            raise _unavailable()
+        return op(*args)
+
+    OPS.impl(name, first_call, "CompositeExplicitAutograd")
+    torch.library.register_fake(op, fake, lib=OPS)
+    return op
 
 
 def register(name: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> compat.OpOverload:
@@ -65,7 +97,7 @@ def register(name: str, kernel: Callable[..., Any], fake: Callable[..., Any]) ->
 
 
 def describe(tensor: torch.Tensor | None) -> tuple[int, ...]:
-    """The fields of a ``Tensor`` of vectors.h."""
+    """The fields of a ``Tensor`` of runtime.h."""
     if tensor is None:
         return ABSENT
     strides = tensor.stride()
@@ -81,12 +113,6 @@ def with_dense_rows(tensor: torch.Tensor) -> torch.Tensor:
 def call(name: str, layout: struct.Struct, *fields: Any) -> None:
     """Call a kernel with a struct that holds the number of threads, then `fields`."""
     if not available():
-        raise AmpFxError(
-            "This graph was compiled to use oneDNN, which is now off (torch.backends.mkldnn). "
-            "Turn it on again, or call torch.compiler.reset()."
-            if _load() is not None
-            else "This graph was compiled with amp_fx's CPU kernels, which need x86-64 Linux with "
-            "AVX512-BF16 and a C++ compiler. Compile it here, or with kernels='inductor'."
-        )
+        raise _unavailable()
     if getattr(_load(), name)(layout.pack(torch.get_num_threads(), *fields)):
         raise AmpFxError(f"The CPU kernel {name} could not get memory, or oneDNN refused a tile.")

@@ -1,4 +1,4 @@
-"""Masks as bytes: that of dropout, as a function of a seed, and a copy of a boolean one."""
+"""Dropout's mask as bytes, as a function of a seed."""
 
 import struct
 
@@ -11,7 +11,6 @@ from amp_fx.cpu_kernels.library import OPS
 _LAYOUT = struct.Struct("3qdq")
 
 OPS.define("cpu_dropout_mask(SymInt[] size, Tensor seed, float probability) -> Tensor")
-OPS.define("cpu_to_bytes(Tensor mask) -> Tensor", tags=(torch.Tag.flexible_layout,))
 
 
 def _mask_fake(size: list[int], seed: Tensor, probability: float) -> Tensor:
@@ -26,10 +25,4 @@ def _mask(size: list[int], seed: Tensor, probability: float) -> Tensor:
     return out
 
 
-def _to_bytes(mask: Tensor) -> Tensor:
-    """An op of its own, or Inductor would fuse the cast into each reader."""
-    return mask.to(torch.uint8, memory_format=torch.contiguous_format)
-
-
-to_bytes = library.register("cpu_to_bytes", _to_bytes, _to_bytes)
 dropout_mask = library.register("cpu_dropout_mask", _mask, _mask_fake)

@@ -1,6 +1,5 @@
 """``activation(a @ b + bias)``, with the casts of its operands and its result inside the kernel."""
 
-import struct
 from collections.abc import Callable
 
 import torch
@@ -8,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from amp_fx.cpu_kernels import library
-from amp_fx.cpu_kernels.library import ABSENT, OPS, describe
+from amp_fx.cpu_kernels.library import OPS
 
 # In the order of `Activation` in epilogue.h.
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -20,7 +19,6 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 CODES = {name: code for code, name in enumerate(ACTIVATIONS)}
 PANEL = 64
-_MATMUL = struct.Struct("44q")
 _TAGS = (torch.Tag.flexible_layout,)
 
 OPS.define(
@@ -29,41 +27,6 @@ OPS.define(
     tags=_TAGS,
 )
 OPS.define("cpu_pack(Tensor b, ScalarType compute) -> Tensor", tags=_TAGS)
-
-
-def _with_unit_stride(x: Tensor) -> Tensor:
-    return x if 1 in x.stride()[-2:] else library.with_dense_rows(x)
-
-
-def _matmul(
-    a: Tensor,
-    b: Tensor,
-    bias: Tensor | None,
-    compute: torch.dtype,
-    result: torch.dtype,
-    activation: str,
-    packed_columns: int | None = None,
-) -> Tensor:
-    """`a` and `b` are matrices or equal batches of them. With `packed_columns`, `b` is packed."""
-    *batch, rows, depth = a.shape
-    columns = packed_columns or b.shape[-1]
-    out = a.new_empty((*batch, rows, columns), dtype=result)
-    if not out.numel():
-        return out
-    if not depth:
-        return out.copy_(ACTIVATIONS[activation](out.zero_() if bias is None else bias))
-    a, b = _with_unit_stride(a), b.contiguous() if packed_columns else _with_unit_stride(b)
-    bias = None if bias is None else library.with_dense_rows(bias)
-    *head, row_stride, column_stride = describe(b)
-    strides = (1, 0) if packed_columns else (column_stride, row_stride)
-    library.call(
-        "amp_fx_matmul",
-        _MATMUL,
-        *(compute is torch.bfloat16, batch[0] if batch else 1, rows, columns, depth),
-        *(*describe(a), *head, *strides, bool(packed_columns)),
-        *(*describe(out), *ABSENT, *describe(bias), *ABSENT, CODES[activation]),
-    )
-    return out
 
 
 def _matmul_fake(
@@ -75,6 +38,7 @@ def _matmul_fake(
     activation: str,
     packed_columns: int | None = None,
 ) -> Tensor:
+    """`a` and `b` are matrices or equal batches of them. With `packed_columns`, `b` is packed."""
     return a.new_empty((*a.shape[:-1], packed_columns or b.shape[-1]), dtype=result)
 
 
@@ -93,5 +57,5 @@ def _pack(b: Tensor, compute: torch.dtype) -> Tensor:
     return split.clone(memory_format=torch.contiguous_format)
 
 
-matmul = library.register("cpu_matmul", _matmul, _matmul_fake)
+matmul = library.native("cpu_matmul", _matmul_fake)
 pack = library.register("cpu_pack", _pack, _pack_fake)

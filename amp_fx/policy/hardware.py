@@ -108,9 +108,11 @@ def onednn_is_on() -> bool:
 
 
 def _cpu_arch() -> str:
+    return instruction_set() if onednn_is_on() else "generic"
+
+
+def instruction_set() -> str:
     """The best row that this CPU has, and that oneDNN, which runs the matrix work, may use."""
-    if not onednn_is_on():
-        return "generic"
     cap = os.environ.get("ONEDNN_MAX_CPU_ISA") or os.environ.get("DNNL_MAX_CPU_ISA") or ""
     rows = list(_TABLE["cpu"])
     best_allowed = _TABLE["onednn_caps"].get(cap.upper(), rows[0])

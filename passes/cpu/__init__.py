@@ -13,6 +13,7 @@ from amp_fx.passes.cpu import (
     concatenations,
     convolutions,
     dropout,
+    eight_bit,
     layouts,
     machine,
     matmuls,
@@ -41,6 +42,10 @@ def _key(lowering: Lowering) -> str | None:
     return f"{machine.Setup.now(lowering.options.kernels == OURS)} {lowering.parameters} {fixed}"
 
 
+def _key_of_int8(lowering: Lowering) -> str | None:
+    return "" if any(d.dtype == torch.int8 for d in lowering.decisions.values()) else None
+
+
 def _choose_kernels(graph: fx.Graph, lowering: Lowering) -> None:
     setup = machine.Setup.now(lowering.options.kernels == OURS)
     for node in [node for node in graph.nodes if node.target in _MATCHERS and node.users]:
@@ -55,9 +60,11 @@ class Cpu(Device):
     round_before_concatenating = AtenPass(concatenations.round_first, _key)
     merge_projections = AtenPass(siblings.merge, _key)
     merge_tied_gradients = AtenPass(tied_weights.merge_gradients, _key)
+    fuse_int8_activations = AtenPass(eight_bit.fuse_activations, _key_of_int8)
     choose_kernels = AtenPass(_choose_kernels, _key)
     save_masks_as_bytes = AtenPass(byte_masks.convert_saved, _key)
-    read_masks_as_bytes = AtenPass(byte_masks.convert_given, _key)
+
+    eight_bit_layers = staticmethod(eight_bit.lower)
 
     def attention_with_dropout(
         self, gm: fx.GraphModule, infos: NodeInfos, plan: Plan, context: Context
@@ -68,7 +75,7 @@ class Cpu(Device):
         if forced and not (machine.chooses_kernels(options) and machine.Setup.now().has_kernels):
             context.warn(
                 "kernels='amp_fx' has no effect on this CPU graph. Our CPU kernels need "
-                "AVX512-BF16, oneDNN, and Inductor without cpp_wrapper."
+                "AVX512-BF16, oneDNN, and Inductor."
             )
         return dropout.choose(gm, infos, plan, context)
 
@@ -80,6 +87,13 @@ class Cpu(Device):
     def rounds_weights(self, info: NodeInfo, context: Context) -> bool:
         is_ours = info.op in ("linear", "matmul", "mm", "addmm", "bmm", "conv1d", "conv2d")
         return is_ours and machine.has_kernels(info, context, context.options.planned)
+
+    def why_not_scaled(self, info: NodeInfo, dtype: torch.dtype, context: Context) -> str | None:
+        return eight_bit.why_not(info, context)
+
+    def widens_weights(self, info: NodeInfo, context: Context) -> bool:
+        is_ours = info.op == "linear" and info.dtype in library.DTYPES
+        return is_ours and machine.chooses_kernels(context.options.planned)
 
     def has_attention(self, info: NodeInfo, context: Context) -> bool:
         return machine.has_kernels(info, context)

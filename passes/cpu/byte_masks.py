@@ -10,14 +10,12 @@ import torch
 from torch import fx
 
 from amp_fx import compat
-from amp_fx.cpu_kernels.masks import to_bytes
 from amp_fx.passes.cpu.operands import is_supported
 from amp_fx.passes.device import Lowering
 from amp_fx.passes.graph import aten_graph as g
 from amp_fx.passes.graph.aten_graph import CONVERT, aten, value
 
 _MIN_ELEMENTS = 1 << 12
-_MIN_READS, _MIN_REPEATS = 1 << 16, 8  # from which a conversion of its own pays
 _COMPARISONS = (aten.gt, aten.ge, aten.lt, aten.le)
 _COMBINATIONS = (aten.bitwise_or, aten.bitwise_and, aten.logical_or, aten.logical_and)
 _READERS = (aten.where.self, aten.mul.Tensor, CONVERT)
@@ -33,32 +31,6 @@ def convert_saved(graph: fx.Graph, lowering: Lowering) -> None:
             compat.kept_in_backward(g.source(unpacked))
             for reader in readers:
                 reader.replace_input_with(mask, unpacked)
-
-
-def convert_given(graph: fx.Graph, lowering: Lowering) -> None:
-    """A boolean input that is broadcast, as a causal mask is over the heads of attention."""
-    masks = _from_boolean_inputs(graph)
-    converted: dict[fx.Node, fx.Node] = {}
-    for where in graph.find_nodes(op="call_function", target=aten.where.self):
-        mask = g.source(where)
-        if not (is_supported(where) and mask in masks):
-            continue
-        given, wanted = (g.typical(value(node).shape) for node in (mask, where))
-        is_repeated = math.prod(wanted) >= max(_MIN_READS, _MIN_REPEATS * math.prod(given))
-        if is_repeated and given[-1:] == wanted[-1:]:
-            if mask not in converted:
-                converted[mask] = g.call(where, to_bytes, mask)
-            where.update_arg(0, _unpack(converted[mask], where))
-
-
-def _from_boolean_inputs(graph: fx.Graph) -> set[fx.Node]:
-    found: set[fx.Node] = set()
-    for node in graph.nodes:
-        tensor = value(node)
-        is_mask = isinstance(tensor, torch.Tensor) and tensor.dtype == torch.bool and tensor.is_cpu
-        if is_mask and (node.op == "placeholder" or not found.isdisjoint(node.all_input_nodes)):
-            found.add(node)
-    return found
 
 
 def _from_comparisons(graph: fx.Graph) -> set[fx.Node]:

@@ -4,7 +4,7 @@ import dataclasses
 
 import torch
 
-from amp_fx import autotune, compat
+from amp_fx import autotune
 from amp_fx.autotune import OURS
 from amp_fx.cpu_kernels import library
 from amp_fx.options import Options
@@ -13,7 +13,6 @@ from amp_fx.passes.graph.nodes import NodeInfo
 from amp_fx.policy.hardware import Target, onednn_is_on
 
 _CPU = torch.device("cpu")
-_WITH_OUR_KERNELS = ("amx_fp16", "amx", "avx512_bf16")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +30,7 @@ class Setup:
 
     @property
     def has_kernels(self) -> bool:
-        return self.arch in _WITH_OUR_KERNELS and library.available()
+        return self.arch in library.ARCHS and library.available()
 
     def scaled(self, work: int) -> int:
         """The size of a sample that gives each thread what `work` gives one of two."""
@@ -47,8 +46,6 @@ def chooses_kernels(options: Options) -> bool:
         (options.target is None or options.target.device == "cpu")
         and onednn_is_on()
         and not (timed and torch.are_deterministic_algorithms_enabled())
-        # A C++ wrapper exists to keep Python out of the call, and our ops are called through it.
-        and not compat.inductor_setting("cpp_wrapper", options.inductor)
     )
 
 
@@ -57,5 +54,5 @@ def has_kernels(info: NodeInfo, context: Context, options: Options | None = None
     return (
         info.device == _CPU
         and chooses_kernels(options or context.options)
-        and (context.target(_CPU).arch or Target.of(_CPU).arch) in _WITH_OUR_KERNELS
+        and (context.target(_CPU).arch or Target.of(_CPU).arch) in library.ARCHS
     )

@@ -11,6 +11,7 @@ from torch import Tensor, fx
 from amp_fx import compat
 from amp_fx.autotune import OURS, STOCK, Contest, Kernel, size_class
 from amp_fx.compat import onednn
+from amp_fx.cpu_kernels import library
 from amp_fx.cpu_kernels.linear import linear
 from amp_fx.cpu_kernels.matmul import ACTIVATIONS, matmul, pack
 from amp_fx.passes.cpu import activations, samples
@@ -56,11 +57,15 @@ def match(node: fx.Node, setup: Setup) -> Kernel | None:
         return None
 
     traced, operands = value(node).dtype, [Operand(first), Operand(second)]
-    widened = all(operand.is_widened for operand in operands)  # the role low_inputs
+    widened = setup.has_kernels and all(operand.is_widened for operand in operands)  # low_inputs
     compute = BF16 if widened else traced
     if widened:
         operands = [Operand(operand.uncast()) for operand in operands]
-    frozen = operands[1].is_frozen and not batch and isinstance(value(node).shape[1], int)
+    # A frozen 16-bit weight that is widened for few rows is best left as it is stored.
+    stays = operands[1].is_widened and not widened and rows <= FEW_ROWS
+    frozen = (
+        operands[1].is_frozen and not stays and not batch and isinstance(value(node).shape[1], int)
+    )
     absorbed = [o.is_cast and o.is_weight and not (frozen and o is operands[1]) for o in operands]
     other = {BF16: FP32, FP32: BF16}
     stored = [other[compute] if inside else compute for inside in absorbed]
@@ -139,7 +144,9 @@ def _contest(p: Problem, setup: Setup) -> Contest:
         product = a @ b if bias is None else torch.addmm(bias, a, b)
         return ACTIVATIONS[p.activation](product).to(p.result)
 
-    def library(a: Tensor, bias: Tensor | None, b: Tensor, _: Any, packed: Tensor | None) -> Tensor:
+    def by_onednn(
+        a: Tensor, bias: Tensor | None, b: Tensor, _: Any, packed: Tensor | None
+    ) -> Tensor:
         if packed is None:
             return linear(a.to(p.compute), b.to(p.compute), bias, p.activation)
         return onednn.with_weight(a.to(p.compute), packed, bias, p.activation).to(p.result)
@@ -150,11 +157,12 @@ def _contest(p: Problem, setup: Setup) -> Contest:
 
     # With freezing, Inductor packs the weight for a library itself.
     kernels: dict[str, Callable[..., Tensor]] = {
-        STOCK: library if p.frozen and is_linear else stock
+        STOCK: by_onednn if p.frozen and is_linear else stock
     }
     if is_linear and not p.frozen and p.transposed == (False, True) and p.result == p.compute:
-        kernels["onednn"] = library
-    if setup.has_kernels:
+        kernels["onednn"] = by_onednn
+    widens = p.stored[1] == BF16 and p.compute == FP32 and not (p.batched or p.frozen)
+    if setup.has_kernels or (widens and p.transposed[1] and library.available(whole=False)):
         kernels[OURS] = ours
 
     def right_operand(*batch: int) -> tuple[Tensor | None, ...]:

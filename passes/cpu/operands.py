@@ -27,7 +27,7 @@ def is_supported(*nodes: Any) -> bool:
 
 
 def mark_weights(graph: fx.Graph, lowering: Lowering) -> None:
-    for node in graph.find_nodes(op="placeholder"):
+    for node in (*graph.find_nodes(op="placeholder"), *graph.find_nodes(op="get_attr")):
         written = any(compat.written_arguments(user.target) for user in node.users)
         if compat.is_state(node, lowering.parameters) and not written:
             node.meta[_WEIGHT] = compat.will_be_frozen(node)

@@ -69,7 +69,7 @@ def _merge(family: list[fx.Node]) -> None:
 
 def _moved(node: Any, before: fx.Node) -> Any:
     """A weight's casts and views, taken again where the first of its siblings is."""
-    if not isinstance(node, fx.Node) or node.op == "placeholder":
+    if not isinstance(node, fx.Node) or node.op != "call_function":
         return node
     assert callable(node.target)
     args = fx.map_arg(node.args, lambda arg: _moved(arg, before))

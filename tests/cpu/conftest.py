@@ -1,37 +1,23 @@
-import functools
 import os
-from pathlib import Path
 
 import pytest
 import torch
 
 from amp_fx import autotune
-from amp_fx.compat import cpu
 from amp_fx.cpu_kernels import library
 from amp_fx.passes.cpu.machine import Setup
 from amp_fx.policy import hardware
-
-
-@functools.cache
-def portable_build():
-    return cpu.build(Path(__file__).with_name("portable.h").read_text() + library.source())
+from tests.cpu import builds
 
 
 @pytest.fixture
-def portable(monkeypatch):
-    """The kernels in plain C++, on what passes for a CPU with AVX512-BF16."""
-
-    def arch():
-        return "avx512_bf16" if hardware.onednn_is_on() else "generic"
-
-    monkeypatch.setattr(library, "_load", portable_build)
-    monkeypatch.setattr(hardware, "_cpu_arch", arch)
-
-
-@pytest.fixture
-def kernels(request):
-    if os.environ.get("AMP_FX_TEST_PORTABLE") or not Setup.now().has_kernels:
-        request.getfixturevalue("portable")
+def kernels(monkeypatch):
+    """Without AVX512-BF16 they are built in plain C++, and the CPU passes for one that has it."""
+    if Setup.now().has_kernels and not os.environ.get("AMP_FX_TEST_PORTABLE"):
+        return
+    monkeypatch.setattr(library, "_load", lambda: builds.built("portable"))
+    monkeypatch.setattr(hardware, "instruction_set", lambda: "avx512_bf16")
+    builds.built("portable").amp_fx_register(b"amp_fx")
 
 
 @pytest.fixture

@@ -2,6 +2,12 @@
 // any CPU. It is exact and slow.
 #define AMP_FX_PORTABLE
 #define cpublas portable_blas
+// torch's headers must not bring the real ones.
+#define _IMMINTRIN_H_INCLUDED
+#define __IMMINTRIN_H
+#undef __F16C__
+#undef CPU_CAPABILITY_AVX2
+#undef CPU_CAPABILITY_AVX512
 
 #include <cmath>
 #include <cstdint>

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import amp_fx
 from amp_fx import compat
 from amp_fx.passes.device import Lowering
+from tests.cpu import builds
 from tests.cpu.compiling import Seen, build, step
 from tests.support import BF16, FP32, assert_rounded, error, strides
 
@@ -275,8 +276,9 @@ def test_a_report_names_the_kernels_also_of_a_graph_from_inductors_cache(monkeyp
     assert len(matches) == 1
 
 
-def test_the_portable_build_agrees_with_torch(portable):
+@pytest.mark.long
+def test_the_portable_build_agrees_with_torch():
     a, b = torch.randn(70, 130).to(BF16), torch.randn(130, 90).to(BF16)
     for rows in (a, a[:3]):
-        got = torch.ops.amp_fx.cpu_matmul(rows, b.T.contiguous().T, None, BF16, FP32, "gelu")
+        got = builds.ops("portable").cpu_matmul(rows, b.T.contiguous().T, None, BF16, FP32, "gelu")
         assert error(got, F.gelu(rows.float() @ b.float())) < 1e-5

@@ -102,6 +102,8 @@ def test_an_empty_batch_of_images():
 
 def test_turning_onednn_off_is_a_clear_error(without_onednn):
     with without_onednn(), pytest.raises(AmpFxError, match="now off"):
+        dropout_mask([4], torch.tensor(1), 0.5)
+    with without_onednn(), pytest.raises((AmpFxError, RuntimeError), match="oneDNN"):
         matmul(torch.ones(2, 2), torch.ones(2, 2), None, BF16, FP32, "none")
 
 

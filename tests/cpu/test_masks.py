@@ -97,21 +97,6 @@ def test_an_activation_before_pooling_saves_no_boolean_mask(winner, activation):
         assert max(size for _, size in saved) < 4 * 16 * 31 * 32
 
 
-def test_a_boolean_input_is_converted_once_for_all_heads(winner):
-    def attend(x, allowed):
-        scores = (x @ x.mT).masked_fill(~allowed[: x.shape[-2], : x.shape[-2]], -9)
-        return scores.tanh() @ x
-
-    winner("amp_fx")
-    run, seen = build(attend, dynamic=True, policy=EXACT)
-    for length in (96, 50):
-        x = torch.randn(2, 4, length, 8, requires_grad=True)
-        allowed = (torch.rand(128, 128) > 0.5).T
-        outs = run(x, allowed), attend(x, allowed)
-        assert error(*((out, torch.autograd.grad(out.sum(), x)) for out in outs)) < 1e-5
-    assert len(seen.args("cpu_to_bytes")) == 1
-
-
 def test_gradients_that_the_program_itself_takes_stay_in_forward(winner):
     def program(x, w):
         inner = torch.func.grad(lambda x: (x @ w).relu().square().sum())(x)

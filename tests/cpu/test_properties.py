@@ -144,11 +144,11 @@ def test_a_strided_input_gradient_of_many_pages_has_no_wrong_element():
 
 @pytest.mark.parametrize("activation", ["relu", "gelu", "gelu_tanh", "silu"])
 def test_onednns_linear_layer_keeps_what_is_not_finite(activation):
-    from amp_fx.cpu_kernels import matmul
+    from amp_fx.cpu_kernels import linear, matmul
 
     a, b = torch.randn(64, 8), torch.randn(8, 64)
     a[0, 0], a[1, 0] = math.nan, math.inf
-    got, want = linear(a, b, None, activation), matmul.ACTIVATIONS[activation](a @ b)
+    got, want = linear.linear(a, b, None, activation), matmul.ACTIVATIONS[activation](a @ b)
     assert torch.equal(got.isfinite(), want.isfinite()) and got[0].isnan().all()
 
 

@@ -326,11 +326,3 @@ void attention_backward(const Attention& p) {
 }
 
 }  // namespace
-
-extern "C" int amp_fx_attention(const Attention* p) {
-  return guarded([&] { attention_forward(*p); });
-}
-
-extern "C" int amp_fx_attention_backward(const Attention* p) {
-  return guarded([&] { attention_backward(*p); });
-}

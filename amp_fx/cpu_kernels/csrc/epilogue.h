@@ -2,6 +2,26 @@
 
 namespace {
 
+using Ints = int32_t __attribute__((vector_size(4 * LANES)));
+
+INLINE Vec magnitude(Vec x) { return Vec(Ints(x) & 0x7fffffff); }
+
+INLINE Vec sigmoid(Vec x) {
+  const Vec e = exp2(magnitude(x) * -LOG2E), r = reciprocal(e + 1);
+  return x < 0 ? r * e : r;
+}
+
+// The normal distribution function, by formula 7.1.26 of Abramowitz and Stegun (error 1e-7).
+INLINE Vec normal_cdf(Vec x) {
+  const Vec size = magnitude(x), t = reciprocal(fma(size > 20 ? all(20) : size, all(0.23164189f), all(1)));
+  Vec p = fma(all(0.5307027145f), t, all(-0.7265760135f));
+  p = fma(p, t, all(0.7107068705f));
+  p = fma(p, t, all(-0.142248368f));
+  p = fma(p, t, all(0.127414796f));
+  const Vec tail = p * t * exp2(x * x * (-0.5f * LOG2E));
+  return x > 0 ? 1 - tail : tail;
+}
+
 enum Activation : Int { NONE, RELU, GELU, GELU_TANH, SILU };
 
 // result = activation(product * scale + bias + residual). A tensor with no data is left out.
@@ -22,7 +42,7 @@ struct Epilogue {
  private:
   template <Int Kind>
   static INLINE Vec activate(Vec x) {
-    if (Kind == RELU) return _mm512_max_ps(all(0), x);  // in this order, NaN stays NaN
+    if (Kind == RELU) return x < 0 ? all(0) : x;  // NaN stays NaN
     if (Kind == GELU) return x * normal_cdf(x);
     if (Kind == GELU_TANH) return x * sigmoid(x * fma(x * x, all(0.0713548163f), all(1.5957691216f)));
     return Kind == SILU ? x * sigmoid(x) : x;
@@ -31,23 +51,31 @@ struct Epilogue {
   template <Int Kind>
   void with(const float* tile, Int stride, Int row, Int rows, Int column, Int columns) const {
     const Tensor out = result.from(row, column), added = residual;
-    __mmask16 lanes[4];
-    Vec factor[4], shift[4];
-    for (int j = 0; j < 4; j++) {
-      lanes[j] = first(columns - 16 * j);
-      Int at = column + 16 * j;
+    constexpr int VECTORS = PANEL / LANES;
+    uint32_t lanes[VECTORS];
+    Vec factor[VECTORS], shift[VECTORS];
+    for (int j = 0; j < VECTORS; j++) {
+      lanes[j] = first(columns - LANES * j);
+      Int at = column + LANES * j;
       factor[j] = scale.data ? load(scale.at(0, at), scale.half, lanes[j]) : all(1);
       shift[j] = bias.data ? load(bias.at(0, at), bias.half, lanes[j]) : all(-0.0f);
     }
     for (Int i = 0; i < rows; i++)
-#pragma GCC unroll 4
-      for (int j = 0; j < 4; j++) {
+#pragma GCC unroll 8
+      for (int j = 0; j < VECTORS; j++) {
         if (!lanes[j]) break;
-        Vec x = fma(_mm512_maskz_loadu_ps(lanes[j], tile + i * stride + 16 * j), factor[j], shift[j]);
-        if (added.data) x += load(added.at(row + i, column + 16 * j), added.half, lanes[j]);
-        store(out.at(i, 16 * j), out.half, lanes[j], activate<Kind>(x));
+        Vec x = fma(load(tile + i * stride + LANES * j, false, lanes[j]), factor[j], shift[j]);
+        if (added.data) x += load(added.at(row + i, column + LANES * j), added.half, lanes[j]);
+        store(out.at(i, LANES * j), out.half, lanes[j], activate<Kind>(x));
       }
   }
+};
+
+struct Matmul {
+  Int threads, half, batches, rows, columns, depth;
+  Tensor a, b;  // b is [column, depth]
+  Int b_is_packed;
+  Epilogue epilogue;
 };
 
 }  // namespace

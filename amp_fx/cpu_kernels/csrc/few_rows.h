@@ -3,13 +3,6 @@
 
 namespace {
 
-struct Matmul {
-  Int threads, half, batches, rows, columns, depth;
-  Tensor a, b;  // b is [column, depth]
-  Int b_is_packed;
-  Epilogue epilogue;
-};
-
 constexpr Int FEW_ROWS = 32;
 
 // Dot products of `Rows` packed rows of a with 6 rows of b, which are read where they lie.

@@ -21,9 +21,33 @@ inline void pack_whole_left(Int threads, Word* target, const Packed& shape, Tens
   });
 }
 
+struct HalfDot {
+  static constexpr int ROWS = 6, VECTORS = 4;
+  static INLINE Ints add(Ints sum, Ints a, Ints b) { return Ints(_mm512_dpbf16_ps(Vec(sum), __m512bh(a), __m512bh(b))); }
+};
+
+constexpr Int FEW_ROWS_PACKED = 96;
+
+inline void few_rows_on_packed(const Matmul& p) {
+  const Packed a_shape(true, p.rows, p.depth), b_shape(true, p.columns, p.depth);
+  Word* a = shared_scratch.take(a_shape.left_size());
+  a_shape.left(a, p.a, p.rows);
+  const Int panels = ceil_div(p.columns, PANEL), groups = std::min(panels, p.threads == 1 ? 1 : 3 * p.threads);
+  in_parallel(p.threads, groups, [&](Tasks& tasks) {
+    alignas(64) float tile[FEW_ROWS_PACKED * PANEL];
+    for (Int group; tasks.next(group);)
+      for (Int panel = group * panels / groups; panel < (group + 1) * panels / groups; panel++) {
+        const Word* b = (const Word*)p.b.data + panel * b_shape.panel_stride();
+        panel_tiles<HalfDot>(a, a_shape.row_stride(), p.rows, b, b + b_shape.panel_stride(), a_shape.words, (Word*)tile);
+        p.epilogue.apply(tile, PANEL, 0, p.rows, panel * PANEL, std::min(PANEL, p.columns - panel * PANEL));
+      }
+  });
+}
+
 void matmul(const Matmul& p) {
   const bool half = p.half, single = p.batches == 1;
   fault_in(p.threads, p.epilogue.result.data, p.batches * p.rows * p.columns * p.epilogue.result.size());
+  if (half && p.b_is_packed && p.rows <= (amp_fx_whole_tiles ? 4 : FEW_ROWS_PACKED)) return few_rows_on_packed(p);
   if (single && !p.b_is_packed && p.b.stride[3] == 1 && p.rows <= FEW_ROWS && p.depth >= 128) {
     if (!half && !p.b.half) return few_rows<false, false>(p);
     if (half) return p.b.half ? few_rows<true, true>(p) : few_rows<true, false>(p);
@@ -93,7 +117,3 @@ void matmul(const Matmul& p) {
 }
 
 }  // namespace
-
-extern "C" int amp_fx_matmul(const Matmul* p) {
-  return guarded([&] { matmul(*p); });
-}

@@ -1,5 +1,5 @@
 // What the kernels take from libtorch: its thread pool, and oneDNN's tile product. They are
-// declared here because torch's headers take ten times longer to compile than the kernels.
+// declared here because ATen's headers take ten times longer to compile than the kernels.
 #include <sys/mman.h>
 
 #include <algorithm>
@@ -8,6 +8,8 @@
 #include <cstdlib>
 #include <cstring>
 #include <new>
+#include <stdexcept>
+#include <utility>
 
 #define INLINE inline __attribute__((always_inline))
 
@@ -19,12 +21,14 @@ void brgemm(int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, bool, const c1
             const c10::BFloat16*, float*, bool);
 void brgemm(int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, bool, const float*, const float*,
             float*, bool);
+void brgemm(int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, bool, const unsigned char*,
+            const signed char*, int32_t*, bool);
 void brgemm_release(bool);
 }  // namespace at::native::cpublas
 extern "C" int32_t torch_parallel_for(int64_t, int64_t, int64_t, void (*)(int64_t, int64_t, void*),
                                       void*);
 
-// Whether 16-bit products sum over whole tiles of 32 elements, as AMX needs. Python sets it.
+// Whether oneDNN runs every 16-bit and 8-bit product, on whole tiles as AMX needs. Python sets it.
 extern "C" {
 int amp_fx_whole_tiles = 0;
 }
@@ -125,6 +129,35 @@ inline void fault_in(Int threads, char* data, Int bytes) {
   });
 #endif
 }
+
+constexpr float INF = __builtin_inff(), LOG2E = 1.44269504088896341f;
+
+INLINE uint32_t first(Int count) { return count >= 32 ? ~0u : count <= 0 ? 0 : (1u << count) - 1; }
+
+// A strided tensor of float32 or bfloat16. One of fewer dimensions has the last strides.
+struct Tensor {
+  char* data;
+  Int half;
+  Int stride[4];
+
+  INLINE Int size() const { return half ? 2 : 4; }
+  INLINE char* at(Int row, Int column = 0) const {
+    return data + (row * stride[2] + column * stride[3]) * size();
+  }
+  Tensor from(Int row, Int column) const { return {at(row, column), half, {0, 0, stride[2], stride[3]}}; }
+  Tensor matrix(Int a, Int b) const {
+    return {data + (a * stride[0] + b * stride[1]) * size(), half, {0, 0, stride[2], stride[3]}};
+  }
+  Tensor transposed() const { return {data, half, {stride[0], stride[1], stride[3], stride[2]}}; }
+  float value(Int row, Int column) const {
+    Word bits = half ? Word(*(uint16_t*)at(row, column)) << 16 : *(Word*)at(row, column);
+    float result;
+    std::memcpy(&result, &bits, 4);
+    return result;
+  }
+};
+
+inline Tensor floats(float* data, Int stride) { return {(char*)data, false, {0, 0, stride, 1}}; }
 
 // No exception may cross into Python, which raises when it gets 1.
 template <class Body>

@@ -6,39 +6,16 @@
 #include <immintrin.h>
 #endif
 
+#define AMP_FX_LONG_VECTORS
+
 namespace {
 
 using Vec = __m512;
-constexpr float INF = __builtin_inff(), LOG2E = 1.44269504088896341f;
-
-// A strided tensor of float32 or bfloat16. One of fewer dimensions has the last strides.
-struct Tensor {
-  char* data;
-  Int half;
-  Int stride[4];
-
-  INLINE Int size() const { return half ? 2 : 4; }
-  INLINE char* at(Int row, Int column = 0) const {
-    return data + (row * stride[2] + column * stride[3]) * size();
-  }
-  Tensor from(Int row, Int column) const { return {at(row, column), half, {0, 0, stride[2], stride[3]}}; }
-  Tensor matrix(Int a, Int b) const {
-    return {data + (a * stride[0] + b * stride[1]) * size(), half, {0, 0, stride[2], stride[3]}};
-  }
-  Tensor transposed() const { return {data, half, {stride[0], stride[1], stride[3], stride[2]}}; }
-  float value(Int row, Int column) const {
-    Word bits = half ? Word(*(uint16_t*)at(row, column)) << 16 : *(Word*)at(row, column);
-    float result;
-    std::memcpy(&result, &bits, 4);
-    return result;
-  }
-};
-
-inline Tensor floats(float* data, Int stride) { return {(char*)data, false, {0, 0, stride, 1}}; }
+constexpr int LANES = 16;
 
 INLINE Vec all(float value) { return _mm512_set1_ps(value); }
 INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
-INLINE uint32_t first(Int count) { return count >= 32 ? ~0u : count <= 0 ? 0 : (1u << count) - 1; }
+
 
 INLINE Vec load(const void* source, bool half, __mmask16 lanes) {
   if (!half) return _mm512_maskz_loadu_ps(lanes, source);
@@ -100,25 +77,11 @@ INLINE Vec log(Vec x) {
   return fma(_mm512_getexp_ps(x), all(1 / LOG2E), sum * t);
 }
 
+INLINE uint32_t negatives(Vec x) { return _mm512_cmp_ps_mask(x, all(0), _CMP_LT_OQ); }
+
 INLINE Vec reciprocal(Vec x) {
   Vec r = _mm512_rcp14_ps(x);
   return r * _mm512_fnmadd_ps(x, r, all(2));
-}
-
-INLINE Vec sigmoid(Vec x) {
-  Vec e = exp2(_mm512_abs_ps(x) * -LOG2E), r = reciprocal(e + 1);
-  return _mm512_mask_mul_ps(r, _mm512_cmp_ps_mask(x, all(0), _CMP_LT_OQ), r, e);
-}
-
-// The normal distribution function, by formula 7.1.26 of Abramowitz and Stegun (error 1e-7).
-INLINE Vec normal_cdf(Vec x) {
-  Vec t = reciprocal(fma(_mm512_min_ps(all(20), _mm512_abs_ps(x)), all(0.23164189f), all(1)));
-  Vec p = fma(all(0.5307027145f), t, all(-0.7265760135f));
-  p = fma(p, t, all(0.7107068705f));
-  p = fma(p, t, all(-0.142248368f));
-  p = fma(p, t, all(0.127414796f));
-  Vec tail = p * t * exp2(x * x * (-0.5f * LOG2E));
-  return _mm512_mask_sub_ps(tail, _mm512_cmp_ps_mask(x, all(0), _CMP_GT_OQ), all(1), tail);
 }
 
 }  // namespace

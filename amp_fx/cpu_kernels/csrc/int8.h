@@ -1,0 +1,192 @@
+// A linear layer in int8. Both operands are rotated by a Hadamard matrix in blocks of 64 along the
+// summed axis, which leaves the product as it is and spreads outliers. Each row then gets a scale of
+// its own and is rounded. The integer sums are exact on every CPU.
+//
+// A packed weight is [panel][word][column in the panel]. A column has its bytes, then its scale, the
+// sum of its bytes, and the signs of the weights as they were, one bit each.
+
+namespace {
+
+constexpr Int ROTATED = 64;
+constexpr Int packed_words(Int depth) { return round_up(depth, ROTATED) / 4 + 2 + round_up(depth, ROTATED) / 32; }
+
+// VNNI multiplies unsigned bytes by signed ones, so there the left operand is stored plus 128.
+struct ByteDot {
+#if defined(__AVX512VNNI__) && defined(__AVX512VL__) && !defined(AMP_FX_PORTABLE)
+  static constexpr int ROWS = 6, VECTORS = LANES / 4, OFFSET = 128;
+  static INLINE Ints add(Ints sum, Ints a, Ints b) {
+    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+  }
+#elif defined(__AVX2__) && !defined(AMP_FX_PORTABLE)
+  // Two products of a byte plus 128 would saturate 16 bits. Two of magnitudes up to 127 cannot.
+  static constexpr int ROWS = 4, VECTORS = 2, OFFSET = 0;
+  static INLINE Ints add(Ints sum, Ints a, Ints b) {
+    const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(__m256i(b)), _mm256_sign_epi8(__m256i(a), __m256i(b)));
+    return sum + Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+  }
+#else
+  static constexpr int ROWS = 4, VECTORS = 1, OFFSET = 0;
+  static INLINE Ints add(Ints sum, Ints a, Ints b) {
+    for (int shift = 0; shift < 32; shift += 8) sum += (a << shift >> 24) * (b << shift >> 24);
+    return sum;
+  }
+#endif
+};
+
+template <int Distance, int... Lane>
+INLINE Vec butterfly(Vec x, std::integer_sequence<int, Lane...>) {
+  if constexpr (Distance >= LANES) return x;
+  else return fma(x, Vec{(Lane & Distance ? -1.0f : 1.0f)...}, __builtin_shufflevector(x, x, (Lane ^ Distance)...));
+}
+
+// Writes the bytes of one row, plus `offset`, and returns its scale: NaN if the row is not finite.
+// The row is multiplied by `factor` first. `turned` is scratch for the rotated floats.
+INLINE float round_row(Tensor row, Int depth, float factor, int offset, float* turned, Word* target) {
+  constexpr int VECTORS = ROTATED / LANES;
+  constexpr auto EACH = std::make_integer_sequence<int, LANES>();
+  const Int padded = round_up(depth, ROTATED);
+  Ints top{};  // as integers, NaN is above infinity
+  for (Int k = 0; k < padded; k += ROTATED) {
+    Vec x[VECTORS];
+#pragma GCC unroll 8
+    for (int j = 0; j < VECTORS; j++) {
+      const char* at = row.data + (k + j * LANES) * row.size();
+      x[j] = factor * (k + ROTATED <= depth ? load(at, row.half, first(LANES)) : load(at, row.half, first(depth - k - j * LANES)));
+      x[j] = butterfly<8>(butterfly<4>(butterfly<2>(butterfly<1>(x[j], EACH), EACH), EACH), EACH);
+    }
+#pragma GCC unroll 3
+    for (int distance = 1; distance < VECTORS; distance *= 2)
+#pragma GCC unroll 8
+      for (int j = 0; j < VECTORS; j++)
+        if (!(j & distance)) {
+          const Vec sum = x[j] + x[j + distance];
+          x[j + distance] = x[j] - x[j + distance], x[j] = sum;
+        }
+#pragma GCC unroll 8
+    for (int j = 0; j < VECTORS; j++) {
+      top = Ints(magnitude(x[j])) > top ? Ints(magnitude(x[j])) : top;
+      store(turned + k + j * LANES, false, first(LANES), x[j]);
+    }
+  }
+  int32_t bits = 0;
+  for (int i = 0; i < LANES; i++) bits = std::max(bits, top[i]);
+  float largest;
+  std::memcpy(&largest, &bits, 4);
+  const bool is_usable = largest > 1e-36f && largest < INF;
+  const Vec inverse = all(is_usable ? 127 / largest : 0), magic = all(12582912.0f + offset);
+  for (Int k = 0; k < padded; k += LANES) {  // the sum's last byte is the rounded value
+    const Ints rounded = Ints(is_usable ? fma(load(turned + k, false, first(LANES)), inverse, magic) : magic);
+#if defined(AMP_FX_LONG_VECTORS) && !defined(AMP_FX_PORTABLE)
+    _mm_storeu_si128((__m128i*)(target + k / 4), _mm512_cvtepi32_epi8(__m512i(rounded)));
+#elif defined(__AVX2__) && !defined(AMP_FX_PORTABLE)
+    const Ints both = Ints(_mm256_shuffle_epi8(__m256i(rounded), _mm256_set1_epi32(0x0c080400)));
+    target[k / 4] = both[0], target[k / 4 + 1] = both[4];
+#else
+    using Bytes = int8_t __attribute__((vector_size(LANES)));
+    const Bytes bytes = __builtin_convertvector(rounded, Bytes);
+    std::memcpy(target + k / 4, &bytes, LANES);
+#endif
+  }
+  return largest < INF ? largest / 127 : INF - INF;
+}
+
+void pack_int8(Int threads, Tensor weight, Int columns, Int depth, Word* packed) {
+  const Int padded = round_up(depth, ROTATED), words = padded / 4, whole = packed_words(depth);
+  in_parallel(threads, ceil_div(columns, PANEL), [&](Tasks& tasks) {
+    float* turned;
+    Word* rows;
+    own_scratch.split(std::pair(&turned, padded), std::pair(&rows, 16 * whole));
+    for (Int panel; tasks.next(panel);)
+      for (Int begin = 0; begin < PANEL; begin += 16) {
+        for (Int j = 0; j < 16; j++) {
+          const Int column = panel * PANEL + begin + j;
+          Word* row = rows + j * whole;
+          std::fill(row + (column < columns ? words : 0), row + whole, 0);
+          if (column >= columns) continue;
+          const Tensor source = weight.from(column, 0);
+          const float scale = round_row(source, depth, 1, 0, turned, row);
+          Ints sums{};
+          for (Int k = 0; k < words; k += LANES)
+            sums = ByteDot::add(sums, 0x01010101 + Ints{}, Ints(load(row + k, false, first(LANES))));
+          int32_t sum = 0;
+          for (int i = 0; i < LANES; i++) sum += sums[i];
+          std::memcpy(row + words, &scale, 4), row[words + 1] = sum;
+          for (Int k = 0; k < depth; k += LANES)
+            row[words + 2 + k / 32] |= negatives(load(source.at(0, k), source.half, first(depth - k))) << k % 32;
+        }
+        for (Int k = 0; k < whole; k++)
+          for (Int j = 0; j < 16; j++) packed[(panel * whole + k) * PANEL + begin + j] = rows[j * whole + k];
+      }
+  });
+}
+
+// A row with NaN or infinity gives what float32 would, which only the weights' signs decide.
+inline void product_of_infinite_row(Tensor row, Int depth, const Word* signs, float* result) {
+  std::fill_n(result, PANEL, 0.0f);
+  bool has_one = false;
+  for (Int k = 0; k < depth; k++)
+    if (const float x = row.value(0, k); x - x != 0 && (has_one = true))
+      for (Int j = 0; j < PANEL; j++) result[j] += signs[k / 32 * PANEL + j] >> k % 32 & 1 ? -x : x;
+  if (!has_one) std::fill_n(result, PANEL, INF - INF);
+}
+
+void int8_matmul(const Matmul& p) {
+  constexpr Int STRIP = 96, CHUNK = 16 * STRIP;
+  const Int padded = round_up(p.depth, ROTATED), words = padded / 4, stride = words | 16;
+  const Int panels = ceil_div(p.columns, PANEL), panel_size = packed_words(p.depth) * PANEL;
+  fault_in(p.threads, p.epilogue.result.data, p.rows * p.columns * p.epilogue.result.size());
+  for (Int top = 0; top < p.rows; top += CHUNK) {
+    const Int rows = std::min(CHUNK, p.rows - top), strips = ceil_div(rows, STRIP);
+    Word* bytes;
+    float* scales;
+    shared_scratch.split(std::pair(&bytes, rows * stride), std::pair(&scales, rows));
+    auto round_rows = [&](Int begin, Int end) {
+      float* turned = (float*)own_scratch.take(padded);
+      for (Int i = begin; i < end; i++)  // a Hadamard matrix times itself is ROTATED times the identity
+        scales[i] = round_row(p.a.from(top + i, 0), p.depth, 1.0f / ROTATED, ByteDot::OFFSET, turned, bytes + i * stride);
+    };
+    // A task that has a strip to itself rounds it, and finds it in its cache.
+    const Int groups = p.threads == 1 ? 1 : std::min(panels, ceil_div(5 * p.threads, strips));
+    if (groups > 1)
+      in_parallel(p.threads, ceil_div(rows, 16), [&](Tasks& tasks) {
+        for (Int task; tasks.next(task);) round_rows(16 * task, std::min(rows, 16 * task + 16));
+      });
+    in_parallel(p.threads, strips * groups, [&](Tasks& tasks) {
+      alignas(64) Word sums[STRIP * PANEL];
+      alignas(64) float tile[6 * PANEL];
+      for (Int task; tasks.next(task);) {
+        const Int strip = task % strips, group = task / strips;
+        const Int row = strip * rows / strips, height = (strip + 1) * rows / strips - row;
+        if (groups == 1) round_rows(row, row + height);
+        for (Int panel = group * panels / groups; panel < (group + 1) * panels / groups; panel++) {
+          const Word *a = bytes + row * stride, *b = (const Word*)p.b.data + panel * panel_size, *facts = b + words * PANEL;
+          if (amp_fx_whole_tiles && ByteDot::OFFSET && height > 4)
+            at::native::cpublas::brgemm(height, PANEL, padded, 4 * stride, PANEL, PANEL, false, (const unsigned char*)a,
+                                        (const signed char*)b, (int32_t*)sums, true);
+          else
+            panel_tiles<ByteDot>(a, stride, height, b, b + panel_size, words, sums);
+          Epilogue epilogue = p.epilogue;  // it takes each column's scale
+          epilogue.scale = floats((float*)facts - panel * PANEL, 0);
+          for (Int begin = 0; begin < height; begin += 6) {
+            const Int some = std::min<Int>(6, height - begin);
+            for (Int i = 0; i < some; i++) {
+              const float scale = scales[row + begin + i];
+              for (Int j = 0; j < PANEL; j += LANES) {
+                using Sums = Word __attribute__((vector_size(4 * LANES)));
+                const Sums sum = Sums(load(sums + (begin + i) * PANEL + j, false, first(LANES)));
+                const Sums added = Sums(load(facts + PANEL + j, false, first(LANES))) * ByteDot::OFFSET;
+                store(tile + i * PANEL + j, false, first(LANES), __builtin_convertvector(Ints(sum - added), Vec) * scale);
+              }
+              if (scale != scale)
+                product_of_infinite_row(p.a.from(top + row + begin + i, 0), p.depth, facts + 2 * PANEL, tile + i * PANEL);
+            }
+            epilogue.apply(tile, PANEL, top + row + begin, some, panel * PANEL, std::min(PANEL, p.columns - panel * PANEL));
+          }
+        }
+      }
+    });
+  }
+}
+
+}  // namespace

@@ -1,0 +1,158 @@
+// The kernels as ops of the dispatcher, through torch's stable ABI. No Python runs in a call, so they
+// also serve Inductor's C++ wrapper and exported packages. Python defines their schemas.
+
+#include <torch/csrc/stable/library.h>
+#include <torch/csrc/stable/ops.h>
+#include <torch/csrc/stable/tensor.h>
+
+#include <cmath>
+
+extern "C" AOTITorchError torch_get_num_threads(uint32_t*);
+
+namespace {
+
+using Given = torch::stable::Tensor;
+using Maybe = std::optional<Given>;
+using Dtype = torch::headeronly::ScalarType;
+
+void require(bool holds, const char* what) {
+  if (!holds) throw std::runtime_error(std::string("amp_fx: a CPU kernel needs ") + what);
+}
+
+Int threads() {
+  uint32_t count = 1;
+  torch_get_num_threads(&count);
+  return count;
+}
+
+// `order` lists the dimensions from the outermost in memory.
+Given empty(std::vector<Int> sizes, Dtype dtype, std::vector<Int> order = {}) {
+  std::vector<Int> strides(sizes.size());
+  for (Int i = sizes.size() - 1, next = 1; i >= 0; i--) {
+    const Int dim = order.empty() ? i : order[i];
+    strides[dim] = next, next *= std::max<Int>(sizes[dim], 1);
+  }
+  const auto code = dtype == Dtype::BFloat16 ? aoti_torch_dtype_bfloat16 : dtype == Dtype::Float ? aoti_torch_dtype_float32 : aoti_torch_dtype_int32;
+  AtenTensorHandle made;
+  require(!aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(), code(), aoti_torch_device_type_cpu(), -1, &made), "more memory");
+  return Given(made);
+}
+
+// A dimension of size 1 gets the stride that lets it be broadcast, or be the dense one.
+Tensor described(const Maybe& given) {
+  if (!given) return {};
+  const Dtype dtype = given->scalar_type();
+  require(given->dim() <= 4 && (dtype == Dtype::BFloat16 || dtype == Dtype::Float || dtype == Dtype::Int), "float32 or bfloat16");
+  Tensor found{(char*)given->data_ptr(), dtype == Dtype::BFloat16, {0, 0, 0, 1}};
+  for (Int i = 0, rank = given->dim(); i < rank; i++)
+    if (given->size(i) != 1) found.stride[4 - rank + i] = given->stride(i);
+  return found;
+}
+
+Given dense_rows(const Given& x) { return described(x).stride[3] == 1 ? x : torch::stable::contiguous(x); }
+Maybe dense_rows(const Maybe& x) { return x ? Maybe(dense_rows(*x)) : x; }
+Given dense_rows_or_columns(const Given& x) { return described(x).stride[2] == 1 ? x : dense_rows(x); }
+
+Int activation_of(const std::string& name) {
+  const std::string names[] = {"none", "relu", "gelu", "gelu_tanh", "silu"};
+  const Int code = std::find(names, names + 5, name) - names;
+  require(code < 5, "an activation that it knows");
+  return code;
+}
+
+// Runs `kernel` on a problem whose b is set, unless there is nothing to sum.
+Given product(void (*kernel)(const Matmul&), Matmul p, const Given& a, Maybe bias, Dtype result, const std::string& activation) {
+  const Int rank = a.dim();
+  p.threads = threads(), p.batches = rank > 2 ? a.size(0) : 1, p.rows = a.size(rank - 2), p.depth = a.size(rank - 1);
+  const Given out = rank > 2 ? empty({p.batches, p.rows, p.columns}, result) : empty({p.rows, p.columns}, result);
+  require(!bias || bias->numel() == p.columns, "a bias for each column");
+  bias = dense_rows(bias);
+  p.a = described(a), p.epilogue = {described(out), {}, described(bias), {}, activation_of(activation)};
+  const float zeros[PANEL] = {};
+  for (Int j = 0; !p.depth && j < p.columns; j += PANEL)
+    p.epilogue.result.stride[2] = p.columns, p.epilogue.apply(zeros, 0, 0, p.batches * p.rows, j, std::min(PANEL, p.columns - j));
+  if (p.depth && out.numel()) kernel(p);
+  return out;
+}
+
+Given cpu_matmul(Given a, Given b, Maybe bias, Dtype compute, Dtype result, std::string activation, std::optional<int64_t> packed) {
+  require(packed || (a.dim() == b.dim() && a.size(a.dim() - 1) == b.size(b.dim() - 2)), "operands whose sizes fit");
+  b = packed ? torch::stable::contiguous(b) : dense_rows_or_columns(b);
+  Matmul p{0, compute == Dtype::BFloat16};
+  p.columns = packed ? *packed : b.size(b.dim() - 1), p.b_is_packed = bool(packed), p.b = described(b).transposed();
+  if (packed) p.b.stride[0] = p.b.stride[1] = 0;
+  return product(matmul, p, LANES == 16 ? dense_rows_or_columns(a) : dense_rows(a), bias, result, activation);
+}
+
+Given cpu_int8_pack(Given weight) {
+  const Int columns = weight.size(0), depth = weight.size(1);
+  const Given packed = empty({ceil_div(columns, PANEL), packed_words(depth), PANEL}, Dtype::Int), rows = dense_rows(weight);
+  if (columns) pack_int8(threads(), described(rows), columns, depth, (Word*)packed.data_ptr());
+  return packed;
+}
+
+Given cpu_int8_matmul(Given a, Given packed, Maybe bias, Dtype result, std::string activation, int64_t columns) {
+  require(a.dim() == 2 && packed.numel() == round_up(columns, PANEL) * packed_words(a.size(1)), "a weight that was packed for these sizes");
+  packed = torch::stable::contiguous(packed);
+  Matmul p{};
+  p.columns = columns, p.b = described(packed);
+  return product(int8_matmul, p, dense_rows(a), bias, result, activation);
+}
+
+#ifdef AMP_FX_LONG_VECTORS
+std::vector<Int> sizes_of(const Given& x) { return {x.size(0), x.size(1), x.size(2), x.size(3)}; }
+
+// Holds the copies that a call may need.
+struct AttentionCall : Attention {
+  AttentionCall(const Given& q, const Given& k, const Given& v, Maybe added, const Maybe& seed, double dropout, bool causal, std::optional<double> scale)
+      : Attention{::threads(), q.scalar_type() == Dtype::BFloat16, q.size(0), q.size(1), k.size(1), q.size(2), k.size(2), q.size(3), causal,
+                  seed ? *(uint64_t*)seed->data_ptr() : 0, scale ? *scale : 1 / std::sqrt(double(q.size(3))), dropout} {
+    this->q = dense(q), this->k = dense(k), this->v = dense(v);
+    if (added && keys > 1 && (!added->dim() || added->size(added->dim() - 1) == 1)) {
+      std::vector<Int> sizes(added->sizes().begin(), added->sizes().end() - bool(added->dim()));
+      sizes.push_back(keys);
+      Given whole = empty(sizes, added->scalar_type());
+      added = torch::stable::copy_(whole, *added);
+    }
+    if (added) mask = dense(*added);
+  }
+  Tensor dense(const Given& x) { return described(held.emplace_back(dense_rows(x))); }
+  void set_lse(const Given& x) { lse = {(char*)x.data_ptr(), false, {x.stride(0), x.stride(1), x.stride(2), 1}}; }
+  std::vector<Given> held;
+};
+
+std::tuple<Given, Given> cpu_attention(Given q, Given k, Given v, Maybe mask, Maybe seed, double dropout, bool causal,
+                                       std::optional<double> scale, std::vector<int64_t> order) {
+  Given out = empty(sizes_of(q), q.scalar_type(), order), lse = empty({q.size(0), q.size(1), q.size(2)}, Dtype::Float, {0, 2, 1});
+  if (!q.numel() || !k.numel()) return {torch::stable::zero_(out), torch::stable::zero_(lse)};
+  AttentionCall p(q, k, v, mask, seed, dropout, causal, scale);
+  p.out = described(out), p.set_lse(lse);
+  attention_forward(p);
+  return {out, lse};
+}
+
+std::tuple<Given, Given, Given> cpu_attention_backward(Given d_out, Given q, Given k, Given v, Given out, Given lse, Maybe mask,
+                                                       Maybe seed, double dropout, bool causal, std::optional<double> scale) {
+  auto like = [](const Given& x) { return empty(sizes_of(x), x.scalar_type(), {0, 2, 1, 3}); };
+  Given d_q = like(q), d_k = like(k), d_v = like(v);
+  if (!q.numel() || !k.numel()) return {torch::stable::zero_(d_q), torch::stable::zero_(d_k), torch::stable::zero_(d_v)};
+  AttentionCall p(q, k, v, mask, seed, dropout, causal, scale);
+  p.out = p.dense(out), p.d_out = p.dense(d_out), p.set_lse(lse);
+  p.d_q = described(d_q), p.d_k = described(d_k), p.d_v = described(d_v);
+  attention_backward(p);
+  return {d_q, d_k, d_v};
+}
+#endif
+
+}  // namespace
+
+extern "C" void amp_fx_register(const char* space) {
+  using Library = torch::stable::detail::StableLibrary;
+  Library& ops = *new Library(Library::Kind::IMPL, space, "CPU", __FILE__, __LINE__);  // for the life of the process
+  ops.impl("cpu_matmul", TORCH_BOX(&cpu_matmul));
+  ops.impl("cpu_int8_pack", TORCH_BOX(&cpu_int8_pack)).impl("cpu_int8_matmul", TORCH_BOX(&cpu_int8_matmul));
+#ifdef AMP_FX_LONG_VECTORS
+  ops.impl("cpu_attention", TORCH_BOX(&cpu_attention)).impl("cpu_attention_forward", TORCH_BOX(&cpu_attention));
+  ops.impl("cpu_attention_backward", TORCH_BOX(&cpu_attention_backward));
+#endif
+}

@@ -1,0 +1,41 @@
+"""A linear layer in int8. csrc/int8.h has the method and the layout of a packed weight."""
+
+import torch
+from torch import Tensor
+
+from amp_fx.cpu_kernels import library
+from amp_fx.cpu_kernels.library import OPS
+from amp_fx.cpu_kernels.matmul import PANEL
+
+MOST_DEPTH = 1 << 17  # a longer sum could overflow 32 bits
+_ROTATED, _TAGS = 64, (torch.Tag.flexible_layout,)
+
+OPS.define("cpu_int8_pack(Tensor weight) -> Tensor", tags=_TAGS)
+OPS.define(
+    "cpu_int8_matmul(Tensor a, Tensor packed, Tensor? bias, ScalarType result, str activation, "
+    "int columns) -> Tensor",
+    tags=_TAGS,
+)
+
+
+def _pack_fake(weight: Tensor) -> Tensor:
+    """`weight` is [columns, depth]. Freezing packs it once, at compile time."""
+    columns, depth = weight.shape
+    padded = -(-depth // _ROTATED) * _ROTATED
+    words = padded // 4 + 2 + padded // 32
+    return weight.new_empty((-(-columns // PANEL), words, PANEL), dtype=torch.int32)
+
+
+def _matmul_fake(
+    a: Tensor,
+    packed: Tensor,
+    bias: Tensor | None,
+    result: torch.dtype,
+    activation: str,
+    columns: int,
+) -> Tensor:
+    return a.new_empty((a.shape[0], columns), dtype=result)
+
+
+pack = library.native("cpu_int8_pack", _pack_fake)
+matmul = library.native("cpu_int8_matmul", _matmul_fake)

@@ -1,0 +1,73 @@
+"""Linear layers in int8. The plan chose the precision, so nothing here is timed."""
+
+import torch
+from torch import fx
+
+from amp_fx.cpu_kernels import int8, library
+from amp_fx.passes.context import Context
+from amp_fx.passes.cpu import activations
+from amp_fx.passes.device import Lowering
+from amp_fx.passes.graph import aten_graph as g
+from amp_fx.passes.graph import editing, products
+from amp_fx.passes.graph.aten_graph import aten, value
+from amp_fx.passes.graph.examples import tensor
+from amp_fx.passes.graph.nodes import NodeInfo, NodeInfos
+from amp_fx.passes.plan.decisions import Plan
+
+_CHANGE = {
+    "kernel": "cpu_int8_matmul",
+    "kernel_reason": "it rotates, scales and rounds each row as it reads, and sums exactly",
+}
+
+
+def why_not(info: NodeInfo, context: Context) -> str | None:
+    found = products.operands(info)
+    assert found is not None
+    if info.differentiable:
+        context.warn(
+            "int8 on a CPU is for inference, so this training graph keeps its other types. "
+            "Call it under torch.no_grad()."
+        )
+        return "it needs a gradient, and int8 on a CPU is for inference"
+    if not all(tensor(node).dtype in library.DTYPES for node in (*found, info.node) if node):
+        return "its kernel takes float32 and bfloat16"
+    if tensor(found.left).shape[-1] > int8.MOST_DEPTH:
+        return "its sums could overflow 32 bits"
+    if not (tensor(info.node).is_cpu and library.available(whole=False)):
+        context.warn(
+            "int8 needs amp_fx's CPU kernels, which need Linux, oneDNN and a C++ compiler."
+        )
+        return "amp_fx's CPU kernels cannot run here"
+    return None
+
+
+def lower(gm: fx.GraphModule, infos: NodeInfos, plan: Plan, context: Context) -> Plan:
+    changes = {}
+    for info, decision in zip(infos.values(), plan.decisions, strict=True):
+        if decision.dtype == torch.int8 and info.device and context.runs_on_cpu(info.device):
+            _use_kernel(gm, info, decision.result)
+            changes[decision.name] = _CHANGE
+    return plan.changed(changes)
+
+
+def _use_kernel(gm: fx.GraphModule, info: NodeInfo, result: torch.dtype | None) -> None:
+    found = products.operands(info)
+    assert found is not None
+    columns, depth = tensor(found.right).shape[:: 1 if info.op == "linear" else -1]
+    with editing.inserting(gm, info.node) as new:
+        x, weight, bias = (node and new.proxy(node).detach() for node in found)
+        packed = new.call(int8.pack, weight if info.op == "linear" else weight.t())
+        out = new.call(int8.matmul, x.reshape(-1, depth), packed, bias, result, "none", columns)
+        out = out.view(*(x.size(dim) for dim in range(tensor(found.left).dim() - 1)), columns)
+    editing.become(info.node, out.node)
+
+
+def fuse_activations(graph: fx.Graph, _: Lowering) -> None:
+    for node in graph.find_nodes(op="call_function", target=int8.matmul):
+        tail = activations.after(node)
+        if tail.last is not node:
+            given = (*node.args[:3], value(tail.last).dtype, tail.activation, node.args[5])
+            new = g.call(tail.last, int8.matmul, *given)
+            if tail.reshape is not None:
+                new = g.call(tail.last, aten.view.default, new, *tail.reshape.args[1:])
+            g.replace(tail.last, new)

@@ -1,0 +1,191 @@
+"""The int8 kernel against its definition, and linear layers that the plan gives to it."""
+
+import copy
+import math
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import amp_fx
+from amp_fx.cpu_kernels import library
+from amp_fx.cpu_kernels.matmul import ACTIVATIONS
+from tests.cpu import builds
+from tests.cpu.compiling import build
+from tests.support import BF16, FP32, Kernels, assert_rounded, compiled, error, hostile, rewritten
+from tests.support.slices import long
+
+BUILDS = ["native", "avx2", long("plain")]
+
+
+def linear(ops, x, w, bias=None, result=FP32, activation="none"):
+    return ops.cpu_int8_matmul(x, ops.cpu_int8_pack(w), bias, result, activation, len(w))
+
+
+def rounded(rows):
+    """Rotated, and rounded with a scale for each row, in float64."""
+    hadamard = torch.ones(1, 1).double()
+    for _ in range(6):
+        hadamard = torch.kron(torch.tensor([[1.0, 1], [1, -1]]).double(), hadamard)
+    padded = F.pad(rows.double(), (0, -rows.shape[1] % 64))
+    turned = (padded.unflatten(1, (-1, 64)) @ hadamard / 8).flatten(1)
+    scale = turned.abs().amax(1, True) / 127
+    return (turned / scale).round() * scale
+
+
+@pytest.mark.parametrize("name", BUILDS)
+def test_the_kernel_computes_its_definition(name):
+    for draw in map(random.Random, range(40)):
+        rows, depth = draw.choice([1, 2, 5, 7, 50, 97, 1600]), draw.choice([1, 30, 64, 200, 576])
+        columns, activation = draw.choice([1, 63, 64, 200]), draw.choice(list(ACTIVATIONS))
+        x, w, bias = (
+            hostile.oddly_strided(draw, *shape).to(draw.choice([FP32, BF16]))
+            for shape in ((rows, depth), (columns, depth), (columns,))
+        )
+        want = ACTIVATIONS[activation](rounded(x) @ rounded(w).T + bias)
+        got = linear(builds.ops(name), x, w, bias, FP32, activation)
+        # A tie, of which bfloat16 inputs have some, may round either way.
+        assert (got - want).norm() < 1e-3 * want.norm() + 1e-5
+        narrow = linear(builds.ops(name), x, w, bias, BF16, activation)
+        torch.testing.assert_close(narrow, got.to(BF16), rtol=0, atol=2e-38)  # it drops subnormals
+
+
+@pytest.mark.parametrize("name", BUILDS)
+def test_sums_of_the_largest_bytes_do_not_saturate(name):
+    x = torch.zeros(5, 4096).index_fill(1, torch.arange(0, 4096, 64), 1)  # rotates to all 127s
+    for sign in (1, -1):
+        assert error(linear(builds.ops(name), x, sign * x), torch.full((5, 5), sign * 64)) < 1e-6
+
+
+@pytest.mark.parametrize("name", BUILDS)
+@pytest.mark.parametrize("activation", ["none", "relu"])
+def test_odd_rows_give_what_float32_does_and_leave_the_others_alone(name, activation):
+    clean, w = torch.randn(9, 130), torch.randn(70, 130)
+    x = clean.clone()
+    x[0], x[1, 3], x[2, 129], x[3, 64], x[4, :2] = 0, math.nan, math.inf, -math.inf, math.inf
+    x[5], x[6] = x[5] * 1e35, x[6] * 1e-30
+    got, before = (linear(builds.ops(name), t, w, None, FP32, activation) for t in (x, clean))
+    want = ACTIVATIONS[activation](x @ w.T)
+    torch.testing.assert_close(got[:5], want[:5], rtol=0, atol=0, equal_nan=True)
+    assert error(got[5], want[5]) < 3e-2 > error(got[6], want[6])
+    assert torch.equal(got[7:], before[7:])
+
+
+def test_onednns_tiles_give_the_same_sums():
+    if not library.available():
+        pytest.skip("needs AVX512-BF16")
+    x, w = torch.randn(50, 200), torch.randn(70, 200)
+    want, switch = linear(torch.ops.amp_fx, x, w), library.whole_tiles(library._load())
+    before, switch.value = switch.value, True
+    try:
+        assert torch.equal(linear(torch.ops.amp_fx, x, w), want)
+    finally:
+        switch.value = before
+
+
+@pytest.mark.parametrize("name", ["avx2", long("plain")])
+def test_a_cpu_without_16_bit_instructions_widens_weights_as_it_reads(name):
+    for draw in map(random.Random, range(30)):
+        rows, depth, columns = (draw.choice([1, 2, 5, 50, 131]) for _ in range(3))
+        x, w = (
+            hostile.oddly_strided(draw, n, depth).to(draw.choice([FP32, BF16]))
+            for n in (rows, columns)
+        )
+        got = builds.ops(name).cpu_matmul(x, w.contiguous().T, None, FP32, FP32, "silu")
+        torch.testing.assert_close(got, F.silu(x.float() @ w.float().T), atol=1e-4, rtol=1e-4)
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(256, 512), nn.Parameter(torch.randn(512, 256) / 20)
+        self.lm_head = nn.Linear(256, 50)
+
+    def forward(self, x):
+        return self.lm_head(x + F.gelu(self.up(x)) @ self.down)
+
+
+@torch.no_grad()
+def test_the_layers_run_in_int8_and_the_head_does_not():
+    model, x = Model(), torch.randn(2, 40, 256)
+    with Kernels() as ran:
+        got, graphs = rewritten(model, x, dtype="int8")
+    assert_rounded(got, model(x))
+    assert graphs.dtypes("linear") + graphs.dtypes("matmul") == [torch.int8, BF16, torch.int8]
+    assert "it is the output head" in graphs.decisions("linear")[1].reason
+    assert len(ran.calls["cpu_int8_matmul"]) == 2 and ran.matrix == [BF16]
+
+
+@torch.no_grad()
+def test_rules_choose_the_width_of_each_layer_and_survive_a_file(tmp_path):
+    policy = amp_fx.Policy().with_rule(module="lm_head", role="low", dtype="INT8")
+    policy.with_rule(module="up", role="low", dtype="bf16").save(path := tmp_path / "policy.toml")
+    for options, middle in (({}, BF16), ({"dtype": torch.int8}, torch.int8)):
+        _, graphs = rewritten(Model(), torch.randn(4, 256), policy=path, **options)
+        assert graphs.dtypes("linear") + graphs.dtypes("matmul") == [BF16, torch.int8, middle]
+    with pytest.raises(amp_fx.PolicyError, match="8-bit dtype goes with role low"):
+        policy.with_rule(role="low_inputs", dtype="int8")
+
+
+@pytest.mark.parametrize(
+    ("options", "trains", "message"),
+    [
+        ({"dtype": "int8"}, True, "int8 on a CPU is for inference"),
+        ({"dtype": "fp8"}, False, "has no fp8 path"),
+        ({"dtype": "fp8", "target": "cuda:sm_80"}, False, "has no fp8 path.*It has int8"),
+    ],
+)
+def test_what_has_no_8_bit_path_says_so_once_and_runs_in_16_bits(options, trains, message):
+    with pytest.warns(amp_fx.AmpFxWarning, match=message) as warned, torch.set_grad_enabled(trains):
+        _, graphs = rewritten(Model(), torch.randn(4, 256), **options)
+    assert len(warned) == 1 and set(graphs.dtypes("linear")) == {BF16}
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(
+    ("rows", "freezing", "is_int8"), [(1, False, False), (1, True, True), (2048, False, True)]
+)
+def test_the_cost_model_counts_the_rounding_of_a_weight(rows, freezing, is_int8):
+    with torch._inductor.config.patch(freezing=freezing):
+        options = {"dtype": "int8", "cost_model": True, "target": "cpu:avx512_bf16"}
+        _, graphs = rewritten(nn.Linear(1024, 1024), torch.randn(rows, 1024), **options)
+    assert (graphs.dtypes("linear") == [torch.int8]) == is_int8
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("freezing", [False, True])
+def test_inductor_packs_frozen_weights_once_and_sees_changes_to_others(freezing):
+    model = Model().eval()
+    run, seen = build(model, dtype="int8", cost_model=False)
+    with torch._inductor.config.patch(freezing=freezing):
+        for rows in (70, 3):
+            torch._dynamo.mark_dynamic(x := torch.randn(rows, 256), 0)
+            assert_rounded(run(x), model(x))
+        before = copy.deepcopy(model)
+        model.up.weight.data.mul_(3)
+        assert_rounded(run(x), (before if freezing else model)(x))
+    assert [args[4] for args in seen.args("cpu_int8_matmul")] == ["gelu", "none"]
+    assert len(seen.args("cpu_int8_pack")) == (0 if freezing else 2)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("shape", [(256,), (0, 256), (2, 3, 4, 256)])
+def test_inputs_of_any_rank(shape):
+    layer, x = nn.Linear(256, 24), torch.randn(shape)
+    torch.testing.assert_close(compiled(layer, dtype="int8")(x), layer(x), atol=5e-2, rtol=0)
+
+
+def test_tuning_gives_each_layer_a_width_in_ordinary_rules():
+    class Branches(nn.ModuleList):
+        def forward(self, x):
+            return self[0](x) / 100 + self[1](x) / 10 + self[2](x)
+
+    model, x = Branches(nn.Linear(256, 256) for _ in range(3)), torch.randn(64, 256)
+    options = {"cost_model": False, "inner": "eager"}
+    result = amp_fx.tune(model, [x], 5e-4, dtype="int8", progress=False, **options)
+    with torch.no_grad():
+        got, graphs = rewritten(model, x, policy=result.policy)
+    assert graphs.dtypes("linear") == [torch.int8, BF16, FP32]
+    assert error(got, model(x)) == pytest.approx(result.error, rel=1e-3) and result.error < 5e-4

@@ -18,7 +18,7 @@ from amp_fx.tuning.units import Unit
 
 class Ranges:
     def __init__(self, units: Iterable[Unit]) -> None:
-        self._units = {(u.module, u.op): u for u in units if formats.is_narrow(u.dtype)}
+        self._units = {(u.module, u.op): u for u in units if formats.is_narrow(u.half or u.dtype)}
         self._largest: dict[tuple[Key, str], float] = defaultdict(float)
 
     def observe(self, graph: Graph, gm: fx.GraphModule, plan: Plan) -> None:
@@ -55,14 +55,15 @@ class Ranges:
     def overflows(self, headroom: float) -> Iterator[tuple[Unit, Role, float, str]]:
         """Each unit that comes too near its dtype's limit: its safe role, the value, and why."""
         for key, unit in self._units.items():
-            assert unit.dtype is not None
-            limit = torch.finfo(unit.dtype).max
+            dtype = unit.half or unit.dtype
+            assert dtype is not None
+            limit = torch.finfo(dtype).max
             wide = Role.LOW_INPUTS if Role.LOW_INPUTS in unit.cost else Role.FP32
             for kind, role in (("an operand", Role.FP32), ("its result", wide)):
                 largest = self._largest[key, kind]
                 if largest * headroom > limit:
                     how = "past" if largest > limit else f"within a factor of {headroom:g} of"
-                    name = formats.name_of(unit.dtype)
+                    name = formats.name_of(dtype)
                     reason = f"{kind} reaches {largest:.3g}, {how} {name}'s limit of {limit:.0f}"
                     if role is not unit.role:
                         yield unit, role, largest, reason

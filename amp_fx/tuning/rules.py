@@ -5,13 +5,14 @@ import itertools
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
-from amp_fx.policy import Policy, Role, Rule
+from amp_fx.policy import Policy, Role, Rule, formats
 from amp_fx.policy.tables import LOW_ROLES
 from amp_fx.tuning.graphs import Key
-from amp_fx.tuning.units import Roles, Unit
+from amp_fx.tuning.units import Level, Roles, Unit, Width
 
-Explain = Callable[[list[Unit], Role], str]
+Explain = Callable[[list[Unit], Level], str]
 
 
 def template(module: str) -> str:
@@ -51,28 +52,34 @@ class Writer:
         for module, op, role, reached in self._rules(roles):
             changed = [unit for unit in reached if unit.role is not role]
             reason = "the rule above is not meant for it"
+            if reached[0].half and not changed:
+                reason = "it is fastest so, and the budget allows it"
             if explain and changed:
                 reason = explain(changed, role)
-            rule = Rule(
-                role,
-                op,
-                module or None,
-                dtype=reached[0].dtype if picks_dtypes and role in LOW_ROLES else None,
-                reason=reason if explain else None,
+            dtype = (
+                reached[0].dtype
+                if role in LOW_ROLES and (picks_dtypes or reached[0].half)
+                else None
             )
+            if isinstance(role, Width):
+                role, dtype = Role.LOW, reached[0].half
+            rule = Rule(role, op, module or None, dtype=dtype, reason=reason if explain else None)
             policy = Policy(policy.base, (*policy.rules, rule))
         return policy
 
-    def _rules(self, roles: Roles) -> Iterator[tuple[str, str, Role, list[Unit]]]:
+    def _rules(self, roles: Roles) -> Iterator[tuple[str, str, Level, list[Unit]]]:
         """A module's rule reaches its descendants too, so theirs come later and correct it."""
-        current = {unit: unit.role for unit in self._units}
+        # A layer that 8 bits are offered to always gets a rule, so that the policy needs no option.
+        current: dict[Unit, Any] = {
+            u: None if u.dtype in formats.SCALED else u.role for u in self._units
+        }
         for unit in sorted(self._units, key=lambda u: (_depth(u.module), -u.module.count("*"))):
             role = roles[unit]
             if current[unit] is not role and self._cover(unit, roles, current) is None:
                 reached = self._reach(unit.module, unit.op)
                 current |= dict.fromkeys(reached, role)
                 yield unit.module, unit.op, role, [unit]
-        chosen: dict[tuple[str, Role], list[str]] = defaultdict(list)
+        chosen: dict[tuple[str, Level], list[str]] = defaultdict(list)
         for unit in self._units:
             if current[unit] is not roles[unit]:
                 module = self._cover(unit, roles, current)

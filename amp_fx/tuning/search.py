@@ -13,9 +13,8 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from amp_fx.policy import Role
-from amp_fx.policy.tables import LOW_ROLES
 from amp_fx.tuning import rules, units
-from amp_fx.tuning.units import Roles, Unit
+from amp_fx.tuning.units import Level, Roles, Unit
 from amp_fx.tuning.workload import Score
 
 _MOST_GROUPS = 24
@@ -44,7 +43,7 @@ class Trial:
 class _Block:
     units: list[Unit]
     alone: Score  # with only this block lowered
-    kept: float | None = None  # the share of that error that is left with float32 results
+    kept: float | None = None  # the share of that error that is left at the middle level
 
 
 class _Choice(NamedTuple):
@@ -138,7 +137,7 @@ class Search:
                 block.kept = min(self._weight(wide) / weight, 1.0) if weight < math.inf else 1.0
 
     def _groups(self) -> list[list[Unit]]:
-        free = [unit for unit, role in self._least.items() if role in LOW_ROLES]
+        free = [unit for unit, role in self._least.items() if unit.is_low and role is not Role.FP32]
         if len(free) <= _FEW_UNITS:
             return [[unit] for unit in free]
         alike: dict[tuple[str, str], list[Unit]] = defaultdict(list)
@@ -153,10 +152,11 @@ class Search:
 
     # ------------------------------------------------------------ predicting
 
-    def _role(self, unit: Unit, level: Role) -> Role:
+    def _role(self, unit: Unit, level: Role) -> Level:
         if level is Role.LOW or self._least[unit] is Role.FP32:
             return self._least[unit]
-        return level if level in unit.cost else Role.FP32
+        wanted = unit.middle if level is Role.LOW_INPUTS else level
+        return wanted if wanted in unit.cost else Role.FP32
 
     def _roles(self, choice: _Choice) -> Roles:
         pairs = zip(self._blocks, choice.levels, strict=True)

@@ -24,7 +24,7 @@ from amp_fx.tuning.ranges import Ranges
 from amp_fx.tuning.result import Point, TuneResult
 from amp_fx.tuning.search import Search, Trial, trial_of
 from amp_fx.tuning.state import State
-from amp_fx.tuning.units import Roles, Unit
+from amp_fx.tuning.units import Level, Roles, Unit
 from amp_fx.tuning.workload import Objective, Program, Score, Workload
 
 _MOST_CONFIRMATIONS = 3  # then float32 is tried
@@ -155,7 +155,7 @@ class _Session:
             _warn("there is nothing to tune: the policy lowers no op that Dynamo captures here.")
         for rule in units.unused_rules(self._graphs):
             _warn(f"the rule [{rule}] decides no node of this model.")
-        used = {unit.dtype for unit in low if unit.dtype is not None}
+        used = {dtype for unit in low if (dtype := unit.half or unit.dtype) is not None}
         self._work.slow_dtypes = emulate.slow_dtypes(
             self._work.devices or [torch.device("cpu")], used
         )
@@ -232,7 +232,7 @@ class _Session:
 
     def _measure(self, roles: Roles, indices: Sequence[int] | None, stage: str) -> list[Score]:
         best = self._search.best
-        text = f"best: {units.low_share(best.roles):.0%} in 16 bits at {best.error:.1e}"
+        text = f"best: {units.low_share(best.roles):.0%} lowered at {best.error:.1e}"
         self._bar.set_postfix_str(text, refresh=False)
         program = self._graphs.under(self._writer.policy(roles))
         return self._scores(program, indices or self._everything, stage)
@@ -303,7 +303,7 @@ class _Session:
                 points.append(Point(trial.error, *speed, self._policy(trial), label))
         return tuple(reversed(points))
 
-    def _reason(self, changed: list[Unit], role: Role) -> str:
+    def _reason(self, changed: list[Unit], role: Level) -> str:
         reasons = []
         if overflows := [self._overflows[unit] for unit in changed if unit in self._overflows]:
             reasons.append(max(overflows)[1])

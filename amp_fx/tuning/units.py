@@ -1,6 +1,7 @@
 """What the search decides about: the nodes that one rule, by module and op, can single out."""
 
 import dataclasses
+import enum
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
@@ -16,25 +17,40 @@ _LEAST_COST = 0.05  # of a float32 result or of a vetoed node, as a share of the
 _MOST_COST = 0.8  # above this share of float32's cost, low_inputs is not worth its error
 
 
+class Width(enum.StrEnum):
+    HALF = "16 bits"  # the role low, where that role by itself stands for 8 bits
+
+
+Level = Role | Width
+
+
 @dataclasses.dataclass(eq=False)
 class Unit:
     module: str  # a glob
     op: str
-    role: Role  # under the policy that the search starts from
+    role: Level  # under the policy that the search starts from
     dtype: torch.dtype | None = None
     flops: float = 0.0
     # For each role that the unit may have:
-    seconds: dict[Role, float] = dataclasses.field(default_factory=dict)
-    low_flops: dict[Role, float] = dataclasses.field(default_factory=dict)
-    cost: dict[Role, float] = dataclasses.field(default_factory=dict)  # what the search minimises
+    seconds: dict[Level, float] = dataclasses.field(default_factory=dict)
+    low_flops: dict[Level, float] = dataclasses.field(default_factory=dict)
+    cost: dict[Level, float] = dataclasses.field(default_factory=dict)  # what the search minimises
+
+    half: torch.dtype | None = None  # its 16-bit type, where 8 bits are asked for
 
     @property
     def is_low(self) -> bool:
-        return self.role in LOW_ROLES
+        return self.role in (*LOW_ROLES, Width.HALF)
+
+    @property
+    def middle(self) -> Level:
+        """The level between its lowest and float32."""
+        return Width.HALF if self.half else Role.LOW_INPUTS
 
 
-Roles = Mapping[Unit, Role]  # for every unit
-Nodes = dict[Key, list[tuple[Decision, int]]]  # each with the number of times that it ran
+Roles = Mapping[Unit, Level]  # for every unit
+Ran = list[tuple[Decision, int]]  # each with the number of times that it ran
+Nodes = dict[Key, Ran]
 
 
 def _nodes(graphs: Graphs, options: Options, ops: set[str] | None = None) -> Nodes:
@@ -61,10 +77,10 @@ def find(graphs: Graphs, options: Options) -> list[Unit]:
     units = [_unit(key, nodes) for key, nodes in allowed.items()]
     ops = {unit.op for unit in units if unit.is_low}
 
-    def planned(role: Role | None) -> Nodes:
+    def planned(role: Role | None, dtype: torch.dtype | None = None) -> Nodes:
         policy: Policy = options.policy
         for op in sorted(ops) if role else ():
-            policy = policy.with_rule(op=op, role=role)
+            policy = policy.with_rule(op=op, role=role, dtype=dtype)
         return _nodes(graphs, dataclasses.replace(options, policy=policy), ops)
 
     if not ops:
@@ -72,8 +88,16 @@ def find(graphs: Graphs, options: Options) -> list[Unit]:
     else:
         own = planned(None) if options.cost_model else allowed
         wide, exact = planned(Role.LOW_INPUTS), planned(Role.FP32)
+    sixteen = [
+        d.result for nodes in allowed.values() for d, _ in nodes if d.dtype in formats.SCALED
+    ]
+    half = planned(Role.LOW, sixteen[0]) if sixteen else {}
     for unit in units:
         key = unit.module, unit.op
+        if sixteen and unit.role is Role.LOW:
+            unit.half = sixteen[0] if unit.dtype in formats.SCALED else unit.dtype
+            _weigh_widths(unit, *(each.get(key, allowed[key]) for each in (own, half, exact)))
+            continue
         _price(unit, unit.role, own.get(key, allowed[key]))
         if not unit.is_low:
             continue
@@ -90,17 +114,32 @@ def find(graphs: Graphs, options: Options) -> list[Unit]:
     return units
 
 
-def _unit(key: Key, nodes: list[tuple[Decision, int]]) -> Unit:
+def _unit(key: Key, nodes: Ran) -> Unit:
     roles = [decision.role for decision, _ in nodes]
     role = next((role for role in (*LOW_ROLES, Role.FP32) if role in roles), roles[0])
     dtype = next((d.dtype for d, _ in nodes if d.role in LOW_ROLES), None)
     return Unit(*key, role, dtype, sum(d.flops * calls for d, calls in nodes))
 
 
-def _price(unit: Unit, role: Role, nodes: list[tuple[Decision, int]]) -> None:
+def _price(unit: Unit, role: Level, nodes: Ran) -> None:
     unit.seconds[role] = sum(d.seconds * calls for d, calls in nodes)
-    unit.low_flops[role] = sum(d.flops * calls for d, calls in nodes if d.dtype in formats.HALF)
+    unit.low_flops[role] = sum(d.flops * calls for d, calls in nodes if d.dtype in formats.LOW)
     unit.cost[role] = 0.0
+
+
+def _weigh_widths(unit: Unit, own: Ran, half: Ran, exact: Ran) -> None:
+    """A unit that does not pay in 8 bits starts from 16."""
+    if any(decision.dtype in formats.SCALED for decision, _ in own):
+        _price(unit, Role.LOW, own)
+    else:
+        unit.role = Width.HALF
+    _price(unit, Width.HALF, half)
+    _price(unit, Role.FP32, exact)
+    least = _LEAST_COST * unit.seconds[Role.FP32] + 1e-12
+    for level in {Width.HALF, Role.FP32} - {unit.role}:
+        unit.cost[level] = max(unit.seconds[level] - unit.seconds[unit.role], least)
+    if unit.role is Role.LOW and unit.seconds[Width.HALF] > unit.seconds[Role.FP32]:
+        del unit.cost[Width.HALF]
 
 
 def _weigh(unit: Unit, options: Options, has_kernel: bool) -> None:
@@ -131,6 +170,13 @@ def speedup(roles: Roles) -> float:
 
 
 def low_share(roles: Roles) -> float:
-    """Of the matrix FLOPs, those with 16-bit operands."""
+    """Of the matrix FLOPs, those with 16-bit or 8-bit operands."""
     flops = sum(unit.flops for unit in roles)
     return sum(unit.low_flops[role] for unit, role in roles.items()) / flops if flops else 0.0
+
+
+def scaled_share(roles: Roles) -> float:
+    """Of the matrix FLOPs, those with 8-bit operands."""
+    flops = sum(unit.flops for unit in roles)
+    scaled = (unit for unit, role in roles.items() if unit.half and role is Role.LOW)
+    return sum(unit.flops for unit in scaled) / flops if flops else 0.0

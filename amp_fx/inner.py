@@ -43,8 +43,9 @@ class Inner:
             frozenset(t.device for t in inputs if isinstance(t, torch.Tensor)),
             tuple(i for i, t in enumerate(inputs) if isinstance(t, torch.nn.Parameter)),
         )
+        self.settings = self._settings(self._lowering)
         try:
-            self.compiler = compat.inductor_backend(options.mode, self._settings(self._lowering))
+            self.compiler = compat.inductor_backend(options.mode, self.settings)
         except RuntimeError as error:  # a value of the wrong type
             raise OptionError(f"Inductor refuses an option: {error}.") from None
 

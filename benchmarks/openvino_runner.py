@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 from benchmarks.workloads import Workload
 
 
-class _Program(torch.nn.Module):
+class Program(torch.nn.Module):
     def __init__(self, workload: Workload) -> None:
         super().__init__()
         self.model, self.program = workload.model, workload.program
@@ -27,17 +27,36 @@ def load() -> Any:
     return openvino
 
 
-def make_step(workload: Workload) -> Callable[[], list[torch.Tensor]]:
-    openvino = load()
+def _converted(workload: Workload) -> Any:
     with torch.no_grad():
-        exported = torch.export.export(_Program(workload), workload.args)
-        model = openvino.convert_model(exported)
-    inputs = [t.contiguous().numpy() for t in tree_leaves(workload.args)]
-    model.reshape({i: list(array.shape) for i, array in enumerate(inputs)})
+        model = load().convert_model(torch.export.export(Program(workload), workload.args))
+    model.reshape({i: list(t.shape) for i, t in enumerate(tree_leaves(workload.args))})
+    return model
+
+
+def _arrays(args: Any) -> list[Any]:
+    return [t.contiguous().numpy() for t in tree_leaves(args)]
+
+
+def _compiled(model: Any) -> Callable[..., torch.Tensor]:
     settings = {
         "INFERENCE_PRECISION_HINT": "bf16",
         "INFERENCE_NUM_THREADS": torch.get_num_threads(),
         "ENABLE_CPU_PINNING": False,  # it would outlast the call, and slow the other contenders
     }
-    request = openvino.Core().compile_model(model, "CPU", settings).create_infer_request()
-    return lambda: [torch.from_numpy(request.infer(inputs, True, True)[0])]
+    request = load().Core().compile_model(model, "CPU", settings).create_infer_request()
+    return lambda *args: torch.from_numpy(request.infer(_arrays(args), True, True)[0])
+
+
+def make_step(workload: Workload) -> Callable[[], list[torch.Tensor]]:
+    program = _compiled(_converted(workload))
+    return lambda: [program(*workload.args)]
+
+
+def quantized(workload: Workload, batches: list[Any]) -> Callable[..., torch.Tensor]:
+    """In int8 by NNCF, which calibrates on `batches`."""
+    model = _converted(workload)
+    import nncf  # after OpenVINO's telemetry is off
+
+    data = nncf.Dataset(batches, lambda batch: dict(enumerate(_arrays(batch))))
+    return _compiled(nncf.quantize(model, data, model_type=nncf.ModelType.TRANSFORMER))

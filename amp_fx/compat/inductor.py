@@ -63,6 +63,8 @@ def is_state(placeholder: fx.Node, parameters: Collection[int]) -> bool:
     """Whether an input of a joint graph is a weight. `parameters` index Dynamo's inputs."""
     from torch._functorch._aot_autograd import descriptors
 
+    if placeholder.op == "get_attr":  # as an exported program has them
+        return True
     described = placeholder.meta.get("desc")
     if isinstance(described, descriptors.PlainAOTInput):
         return described.idx in parameters

@@ -1,0 +1,50 @@
+"""An AOTInductor package that calls amp_fx's kernels."""
+
+import os
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from amp_fx import compat
+from amp_fx.compat import exporting
+from amp_fx.errors import AmpFxWarning, OptionError
+from amp_fx.inner import Inner
+from amp_fx.options import Options
+from amp_fx.passes import pipeline
+from amp_fx.passes.graph import examples
+
+
+def package(
+    model: nn.Module,
+    args: Sequence[Any],
+    path: str | os.PathLike[str],
+    *,
+    dynamic_shapes: Any = None,
+    **options: Any,
+) -> str:
+    """Export `model` for inference with frozen weights, and write a .pt2 package to `path`.
+
+    `args` and `dynamic_shapes` are ``torch.export.export``'s, and `options` are the backend's. The
+    process that loads the package must have run ``import amp_fx``.
+    """
+    parsed = Options.parse(options)
+    if not isinstance(model, nn.Module):
+        raise OptionError(f"package needs a torch.nn.Module, not {type(model).__name__}.")
+    if parsed.inner != "inductor" or Path(path).suffix != ".pt2":
+        raise OptionError(
+            "package needs Inductor as the inner backend, and a path that ends in .pt2."
+        )
+    args = (args,) if isinstance(args, torch.Tensor) else tuple(args)
+    with torch.no_grad(), exporting.freezing():
+        gm: Any = torch.export.export(model, args, dynamic_shapes=dynamic_shapes).module()
+        examples.ensure(gm, args)
+        plan = pipeline.run(gm, parsed)
+        for message in plan.warnings:
+            warnings.warn(f"amp_fx: {message}", AmpFxWarning, stacklevel=2)
+        settings = Inner(gm, compat.pytree.tree_leaves(args), parsed, plan).settings
+        lowered = torch.export.export(gm, args, dynamic_shapes=dynamic_shapes)
+        return exporting.write_package(lowered, os.fspath(path), settings)

@@ -1,0 +1,124 @@
+"""Whole pretrained models in int8, and from bf16 checkpoints, beside the stock set-ups.
+
+The first contender is ours. Each line gives its speed over that line's, which it takes turns with.
+"""
+
+import argparse
+import statistics
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+if not __package__:  # run as a script
+    sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+import amp_fx
+from amp_fx.backend import amp_fx as backend
+from benchmarks import openvino_runner
+from benchmarks.measure import OURS, interleaved, relative_error, speedup
+from benchmarks.pretrained import TASKS, Task
+
+Program = Callable[..., torch.Tensor]
+BF16, FP32 = torch.bfloat16, torch.float32
+
+
+def ours(task: Task, **options: Any) -> Program:
+    return torch.compile(task.workload.program, backend=backend, options=options)
+
+
+def torchao(task: Task) -> Program:
+    from torchao.quantization import Int8DynamicActivationInt8WeightConfig, quantize_
+
+    model = task.workload.model
+    body = getattr(model, "model", model)  # as in amp_fx, a language model's head is left out
+    quantize_(body, Int8DynamicActivationInt8WeightConfig(set_inductor_config=False))
+    return torch.compile(task.workload.program)
+
+
+def tuned(task: Task) -> Program:
+    """Tuned on the first two batches, and judged on all."""
+    result = amp_fx.tune(
+        task.workload.program, task.batches[:2], 1e-2, dtype="int8", progress=False, confirm=False
+    )
+    print(result)
+    return ours(task, **result.options)
+
+
+def packaged(task: Task) -> Program:
+    with tempfile.TemporaryDirectory() as folder:
+        module = openvino_runner.Program(task.workload)
+        path = amp_fx.package(module, task.workload.args, Path(folder, "model.pt2"))
+        return torch._inductor.aoti_load_package(path)
+
+
+# Each with the dtype that its model is loaded in.
+CONTENDERS: dict[str, tuple[torch.dtype, Callable[[Task], Program]]] = {
+    "int8": (FP32, lambda task: ours(task, dtype="int8")),
+    "tuned_int8": (FP32, tuned),
+    "default": (FP32, ours),
+    "package": (FP32, packaged),
+    "checkpoint": (BF16, ours),
+    "autocast_inductor": (
+        FP32,
+        lambda task: torch.autocast("cpu")(torch.compile(task.workload.program)),
+    ),
+    "fp32_inductor": (FP32, lambda task: torch.compile(task.workload.program)),
+    "bf16_inductor": (BF16, lambda task: torch.compile(task.workload.program)),
+    "torchao": (BF16, torchao),
+    "openvino_int8": (
+        FP32,
+        lambda task: openvino_runner.quantized(task.workload, task.batches[:4]),
+    ),
+}
+
+
+@torch.no_grad()
+def measure(name: str, contenders: list[str], rounds: int, freezing: bool) -> dict[str, float]:
+    exact = TASKS[name](FP32)
+    want = [exact.workload.program(*batch) for batch in exact.batches]
+    print(f"{name}: float32 has {exact.figure(want, want)}")
+    steps, ratios = {}, {}
+    for contender in contenders:
+        dtype, build = CONTENDERS[contender]
+        task = TASKS[name](dtype)
+        with torch._inductor.config.patch(freezing=freezing):
+            program = build(task)
+            got = [program(*batch).clone() for batch in task.batches]
+        step = steps[contender] = lambda p=program, t=task: [p(*t.workload.args)]
+        line = f"  {contender:20}error {relative_error(got, want):.1e}, {task.figure(got, want)}"
+        if contender != contenders[0]:
+            times = interleaved(
+                {OURS: steps[contenders[0]], contender: step}, torch.device("cpu"), rounds
+            )
+            ratio = speedup(times, contender)
+            ratios[contender] = ratio["median"]
+            line += "; {median:.2f}x ({q1:.2f}-{q3:.2f})".format(**ratio)
+            line += ", " + " against ".join(
+                f"{statistics.median(t) * 1e3:.1f} ms" for t in times.values()
+            )
+        print(line, flush=True)
+    return ratios
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("contenders", nargs="+", choices=CONTENDERS)
+    parser.add_argument("--only", nargs="+", choices=TASKS, default=list(TASKS))
+    parser.add_argument("--rounds", type=int, default=8)
+    parser.add_argument("--freezing", action="store_true", help="for all contenders")
+    given, found = parser.parse_args(), []
+    for name in given.only:
+        torch.compiler.reset()
+        found.append(measure(name, given.contenders, given.rounds, given.freezing))
+    for rival in given.contenders[1:]:
+        print(
+            f"Geometric mean over {rival}: {statistics.geometric_mean(r[rival] for r in found):.2f}"
+        )
+
+
+if __name__ == "__main__":
+    main()

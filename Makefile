@@ -2,16 +2,24 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-long test-versions lint bench gpu docs
+.PHONY: demo quick test test-long test-mutations test-versions lint bench gpu docs
 
 demo: $(VENV)/.core
 	$(BIN)/python examples/demo.py
+
+quick: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/pytest -q -n 2 tests/test_rewrite.py tests/test_contract.py tests/test_choosing.py \
+		tests/policy/test_files.py $(addprefix tests/passes/test_,rules.py narrow.py cost_model.py)
 
 test: lint
 	$(BIN)/pytest -n auto --maxprocesses 4
 
 test-long: $(VENV)/.dev
 	$(BIN)/pytest -n 2 -m long
+
+test-mutations: $(VENV)/.dev
+	$(BIN)/python tests/mutations.py
 
 test-versions:
 	$(PYTHON) tests/versions.py

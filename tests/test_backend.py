@@ -139,6 +139,7 @@ print(json.dumps({
 """
 
 
+@pytest.mark.long
 def test_a_second_process_hits_the_disk_caches_and_a_changed_policy_does_not(tmp_path):
     def run(policy):
         policy.save(tmp_path / "policy.toml")

@@ -5,6 +5,8 @@ import re
 import shutil
 import zipfile
 
+import pytest
+
 from tests.support import ROOT, python
 
 OUTSIDE_THE_CHECKOUT = """
@@ -48,6 +50,7 @@ def test_the_readmes_python_runs():
     assert "linear" in python("-c", "\n".join(blocks))
 
 
+@pytest.mark.long
 def test_the_benchmark_runs_offline_and_writes_json(tmp_path):
     arguments = ("--offline", "--only", "bert_1x16", "--layers", 1, "--rounds", 2, "--warm-cache")
     python(

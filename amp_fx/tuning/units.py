@@ -136,7 +136,7 @@ def _weigh_widths(unit: Unit, own: Ran, half: Ran, exact: Ran) -> None:
     _price(unit, Width.HALF, half)
     _price(unit, Role.FP32, exact)
     least = _LEAST_COST * unit.seconds[Role.FP32] + 1e-12
-    for level in {Width.HALF, Role.FP32} - {unit.role}:
+    for level in unit.seconds.keys() - {unit.role}:
         unit.cost[level] = max(unit.seconds[level] - unit.seconds[unit.role], least)
     if unit.role is Role.LOW and unit.seconds[Width.HALF] > unit.seconds[Role.FP32]:
         del unit.cost[Width.HALF]

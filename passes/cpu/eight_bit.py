@@ -55,7 +55,7 @@ def _use_kernel(gm: fx.GraphModule, info: NodeInfo, result: torch.dtype | None) 
     assert found is not None
     columns, depth = tensor(found.right).shape[:: 1 if info.op == "linear" else -1]
     with editing.inserting(gm, info.node) as new:
-        x, weight, bias = (node and new.proxy(node).detach() for node in found)
+        x, weight, bias = (new.proxy(node).detach() if node else new.proxy(None) for node in found)
         packed = new.call(int8.pack, weight if info.op == "linear" else weight.t())
         out = new.call(int8.matmul, x.reshape(-1, depth), packed, bias, result, "none", columns)
         out = out.view(*(x.size(dim) for dim in range(tensor(found.left).dim() - 1)), columns)

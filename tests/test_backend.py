@@ -23,7 +23,7 @@ def square(x):
         ({"dtpye": "bf16"}, "Unknown option 'dtpye'. Did you mean 'dtype'.*cost_model"),
         ({"max_autotun": True}, "Did you mean 'max_autotune'"),
         ({"max_autotune": "yes"}, "Inductor refuses an option.*max_autotune"),
-        ({"dtype": "fp8"}, "Unknown dtype 'fp8'.*bf16.*fp16"),
+        ({"dtype": "fp4"}, "Unknown dtype 'fp4'.*bf16.*fp16"),
         ({"dtype": torch.float32}, "Unknown dtype torch.float32.*bf16"),
         ({"policy": "autocast-cdua"}, "Did you mean 'autocast-cuda'.*default"),
         ({"policy": "absent.toml"}, "absent.toml: Cannot read"),

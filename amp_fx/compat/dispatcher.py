@@ -15,6 +15,7 @@ from torch.utils import _python_dispatch as dispatch
 NATIVE_NAMESPACES = (torch._C._VariableFunctions, torch._C._nn, torch._C.TensorBase)
 native_multi_head_attention = torch._native_multi_head_attention
 safe_softmax = torch.ops.aten._safe_softmax  # gives zeros, not NaN, for a row of -inf
+CHUNKED_LOSS = "torch_nn::_linear_cross_entropy_batch_chunked"  # from torch 2.13
 without_modes = dispatch._disable_current_modes
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from amp_fx import compat
+from amp_fx.passes.canonical import losses
 from amp_fx.passes.graph import examples
 
 _KEY_PADDING_MASK = 1  # the other mask types broadcast against the scores as they are
@@ -134,6 +135,7 @@ def attention_with_dropout(
 BY_OP: dict[str | None, Callable[..., Any]] = {
     "_native_multi_head_attention": native_multi_head_attention,
     "_transformer_encoder_layer_fwd": transformer_encoder_layer,
+    compat.CHUNKED_LOSS: losses.in_chunks,
     "baddbmm": masked_scores,
     "scaled_dot_product_attention": attention_with_dropout,
 }

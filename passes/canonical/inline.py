@@ -12,7 +12,7 @@ import torch
 from torch import fx, nn
 
 from amp_fx import compat
-from amp_fx.passes.canonical import equivalents, tracing
+from amp_fx.passes.canonical import equivalents, losses, tracing
 from amp_fx.passes.context import Context
 from amp_fx.passes.graph import autocast, editing, examples, module_names, nodes
 from amp_fx.passes.graph.autocast import AutocastScope
@@ -56,6 +56,8 @@ def _wanted(info: NodeInfo, scope: AutocastScope, flow: dataflow.Flow, context: 
     if info.device is None or info.in_place or info.op in info.origins:
         return False
     policy = context.options.policy
+    if losses.applies(info):
+        return not policy.mimics_autocast
     if info.op == "baddbmm" and not policy.mimics_autocast:
         return info.node in flow.attention_scores and bool(info.node.kwargs.get("beta", 1))
     if info.op == "scaled_dot_product_attention" and not policy.mimics_autocast:
@@ -83,7 +85,8 @@ def _inline(gm: fx.GraphModule, info: NodeInfo, scope: AutocastScope, context: C
     tensors = [t for arg in node.all_input_nodes for t in examples.tensors_of(arg)]
     mode = compat.fake_mode_of(tensors)
     if info.layer is None:
-        if roles.untouchable(info, scope, context):
+        # The dtype that the chunked loss names is that of its sums, which stay float32.
+        if roles.untouchable(info, scope, context) and info.op != compat.CHUNKED_LOSS:
             return False
         rule = roles.user_rule(info, context, None)
         if rule is not None and rule.role is Role.KEEP:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from amp_fx import cpu_kernels, released, triton_kernels  # noqa: F401  (for their side effects)
 from amp_fx.errors import AmpFxError, AmpFxWarning, OptionError, PolicyError
+from amp_fx.library import compile
 from amp_fx.observe import record
 from amp_fx.policy import Policy, Role, Rule
 from amp_fx.report import CoverageError, Report, collect, explain, log
@@ -28,6 +29,7 @@ __all__ = [
     "TuneError",
     "TuneResult",
     "collect",
+    "compile",
     "explain",
     "plan_of",
     "rewrite",

@@ -10,8 +10,10 @@ import torch.nn.functional as F
 from torch import nn
 
 import amp_fx
+from amp_fx import compat
 from amp_fx.cpu_kernels import library
 from amp_fx.cpu_kernels.matmul import ACTIVATIONS
+from amp_fx.policy import hardware
 from tests.cpu import builds
 from tests.cpu.compiling import build
 from tests.support import BF16, FP32, Kernels, assert_rounded, compiled, error, hostile, rewritten
@@ -20,18 +22,23 @@ from tests.support.slices import long
 BUILDS = ["native", "avx2", long("plain")]
 
 
+def left_limit(name):
+    has_vnni = hardware.instruction_set() != "avx2" and "avx512_vnni" in compat.cpu_features()
+    return 127 if name == "plain" or (name == "native" and has_vnni) else 63
+
+
 def linear(ops, x, w, bias=None, result=FP32, activation="none"):
     return ops.cpu_int8_matmul(x, ops.cpu_int8_pack(w), bias, result, activation, len(w))
 
 
-def rounded(rows):
+def rounded(rows, limit=127):
     """Rotated, and rounded with a scale for each row, in float64."""
     hadamard = torch.ones(1, 1).double()
     for _ in range(6):
         hadamard = torch.kron(torch.tensor([[1.0, 1], [1, -1]]).double(), hadamard)
     padded = F.pad(rows.double(), (0, -rows.shape[1] % 64))
     turned = (padded.unflatten(1, (-1, 64)) @ hadamard / 8).flatten(1)
-    scale = turned.abs().amax(1, True) / 127
+    scale = turned.abs().amax(1, True) / limit
     return (turned / scale).round() * scale
 
 
@@ -44,7 +51,7 @@ def test_the_kernel_computes_its_definition(name):
             hostile.oddly_strided(draw, *shape).to(draw.choice([FP32, BF16]))
             for shape in ((rows, depth), (columns, depth), (columns,))
         )
-        want = ACTIVATIONS[activation](rounded(x) @ rounded(w).T + bias)
+        want = ACTIVATIONS[activation](rounded(x, left_limit(name)) @ rounded(w).T + bias)
         got = linear(builds.ops(name), x, w, bias, FP32, activation)
         # A tie, of which bfloat16 inputs have some, may round either way.
         assert (got - want).norm() < 1e-3 * want.norm() + 1e-5

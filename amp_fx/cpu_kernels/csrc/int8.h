@@ -10,23 +10,25 @@ namespace {
 constexpr Int ROTATED = 64;
 constexpr Int packed_words(Int depth) { return round_up(depth, ROTATED) / 4 + 2 + round_up(depth, ROTATED) / 32; }
 
-// VNNI multiplies unsigned bytes by signed ones, so there the left operand is stored plus 128.
+// x86 multiplies unsigned bytes by signed ones, so there the left operand is stored plus OFFSET.
 struct ByteDot {
 #if defined(__AVX512VNNI__) && defined(__AVX512VL__) && !defined(AMP_FX_PORTABLE)
-  static constexpr int ROWS = 6, VECTORS = LANES / 4, OFFSET = 128;
+  static constexpr int ROWS = 6, VECTORS = LANES / 4, LARGEST = 127, OFFSET = 128;
   static INLINE Ints add(Ints sum, Ints a, Ints b) {
     asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
     return sum;
   }
 #elif defined(__AVX2__) && !defined(AMP_FX_PORTABLE)
-  // Two products of a byte plus 128 would saturate 16 bits. Two of magnitudes up to 127 cannot.
-  static constexpr int ROWS = 4, VECTORS = 2, OFFSET = 0;
+  // AVX2 adds two products in 16 bits, with saturation. So the left operand gets 7 bits.
+  static constexpr int ROWS = 6, VECTORS = 2, LARGEST = 63, OFFSET = 64;
   static INLINE Ints add(Ints sum, Ints a, Ints b) {
-    const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(__m256i(b)), _mm256_sign_epi8(__m256i(a), __m256i(b)));
-    return sum + Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+    const __m256i pairs = _mm256_maddubs_epi16(__m256i(a), __m256i(b));
+    sum += Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+    asm("" : "+x"(sum));  // or the compiler reorders the tile, and spills
+    return sum;
   }
 #else
-  static constexpr int ROWS = 4, VECTORS = 1, OFFSET = 0;
+  static constexpr int ROWS = 4, VECTORS = 1, LARGEST = 127, OFFSET = 0;
   static INLINE Ints add(Ints sum, Ints a, Ints b) {
     for (int shift = 0; shift < 32; shift += 8) sum += (a << shift >> 24) * (b << shift >> 24);
     return sum;
@@ -40,19 +42,28 @@ INLINE Vec butterfly(Vec x, std::integer_sequence<int, Lane...>) {
   else return fma(x, Vec{(Lane & Distance ? -1.0f : 1.0f)...}, __builtin_shufflevector(x, x, (Lane ^ Distance)...));
 }
 
-// Writes the bytes of one row, plus `offset`, and returns its scale: NaN if the row is not finite.
+template <int Distance, int... Lane>
+INLINE int32_t largest_of(Ints x, std::integer_sequence<int, Lane...> each) {
+  const Ints other = __builtin_shufflevector(x, x, (Lane ^ Distance)...);
+  if constexpr (Distance == 0) return x[0];
+  else return largest_of<Distance / 2>(x > other ? x : other, each);
+}
+
+// Writes the bytes of one row, from -limit to limit plus `offset`, and returns its scale: NaN if the row is not finite.
 // The row is multiplied by `factor` first. `turned` is scratch for the rotated floats.
-INLINE float round_row(Tensor row, Int depth, float factor, int offset, float* turned, Word* target) {
+template <bool Half>
+float round_row(Tensor row, Int depth, float factor, int limit, int offset, float* turned, Word* target) {
   constexpr int VECTORS = ROTATED / LANES;
   constexpr auto EACH = std::make_integer_sequence<int, LANES>();
   const Int padded = round_up(depth, ROTATED);
   Ints top{};  // as integers, NaN is above infinity
   for (Int k = 0; k < padded; k += ROTATED) {
     Vec x[VECTORS];
+    for (Int at = 0; at < ROTATED * (Half ? 2 : 4); at += 64) __builtin_prefetch(row.data + k * (Half ? 2 : 4) + at + 2048);
 #pragma GCC unroll 8
     for (int j = 0; j < VECTORS; j++) {
-      const char* at = row.data + (k + j * LANES) * row.size();
-      x[j] = factor * (k + ROTATED <= depth ? load(at, row.half, first(LANES)) : load(at, row.half, first(depth - k - j * LANES)));
+      const char* at = row.data + (k + j * LANES) * (Half ? 2 : 4);
+      x[j] = factor * (k + ROTATED <= depth ? load(at, Half, first(LANES)) : load(at, Half, first(depth - k - j * LANES)));
       x[j] = butterfly<8>(butterfly<4>(butterfly<2>(butterfly<1>(x[j], EACH), EACH), EACH), EACH);
     }
 #pragma GCC unroll 3
@@ -69,12 +80,11 @@ INLINE float round_row(Tensor row, Int depth, float factor, int offset, float* t
       store(turned + k + j * LANES, false, first(LANES), x[j]);
     }
   }
-  int32_t bits = 0;
-  for (int i = 0; i < LANES; i++) bits = std::max(bits, top[i]);
+  const int32_t bits = largest_of<LANES / 2>(top, EACH);
   float largest;
   std::memcpy(&largest, &bits, 4);
   const bool is_usable = largest > 1e-36f && largest < INF;
-  const Vec inverse = all(is_usable ? 127 / largest : 0), magic = all(12582912.0f + offset);
+  const Vec inverse = all(is_usable ? limit / largest : 0), magic = all(12582912.0f + offset);
   for (Int k = 0; k < padded; k += LANES) {  // the sum's last byte is the rounded value
     const Ints rounded = Ints(is_usable ? fma(load(turned + k, false, first(LANES)), inverse, magic) : magic);
 #if defined(AMP_FX_LONG_VECTORS) && !defined(AMP_FX_PORTABLE)
@@ -88,7 +98,7 @@ INLINE float round_row(Tensor row, Int depth, float factor, int offset, float* t
     std::memcpy(target + k / 4, &bytes, LANES);
 #endif
   }
-  return largest < INF ? largest / 127 : INF - INF;
+  return largest < INF ? largest / limit : INF - INF;
 }
 
 void pack_int8(Int threads, Tensor weight, Int columns, Int depth, Word* packed) {
@@ -105,7 +115,7 @@ void pack_int8(Int threads, Tensor weight, Int columns, Int depth, Word* packed)
           std::fill(row + (column < columns ? words : 0), row + whole, 0);
           if (column >= columns) continue;
           const Tensor source = weight.from(column, 0);
-          const float scale = round_row(source, depth, 1, 0, turned, row);
+          const float scale = (source.half ? round_row<true> : round_row<false>)(source, depth, 1, 127, 0, turned, row);
           Ints sums{};
           for (Int k = 0; k < words; k += LANES)
             sums = ByteDot::add(sums, 0x01010101 + Ints{}, Ints(load(row + k, false, first(LANES))));
@@ -144,7 +154,7 @@ void int8_matmul(const Matmul& p) {
     auto round_rows = [&](Int begin, Int end) {
       float* turned = (float*)own_scratch.take(padded);
       for (Int i = begin; i < end; i++)  // a Hadamard matrix times itself is ROTATED times the identity
-        scales[i] = round_row(p.a.from(top + i, 0), p.depth, 1.0f / ROTATED, ByteDot::OFFSET, turned, bytes + i * stride);
+        scales[i] = (p.a.half ? round_row<true> : round_row<false>)(p.a.from(top + i, 0), p.depth, 1.0f / ROTATED, ByteDot::LARGEST, ByteDot::OFFSET, turned, bytes + i * stride);
     };
     // A task that has a strip to itself rounds it, and finds it in its cache.
     const Int groups = p.threads == 1 ? 1 : std::min(panels, ceil_div(5 * p.threads, strips));
@@ -153,35 +163,35 @@ void int8_matmul(const Matmul& p) {
         for (Int task; tasks.next(task);) round_rows(16 * task, std::min(rows, 16 * task + 16));
       });
     in_parallel(p.threads, strips * groups, [&](Tasks& tasks) {
-      alignas(64) Word sums[STRIP * PANEL];
-      alignas(64) float tile[6 * PANEL];
       for (Int task; tasks.next(task);) {
         const Int strip = task % strips, group = task / strips;
         const Int row = strip * rows / strips, height = (strip + 1) * rows / strips - row;
         if (groups == 1) round_rows(row, row + height);
         for (Int panel = group * panels / groups; panel < (group + 1) * panels / groups; panel++) {
           const Word *a = bytes + row * stride, *b = (const Word*)p.b.data + panel * panel_size, *facts = b + words * PANEL;
-          if (amp_fx_whole_tiles && ByteDot::OFFSET && height > 4)
-            at::native::cpublas::brgemm(height, PANEL, padded, 4 * stride, PANEL, PANEL, false, (const unsigned char*)a,
-                                        (const signed char*)b, (int32_t*)sums, true);
-          else
-            panel_tiles<ByteDot>(a, stride, height, b, b + panel_size, words, sums);
           Epilogue epilogue = p.epilogue;  // it takes each column's scale
           epilogue.scale = floats((float*)facts - panel * PANEL, 0);
-          for (Int begin = 0; begin < height; begin += 6) {
-            const Int some = std::min<Int>(6, height - begin);
-            for (Int i = 0; i < some; i++) {
+          auto finish = [&](Word* sums, Int begin, Int count) {
+            using Sums = Word __attribute__((vector_size(4 * LANES)));
+            for (Int i = 0; i < count; i++) {
               const float scale = scales[row + begin + i];
               for (Int j = 0; j < PANEL; j += LANES) {
-                using Sums = Word __attribute__((vector_size(4 * LANES)));
-                const Sums sum = Sums(load(sums + (begin + i) * PANEL + j, false, first(LANES)));
+                const Sums sum = Sums(load(sums + i * PANEL + j, false, first(LANES)));
                 const Sums added = Sums(load(facts + PANEL + j, false, first(LANES))) * ByteDot::OFFSET;
-                store(tile + i * PANEL + j, false, first(LANES), __builtin_convertvector(Ints(sum - added), Vec) * scale);
+                store(sums + i * PANEL + j, false, first(LANES), __builtin_convertvector(Ints(sum - added), Vec) * scale);
               }
               if (scale != scale)
-                product_of_infinite_row(p.a.from(top + row + begin + i, 0), p.depth, facts + 2 * PANEL, tile + i * PANEL);
+                product_of_infinite_row(p.a.from(top + row + begin + i, 0), p.depth, facts + 2 * PANEL, (float*)sums + i * PANEL);
             }
-            epilogue.apply(tile, PANEL, top + row + begin, some, panel * PANEL, std::min(PANEL, p.columns - panel * PANEL));
+            epilogue.apply((float*)sums, PANEL, top + row + begin, count, panel * PANEL, std::min(PANEL, p.columns - panel * PANEL));
+          };
+          if (amp_fx_whole_tiles && ByteDot::OFFSET == 128 && height > 4) {
+            alignas(64) Word sums[STRIP * PANEL];
+            at::native::cpublas::brgemm(height, PANEL, padded, 4 * stride, PANEL, PANEL, false, (const unsigned char*)a,
+                                        (const signed char*)b, (int32_t*)sums, true);
+            finish(sums, 0, height);
+          } else {
+            panel_tiles<ByteDot>(a, stride, height, b, b + panel_size, words, p.epilogue.result.from(top + row, panel * PANEL), finish);
           }
         }
       }

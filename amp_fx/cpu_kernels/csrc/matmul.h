@@ -34,12 +34,14 @@ inline void few_rows_on_packed(const Matmul& p) {
   a_shape.left(a, p.a, p.rows);
   const Int panels = ceil_div(p.columns, PANEL), groups = std::min(panels, p.threads == 1 ? 1 : 3 * p.threads);
   in_parallel(p.threads, groups, [&](Tasks& tasks) {
-    alignas(64) float tile[FEW_ROWS_PACKED * PANEL];
     for (Int group; tasks.next(group);)
       for (Int panel = group * panels / groups; panel < (group + 1) * panels / groups; panel++) {
         const Word* b = (const Word*)p.b.data + panel * b_shape.panel_stride();
-        panel_tiles<HalfDot>(a, a_shape.row_stride(), p.rows, b, b + b_shape.panel_stride(), a_shape.words, (Word*)tile);
-        p.epilogue.apply(tile, PANEL, 0, p.rows, panel * PANEL, std::min(PANEL, p.columns - panel * PANEL));
+        auto finish = [&](const Word* sums, Int row, Int height) {
+          p.epilogue.apply((const float*)sums, PANEL, row, height, panel * PANEL, std::min(PANEL, p.columns - panel * PANEL));
+        };
+        panel_tiles<HalfDot>(a, a_shape.row_stride(), p.rows, b, b + b_shape.panel_stride(), a_shape.words,
+                             p.epilogue.result.from(0, panel * PANEL), finish);
       }
   });
 }

@@ -46,17 +46,23 @@ void register_tile(const Word* a, Int stride, const Word* b, Int words, Word* su
   given.at = ahead.at;
 }
 
-template <class Dot>
-void panel_tiles(const Word* a, Int stride, Int rows, const Word* b, const Word* next, Int words, Word* sums) {
+// Calls finish(sums, row, height) after each tile, whose part of `result` is fetched meanwhile.
+template <class Dot, class Finish>
+INLINE void panel_tiles(const Word* a, Int stride, Int rows, const Word* b, const Word* next, Int words, Tensor result, Finish finish) {
   constexpr int MOST = Dot::ROWS;
   static constexpr decltype(&register_tile<Dot, 1>) TILES[] = {
       register_tile<Dot, 1>, register_tile<Dot, 2>, register_tile<Dot, 3>, register_tile<Dot, 4>,
       register_tile<Dot, std::min(5, MOST)>, register_tile<Dot, MOST>};
-  const Int tiles = ceil_div(rows, MOST);
+  alignas(64) Word sums[MOST * PANEL];
+  const Int tiles = ceil_div(rows, MOST), least = rows / tiles, taller = rows % tiles;
   Ahead ahead(next, tiles);
-  for (Int tile = 0; tile < tiles; tile++) {
-    const Int row = tile * rows / tiles, height = (tile + 1) * rows / tiles - row;
-    TILES[height - 1](a + row * stride, stride, b, words, sums + row * PANEL, ahead);
+  for (Int tile = 0, row = 0; tile < tiles; tile++) {
+    const Int height = least + (tile < taller);
+    for (Int i = row; i < row + height; i++)
+      for (Int at = 0; at < PANEL * result.size(); at += 64) __builtin_prefetch(result.at(i) + at, 1, 3);
+    TILES[height - 1](a + row * stride, stride, b, words, sums, ahead);
+    finish(sums, row, height);
+    row += height;
   }
 }
 

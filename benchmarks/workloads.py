@@ -94,6 +94,16 @@ def resnet18(source: Source, training: bool) -> Workload:
     return Workload(model, lambda x, y: F.cross_entropy(model(x), y), (images, labels))
 
 
+def convnext(source: Source) -> Workload:
+    """With random weights."""
+    import timm
+
+    model = timm.create_model("convnext_atto", ls_init_value=0.1, conv_mlp=False).to(source.device)
+    return Workload(
+        model.eval(), lambda x: model(x), (torch.randn(8, 3, 224, 224, device=source.device),)
+    )
+
+
 def smollm2_decode(source: Source) -> Workload:
     """One new token after 128 cached ones. Each call starts from the same cache."""
     model = _smollm2(source, training=False)
@@ -130,6 +140,7 @@ WORKLOADS: dict[str, Callable[[Source], Workload]] = {
     "dinov2": dinov2,
     "whisper_encoder": whisper_encoder,
     "resnet18": lambda source: resnet18(source, training=False),
+    "convnext": convnext,
     "smollm2_decode": smollm2_decode,
     "smollm2_train": smollm2_train,
     "distilgpt2_train": distilgpt2_train,

@@ -336,3 +336,28 @@ def test_a_compile_keeps_no_local_of_its_caller_alive():
         return "model" in settings
 
     assert train(torch.nn.Linear(4, 4)) and configure(torch.nn.Linear(4, 5))
+
+
+def test_double_backward_works_where_the_inner_backend_has_it(x, w):
+    def penalty(program):
+        (slope,) = torch.autograd.grad(
+            program(x.requires_grad_(), w.requires_grad_()), x, create_graph=True
+        )
+        return torch.autograd.grad(slope.square().sum(), w)
+
+    def program(x, w):
+        return (x @ w / 3).tanh().sum()
+
+    assert_rounded(penalty(compiled(program)), penalty(program))
+    with pytest.raises(RuntimeError, match="double backward|create_graph"):
+        penalty(compiled(program, inner="aot_eager"))
+
+
+def test_a_compile_leaves_the_locals_of_a_calling_module_alone():
+    class Outer(nn.Module):
+        def forward(self, x):
+            seen = locals()
+            compiled(torch.nn.Linear(4, 4))(x)
+            return "x" in seen
+
+    assert Outer()(torch.ones(2, 4))

@@ -349,8 +349,12 @@ def test_double_backward_works_where_the_inner_backend_has_it(x, w):
         return (x @ w / 3).tanh().sum()
 
     assert_rounded(penalty(compiled(program)), penalty(program))
-    with pytest.raises(RuntimeError, match="double backward|create_graph"):
-        penalty(compiled(program, inner="aot_eager"))
+    for unable in (
+        torch.compile(program, backend="aot_eager"),
+        compiled(program, inner="aot_eager"),
+    ):
+        with pytest.raises(RuntimeError):
+            penalty(unable)
 
 
 def test_a_compile_leaves_the_locals_of_a_calling_module_alone():

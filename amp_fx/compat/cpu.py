@@ -2,11 +2,10 @@
 
 import ctypes
 import sys
-from collections.abc import Sequence
 from pathlib import Path
 
 import torch
-from torch._inductor import codecache, exc
+from torch._inductor import codecache, config, exc
 
 BUILD_ERRORS = (exc.CppCompileError, exc.InvalidCxxCompiler, OSError)
 _LIBTORCH = Path(torch.__file__).with_name("lib") / "libtorch_cpu.so"
@@ -21,7 +20,9 @@ def has_tile_product() -> bool:
     return all(hasattr(library, name) for name in names)
 
 
-def build(source: str, flags: Sequence[str] = ()) -> ctypes.CDLL:
-    library = codecache.CppCodeCache.load_async(source, "cpu", extra_flags=tuple(flags))()
+def build(source: str, avx2_only: bool = False) -> ctypes.CDLL:
+    flags = ("-mno-avx512f",) if avx2_only else ()
+    with config.patch({"cpp.simdlen": 256} if avx2_only else {}):  # or its own flags undo that
+        library = codecache.CppCodeCache.load_async(source, "cpu", extra_flags=flags)()
     assert isinstance(library, ctypes.CDLL)
     return library

@@ -40,9 +40,8 @@ def _load() -> ctypes.CDLL | None:
     if not cpu.has_tile_product():
         return None
     arch = hardware.instruction_set()
-    flags = ["-mno-avx512f"] if arch == "avx2" else []
     try:
-        built = cpu.build(source(WHOLE if arch in ARCHS else BASIC), flags)
+        built = cpu.build(source(WHOLE if arch in ARCHS else BASIC), arch == "avx2")
     except cpu.BUILD_ERRORS as error:
         cause = next((line for line in str(error).splitlines() if "error:" in line), error)
         message = f"amp_fx: the stock CPU kernels are used, because ours did not build: {cause}"

@@ -18,7 +18,7 @@ _SOURCES = {
 @functools.cache
 def built(name):
     prelude, files = _SOURCES[name]
-    return cpu.build(prelude + library.source(files), ["-mno-avx512f"] * (name == "avx2"))
+    return cpu.build(prelude + library.source(files), name == "avx2")
 
 
 @functools.cache

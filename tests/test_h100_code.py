@@ -52,6 +52,21 @@ def test_a_training_step_has_its_casts_inside_other_kernels(dtype, tmp_path):
 
 
 @pytest.mark.long
+def test_an_fp8_step_is_right_with_inductors_kernels_and_with_ours(tmp_path):
+    settings = [{"dtype": "fp8", "kernels": kernels} for kernels in ("inductor", "triton")]
+    stock, ours = steps(tmp_path, "gated", *settings)
+    for report in (stock, ours):
+        assert report["devices"] == ["cuda"]
+        assert 1e-2 < report["output_error"] < 4e-2
+        assert 2e-2 < report["gradient_error"] < 1e-1
+        # Three products for each of four layers. The two siblings share one for their input, and
+        # the first layer's input has no gradient.
+        assert report["launches"].count("_scaled_mm") == 10
+    names = {name.rstrip("_0123456789") for name in ours["interpreted"]}
+    assert {"norm_forward", "norm_backward", "gated_to_fp", "gradients_to_fp", "turn"} <= names
+
+
+@pytest.mark.long
 def test_batch_norm_and_group_norm_get_their_casts_fused(tmp_path):
     (report,) = steps(tmp_path, "convolutions", {"dtype": "bf16"})
     assert_matches_float32(report, 0.1)  # rounding flips a few of ReLU's gradients

@@ -1,7 +1,7 @@
 """Norms, gated activations and gradients that end in fp8 with row scales: their launches.
 
 These are the parts of ``amp_fx::fp8_fused_linear``. Each matrix is [row, column], and each scale a
-float32 column.
+float32 column. ``passes/gpu/fp8_parts.py`` has their meaning in plain ops.
 """
 
 from typing import Any
@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.library import triton_op
 
+from amp_fx.compat import gpu
 from amp_fx.triton_kernels import fp8_kernels as kernels
 from amp_fx.triton_kernels import limits, norms
 from amp_fx.triton_kernels.launching import (
@@ -25,11 +26,7 @@ from amp_fx.triton_kernels.launching import (
 FP8 = torch.float8_e4m3fn
 _WIDEST_BLOCK, _LOOP_BLOCK, _LEAST_TILE = 16384, 4096, 1024
 _TILE = 64  # rows and columns of a gradient, which is stored both ways
-
-
-def stand_in(values: Tensor, dtype: torch.dtype) -> Tensor:
-    """Takes the gradient of a matrix that exists only in fp8. It has no memory, and is not read."""
-    return values.new_empty((), dtype=dtype).expand(values.shape)
+_TURNED_TILE = 128
 
 
 class _Normalized(torch.autograd.Function):
@@ -39,7 +36,7 @@ class _Normalized(torch.autograd.Function):
         values, total, _, _, scales = results = norms.forward(*arguments, FP8)
         norms.save(ctx, inputs, results)
         ctx.mark_non_differentiable(values, scales, *([total] if inputs[1] is None else []))
-        return stand_in(values, dtype), values, scales, total
+        return values.new_empty((), dtype=dtype).expand(values.shape), values, scales, total
 
     @staticmethod
     @once_differentiable
@@ -56,7 +53,10 @@ def round_normalized(
     centers: bool,
     dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The norm of ``x + residual``: a stand-in of `dtype`, its values, its scales, and the sum."""
+    """The norm of ``x + residual``: a stand-in, its values, its scales, and the sum.
+
+    The stand-in has no data. It takes the gradient, in `dtype`.
+    """
     rows = [t if t is None else with_adjacent_columns(t) for t in (x, residual)]
     affine = [t if t is None else t.contiguous() for t in (weight, bias)]
     return _Normalized.apply(*rows, *affine, eps, centers, dtype)
@@ -67,11 +67,11 @@ def _number(activation: str | None) -> int:
 
 
 @triton_op("amp_fx::fp8_round_gated", mutates_args=())
-def round_gated(gate: Tensor, other: Tensor, activation: str) -> tuple[Tensor, Tensor]:
-    """The values and scales of ``activation(gate) * other``."""
+def round_gated(gate: Tensor, other: Tensor, activation: str, keeps: bool) -> list[Tensor]:
+    """The values and scales of ``activation(gate) * other``, and if it `keeps`, of both inputs."""
     rows, width = gate.shape
-    values = gate.new_empty(gate.shape, dtype=FP8)
-    scales = gate.new_empty(rows, 1, dtype=torch.float32)
+    kinds = [(width, FP8), (1, torch.float32)] * (3 if keeps else 1)
+    results = [gate.new_empty(rows, columns, dtype=dtype) for columns, dtype in kinds]
     whole = bool(width <= _WIDEST_BLOCK)
     block = block_for(width, 16, _WIDEST_BLOCK) if whole else _LOOP_BLOCK
     stacked = max(1, _LEAST_TILE // block)
@@ -80,13 +80,31 @@ def round_gated(gate: Tensor, other: Tensor, activation: str) -> tuple[Tensor, T
             kernels.gated_to_fp8,
             [Config(min(16, stacked * block // 256))],
             lambda meta: blocks_in(rows, stacked),
-            *(*strided(gate), *strided(other), values, scales, rows, width),
+            *(*strided(gate), *strided(other), *[*results, *[None] * 4][:6], rows, width),
             ACTIVATION=_number(activation),
+            KEEPS=keeps,
             WHOLE=whole,
             ROWS=stacked,
             BLOCK=block,
         )
-    return values, scales
+    return results
+
+
+@triton_op("amp_fx::fp8_turn", mutates_args=())
+def turned(values: Tensor, padded_rows: int) -> Tensor:
+    """The transpose of a contiguous matrix with rows of zeros added. Inductor's is not tiled."""
+    rows, width = values.shape
+    result, across = values.new_empty(width, padded_rows), blocks_in(int(width), _TURNED_TILE)
+    if padded_rows != 0:
+        launch(
+            kernels.turn,
+            [Config(warps=8)],
+            lambda meta: blocks_in(padded_rows, _TURNED_TILE) * across,
+            *(values, result, rows, padded_rows, width),
+            ACROSS=across,
+            BLOCK=_TURNED_TILE,
+        )
+    return result
 
 
 @triton_op("amp_fx::fp8_round_gradients", mutates_args=())
@@ -96,13 +114,13 @@ def round_gradients(
     of_x: Tensor | None,
     padded_rows: int,
     activation: str | None,
-    gate: int,
+    half: int,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The values and scales of ``g * of_weights.T``, and of ``(g * of_x).T`` with padded rows.
 
-    `g` is up to three `parts` side by side. With an `activation`, they are the gradient, the gate
-    and the other factor of `round_gated`, and `g` is the gradients of those two, the gate's in half
-    number `gate`. The results for an absent factor are empty.
+    `g` is up to three `parts` side by side. With an `activation`, they are the gradient of
+    `round_gated` and what it kept, and `g` is the gradients of its inputs, the gate's in this
+    `half`. The results for an absent factor are empty.
     """
     first, rows = parts[0], parts[0].shape[0]
     widths = [int(part.shape[1]) for part in (parts[:1] if activation else parts)]
@@ -115,7 +133,10 @@ def round_gradients(
     if rows == 0 or (of_weights is None and of_x is None):
         return results
     largest = first.new_zeros(width + rows, dtype=torch.int32)
-    given = [*map(with_adjacent_columns, parts), None, None][:3]
+    if activation:
+        given, kept_scales = [gpu.stored(first), *parts[1::2]], parts[2::2]
+    else:
+        given, kept_scales = [*map(gpu.stored, parts), None, None][:3], [None, None]
     factors = (of_weights, of_weights, of_x, of_x)
     written = [None if by is None else result for by, result in zip(factors, results, strict=True)]
     for measures in (True, False):
@@ -124,11 +145,12 @@ def round_gradients(
             [Config(warps=4)],
             lambda meta: blocks_in(padded_rows, _TILE) * across,
             *(each for part in given for each in strided(part)),
+            *kept_scales,
             *(rows, padded_rows, of_weights, of_x, largest, *([None] * 4 if measures else written)),
             **dict(zip(("A_WIDTH", "B_WIDTH", "C_WIDTH"), [*widths, 0, 0], strict=False)),
             WIDTH=width,
             ACTIVATION=_number(activation),
-            GATE=gate,
+            HALF=half,
             MEASURES=measures,
             FOR_X=of_weights is not None,
             FOR_WEIGHTS=of_x is not None,

@@ -56,37 +56,70 @@ def activate(x, ACTIVATION: tl.constexpr):
 
 @triton.jit
 def load_gated(GATE, gate_row, OTHER, other_row, row, column, inside, ACTIVATION: tl.constexpr):
-    value, _ = activate(load_block(GATE, gate_row, row, column, inside), ACTIVATION)
-    return value * load_block(OTHER, other_row, row, column, inside)
+    gate = load_block(GATE, gate_row, row, column, inside)
+    other = load_block(OTHER, other_row, row, column, inside)
+    value, _ = activate(gate, ACTIVATION)
+    return value * other, gate, other
+
+
+@triton.jit
+def row_scale(x):
+    return scale_for(tl.max(magnitude(x), 1)[:, None])
 
 
 @triton.jit
 def gated_to_fp8(
-    GATE, gate_row, OTHER, other_row, OUT, SCALE, rows, width,
-    ACTIVATION: tl.constexpr, WHOLE: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    GATE, gate_row, OTHER, other_row, OUT, SCALE, GATE_OUT, GATE_SCALE, OTHER_OUT, OTHER_SCALE,
+    rows, width,
+    ACTIVATION: tl.constexpr, KEEPS: tl.constexpr,
+    WHOLE: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):
     """A row that fits one block is read once, and a wider one twice."""
     row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     if WHOLE:
         column = tl.arange(0, BLOCK)[None, :]
         inside = (row < rows) & (column < width)
-        x = load_gated(GATE, gate_row, OTHER, other_row, row, column, inside, ACTIVATION)
-        scale = scale_for(tl.max(magnitude(x), 1)[:, None])
+        x, g, o = load_gated(GATE, gate_row, OTHER, other_row, row, column, inside, ACTIVATION)
+        if KEEPS:
+            gate_scale = row_scale(g)
+            tl.store(GATE_OUT + row * width + column, to_fp8(g, gate_scale), inside)
+            other_scale = row_scale(o)
+            tl.store(OTHER_OUT + row * width + column, to_fp8(o, other_scale), inside)
+        scale = row_scale(x)
         tl.store(OUT + row * width + column, to_fp8(x, scale), inside)
     else:
-        largest = tl.zeros([ROWS, BLOCK], tl.int32)
+        most = tl.zeros([ROWS, BLOCK], tl.int32)
+        most_gate, most_other = most, most
         for start in range(0, width, BLOCK):
             column = (start + tl.arange(0, BLOCK))[None, :]
             inside = (row < rows) & (column < width)
-            x = load_gated(GATE, gate_row, OTHER, other_row, row, column, inside, ACTIVATION)
-            largest = tl.maximum(largest, magnitude(x))
-        scale = scale_for(tl.max(largest, 1)[:, None])
+            x, g, o = load_gated(GATE, gate_row, OTHER, other_row, row, column, inside, ACTIVATION)
+            most = tl.maximum(most, magnitude(x))
+            most_gate = tl.maximum(most_gate, magnitude(g))
+            most_other = tl.maximum(most_other, magnitude(o))
+        scale = scale_for(tl.max(most, 1)[:, None])
+        gate_scale = scale_for(tl.max(most_gate, 1)[:, None])
+        other_scale = scale_for(tl.max(most_other, 1)[:, None])
         for start in range(0, width, BLOCK):
             column = (start + tl.arange(0, BLOCK))[None, :]
             inside = (row < rows) & (column < width)
-            x = load_gated(GATE, gate_row, OTHER, other_row, row, column, inside, ACTIVATION)
+            x, g, o = load_gated(GATE, gate_row, OTHER, other_row, row, column, inside, ACTIVATION)
             tl.store(OUT + row * width + column, to_fp8(x, scale), inside)
+            if KEEPS:
+                tl.store(GATE_OUT + row * width + column, to_fp8(g, gate_scale), inside)
+                tl.store(OTHER_OUT + row * width + column, to_fp8(o, other_scale), inside)
     tl.store(SCALE + row, scale, row < rows)
+    if KEEPS:
+        tl.store(GATE_SCALE + row, gate_scale, row < rows)
+        tl.store(OTHER_SCALE + row, other_scale, row < rows)
+
+
+@triton.jit
+def turn(X, OUT, rows, padded_rows, width, ACROSS: tl.constexpr, BLOCK: tl.constexpr):
+    row = ((tl.program_id(0) // ACROSS).to(tl.int64) * BLOCK + tl.arange(0, BLOCK))[:, None]
+    column = ((tl.program_id(0) % ACROSS).to(tl.int64) * BLOCK + tl.arange(0, BLOCK))[None, :]
+    x = tl.load(X + row * width + column, (row < rows) & (column < width), 0.0)
+    tl.store(OUT + column * padded_rows + row, x, (row < padded_rows) & (column < width))
 
 
 @triton.jit
@@ -120,17 +153,17 @@ def take_tile(
 
 @triton.jit
 def gradients_to_fp8(
-    A, a_row, B, b_row, C, c_row, rows, padded_rows,
+    A, a_row, B, b_row, C, c_row, B_SCALE, C_SCALE, rows, padded_rows,
     OF_WEIGHTS, OF_X, LARGEST_OF, BY_ROWS, ROW_SCALE, BY_COLUMNS, COLUMN_SCALE,
     A_WIDTH: tl.constexpr, B_WIDTH: tl.constexpr, C_WIDTH: tl.constexpr, WIDTH: tl.constexpr,
-    ACTIVATION: tl.constexpr, GATE: tl.constexpr,
+    ACTIVATION: tl.constexpr, HALF: tl.constexpr,
     MEASURES: tl.constexpr, FOR_X: tl.constexpr, FOR_WEIGHTS: tl.constexpr,
     ACROSS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):
     """One launch finds the largest of each row and column, and a second one rounds by both.
 
-    A, B and C are gradients that stand side by side. With an activation they are its gradient, its
-    gate and its other factor, and the gradients of those two are made here and never stored.
+    A, B and C are gradients that stand side by side. With an activation they are its gradient, and
+    its gate and other factor in fp8. The gradients of those two are made here and never stored.
     """
     row = (tl.program_id(0) // ACROSS).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     block = tl.program_id(0) % ACROSS
@@ -152,14 +185,15 @@ def gradients_to_fp8(
     tile = load_block(base, stride, row[:, None], column[None, :], inside)
     if ACTIVATION > 0:
         gate = load_block(B, b_row, row[:, None], column[None, :], inside)
-        value, slope = activate(gate, ACTIVATION)
+        value, slope = activate(gate * tl.load(B_SCALE + row, row < rows, 0.0)[:, None], ACTIVATION)
         take_tile(
-            tile * value, row, column + (1 - GATE) * A_WIDTH, is_column, False, rows, padded_rows,
+            tile * value, row, column + (1 - HALF) * A_WIDTH, is_column, False, rows, padded_rows,
             OF_WEIGHTS, OF_X, LARGEST_OF, BY_ROWS, ROW_SCALE, BY_COLUMNS, COLUMN_SCALE,
             WIDTH, MEASURES, FOR_X, FOR_WEIGHTS,
         )
-        tile *= slope * load_block(C, c_row, row[:, None], column[None, :], inside)
-        before += GATE * A_WIDTH
+        other = load_block(C, c_row, row[:, None], column[None, :], inside)
+        tile *= slope * (other * tl.load(C_SCALE + row, row < rows, 0.0)[:, None])
+        before += HALF * A_WIDTH
     take_tile(
         tile, row, column + before, is_column, block == 0, rows, padded_rows,
         OF_WEIGHTS, OF_X, LARGEST_OF, BY_ROWS, ROW_SCALE, BY_COLUMNS, COLUMN_SCALE,

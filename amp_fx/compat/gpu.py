@@ -20,6 +20,15 @@ def has_data(tensor: torch.Tensor) -> bool:
     return not (tensor.is_meta or is_fake(tensor))
 
 
+def stored(matrix: torch.Tensor) -> torch.Tensor:
+    """Contiguous. Inductor would otherwise compute it anew for each kernel that is not its own."""
+    if has_data(matrix):
+        return matrix.contiguous()
+    from torch._inductor.inductor_prims import force_stride_order
+
+    return force_stride_order(matrix.contiguous(), (matrix.shape[1], 1))
+
+
 def triton_is_interpreted() -> bool:
     """Whether something has redirected Triton's launches, as an interpreter for tests does."""
     from triton.runtime.jit import JITFunction

@@ -52,10 +52,11 @@ def lower(gm: fx.GraphModule, infos: NodeInfos, plan: Plan, context: Context) ->
     while blocks:
         block = blocks.pop(0)
         op, reason = _choose(block, reader, context)
-        if op is fp8_linear.FUSED_OP:
+        if op is not int8_linear.OP:
             match_layers.take_gate(block, blocks, reader)
-            match_layers.take_norm(block, reader)
             del blocks[: block.gate is not None]
+        if op is fp8_linear.FUSED_OP:
+            match_layers.take_norm(block, reader)
         change = {"kernel": op.name().partition("::")[2], "kernel_reason": _said(block, reason)}
         inside = [*block.layers, *(block.gate.inside if block.gate else ())]
         inside += [*block.norm.inside, block.norm.total] if block.norm else []
@@ -85,7 +86,7 @@ def _said(block: Block, reason: str) -> str:
     fused += [f"the {block.gate.activation} gate"] if block.gate else []
     if len(block.siblings) > 1:
         reason += f"; {len(block.siblings)} layers share one rounded input"
-    return reason + (f"; our Triton kernels write fp8 from {' and '.join(fused)}" if fused else "")
+    return reason + (f"; its op takes in {' and '.join(fused)}" if fused else "")
 
 
 def _replace(gm: fx.GraphModule, block: Block, op: Any, reader: Reader) -> None:
@@ -103,7 +104,7 @@ def _replace(gm: fx.GraphModule, block: Block, op: Any, reader: Reader) -> None:
         keywords |= {"norm": norm.op, "residual": given["residual"], "eps": given["eps"]}
         keywords |= {"norm_weight": given["weight"], "norm_bias": given["bias"]}
     if gate:
-        keywords |= {"activation": gate.activation, "gate": gate.half}
+        keywords |= {"activation": gate.activation, "half": gate.half}
     results, total = [gate.last] if gate else block.siblings, norm and norm.total
     with editing.inserting(gm, anchor, block.siblings[0]) as added:
         weights = [

@@ -10,8 +10,7 @@ The scales that lie along a summed dimension move into the gradient. So backward
 which are rounded once and kept in 8 bits. The gradients of siblings stand side by side, and one
 product gives the input's.
 
-``amp_fx::fp8_fused_linear`` is the same with our Triton kernels, which also take in a norm before
-the layers, and a gated activation with one more layer after them.
+``amp_fx::fp8_fused_linear`` gives the same values with our Triton kernels, and can take in a norm.
 """
 
 import dataclasses
@@ -24,20 +23,20 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from amp_fx.compat import gpu
-from amp_fx.passes.gpu import row_scales
+from amp_fx.passes.gpu import fp8_parts, row_scales
+from amp_fx.passes.gpu.fp8_parts import FP8, MULTIPLE
 from amp_fx.passes.gpu.row_scales import Rounded
 from amp_fx.triton_kernels import ops
-
-FP8 = torch.float8_e4m3fn
-MULTIPLE = 16  # of every size but the rows of the left operand
 
 
 @dataclasses.dataclass(frozen=True)
 class _Settings:
     dtype: torch.dtype  # of the results
-    has_triton: bool = False
+    parts: Any  # the module that rounds: fp8_parts, or its Triton twin
+    trains: bool
+    from_kernel: bool = False  # a Triton kernel rounded the input, so Inductor cannot do it again
     activation: str | None = None  # the results are two halves, and one gates the other
-    gate: int = 0  # which half
+    half: int = 0  # the gate's
 
 
 def _product(
@@ -58,34 +57,16 @@ def _product(
     return result + bias if is_wide and bias is not None else result
 
 
-def _turned(parts: Sequence[Tensor]) -> Rounded:
-    """The transpose of fp8 matrices, one under the other. Tensor cores read only along the sum."""
-    # Through bfloat16, which is exact, because not every backend pads fp8.
-    turned = [row_scales.padded(part.bfloat16(), MULTIPLE).T.to(FP8) for part in parts]
-    values = torch.cat(turned, 1) if len(turned) > 1 else turned[0].contiguous()
-    return Rounded(values, values.new_ones(values.shape[0], 1, dtype=torch.float32))
-
-
-def _rounded_gradients(
-    parts: Sequence[Tensor], of_weights: Tensor | None, of_x: Tensor | None, settings: _Settings
-) -> tuple[Any, Any]:
-    """The gradients side by side: by rows times `of_weights`, and by columns times `of_x`."""
-    if settings.has_triton:
-        rows = row_scales.padded_size(parts[0].shape[0], MULTIPLE)
-        both = ops.home_of("fp8").round_gradients(
-            list(parts), of_weights, of_x, rows, settings.activation, settings.gate
-        )
-        return Rounded(*both[:2]), Rounded(*both[2:])
-    whole, by_rows, by_columns = torch.cat(list(parts), 1), None, None
-    if of_weights is not None:
-        by_rows = row_scales.rounded(whole * of_weights.T, FP8)
-    if of_x is not None:
-        by_columns = row_scales.rounded(row_scales.padded(whole * of_x, MULTIPLE).T, FP8)
-    return by_rows, by_columns
+def _unscaled(values: Tensor) -> Rounded:
+    ones = gpu.stored(values.new_ones(1, values.shape[0], dtype=torch.float32))
+    return Rounded(values, ones.T)
 
 
 class _Layers(torch.autograd.Function):
-    """`x` is there for its gradient, and `values` and `scales` are what is multiplied."""
+    """`x` is there for its gradient, and `values` and `scales` are what is multiplied.
+
+    With an activation it returns such a triple for the next layer, in which the first has no data.
+    """
 
     @staticmethod
     def forward(
@@ -96,19 +77,20 @@ class _Layers(torch.autograd.Function):
             _product(Rounded(values, scales), weight, settings.dtype, bias, is_forward=True)
             for weight, bias in zip(weights, parameters[1::2], strict=True)
         ]
-        halves: Sequence[Any] = (None, None)
+        kept = []
         if settings.activation:
             halves = results if len(results) == 2 else results[0].chunk(2, 1)
-            gate, other = halves[settings.gate], halves[1 - settings.gate]
-            kernels = ops.home_of("fp8")
-            gated = kernels.round_gated(gate, other, settings.activation)
-            ctx.mark_non_differentiable(*gated)
-            results, halves = [kernels.stand_in(gated[0], settings.dtype), *gated], (gate, other)
+            gate, other = halves[settings.half], halves[1 - settings.half]
+            keeps = settings.trains and any(ctx.needs_input_grad)
+            made = settings.parts.round_gated(gate, other, settings.activation, keeps)
+            stand_in = gate.new_empty(()).expand(gate.shape)
+            results, kept = [stand_in, *made[:2]], made[2:]
+            ctx.mark_non_differentiable(*results[1:])
         ctx.set_materialize_grads(False)
-        ctx.settings, ctx.rows = settings, values.shape[0]
+        ctx.settings, ctx.rows, ctx.kept = settings, values.shape[0], len(kept)
         ctx.weights = [(w.shape[0], w.dtype, w.stride(1) != 1) for w in parameters[::2]]
         ctx.save_for_backward(
-            *halves,
+            *kept,
             *((values, scales) if any(ctx.needs_input_grad[4::2]) else (None, None)),
             *(itertools.chain(*weights) if ctx.needs_input_grad[1] else ()),
         )
@@ -117,26 +99,36 @@ class _Layers(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *gradients: Any) -> tuple[Tensor | None, ...]:
-        gate, other, values, scales, *weights = ctx.saved_tensors
-        settings, wanted = ctx.settings, ctx.needs_input_grad[4:]
+        settings, wanted, saved = ctx.settings, ctx.needs_input_grad[4:], ctx.saved_tensors
+        values, scales, *weights = saved[ctx.kept :]
         given = next((gradient for gradient in gradients if gradient is not None), None)
         if given is None:
             return (None,) * len(ctx.needs_input_grad)
         if settings.activation:
-            parts, gradients = [given, gate, other], (given,) * len(ctx.weights)
+            parts, gradients = [given, *saved[: ctx.kept]], (given,) * len(ctx.weights)
         else:
             parts = [
                 given.new_zeros(ctx.rows, width) if gradient is None else gradient
                 for gradient, (width, *_) in zip(gradients, ctx.weights, strict=True)
             ]
+        rows = row_scales.padded_size(ctx.rows, MULTIPLE)
         of_weights = torch.cat(weights[1::2]) if weights else None
-        by_rows, by_columns = _rounded_gradients(parts, of_weights, scales, settings)
-        of_x = _product(by_rows, _turned(weights[::2]), settings.dtype) if weights else None
-        turned = None if values is None else _turned([values])
+        both = settings.parts.round_gradients(
+            parts, of_weights, scales, rows, settings.activation, settings.half
+        )
+        # Tensor cores read both operands along the sum, so each needs a transposed copy.
+        of_x = turned = None
+        if weights:
+            right = _unscaled(fp8_parts.turned(weights[::2]))
+            of_x = _product(Rounded(*both[:2]), right, settings.dtype)
+        if values is not None and settings.from_kernel:
+            turned = _unscaled(settings.parts.turned(values, rows))
+        elif values is not None:
+            turned = _unscaled(fp8_parts.turned([values]))
         of_parameters, start = list[Tensor | None]([None] * len(wanted)), 0
         for index, (width, dtype, is_turned) in enumerate(ctx.weights):
             if gradients[index] is not None and turned is not None and wanted[2 * index]:
-                own = Rounded(*(each[start : start + width] for each in by_columns))
+                own = Rounded(*(each[start : start + width] for each in both[2:]))
                 of_parameters[2 * index] = (
                     _product(turned, own, dtype).T if is_turned else _product(own, turned, dtype)
                 )
@@ -146,11 +138,17 @@ class _Layers(torch.autograd.Function):
         return None, of_x, None, None, *of_parameters
 
 
-def _layers(
+def _run(
     settings: _Settings, x: Sequence[Tensor], weights: list[Tensor], biases: list[Tensor | None]
-) -> Any:
-    parameters = itertools.chain(*zip(weights, biases, strict=True))
-    return _Layers.apply(settings, *x, *parameters)
+) -> list[Tensor]:
+    parameters = list(itertools.chain(*zip(weights, biases, strict=True)))
+    if len(weights) > 1 + bool(settings.activation):  # siblings read one copy
+        x = x[0], gpu.stored(x[1]), x[2]
+    if settings.activation:
+        x, parameters = _Layers.apply(settings, *x, *parameters[:-2]), parameters[-2:]
+        from_kernel = settings.parts is not fp8_parts
+        settings = dataclasses.replace(settings, from_kernel=from_kernel, activation=None)
+    return list(_Layers.apply(settings, *x, *parameters))
 
 
 def _with_rounded(x: Tensor) -> tuple[Tensor, ...]:
@@ -162,11 +160,22 @@ def _shaped(results: Sequence[Tensor], x: Tensor) -> list[Tensor]:
 
 
 def linear(
-    x: Tensor, weights: list[Tensor], biases: list[Tensor | None], dtype: torch.dtype, source: str
+    x: Tensor,
+    weights: list[Tensor],
+    biases: list[Tensor | None],
+    dtype: torch.dtype,
+    source: str,
+    activation: str | None = None,
+    half: int = 0,
 ) -> list[Tensor]:
-    """``F.linear(x, weight, bias)`` in `dtype`, for each weight and bias."""
+    """``F.linear(x, weight, bias)`` in `dtype`, for each weight and bias.
+
+    With an `activation`, the results of all but the last layer form two halves. The activation of
+    this `half`, times the other, goes through the last layer, and only that result is returned.
+    """
+    settings = _Settings(dtype, fp8_parts, torch.is_grad_enabled(), False, activation, half)
     rows = _with_rounded(x.reshape(-1, weights[0].shape[1]))
-    return _shaped(_layers(_Settings(dtype), rows, weights, biases), x)
+    return _shaped(_run(settings, rows, weights, biases), x)
 
 
 def fused_linear(
@@ -175,43 +184,40 @@ def fused_linear(
     biases: list[Tensor | None],
     dtype: torch.dtype,
     source: str,
+    activation: str | None = None,
+    half: int = 0,
     norm: str | None = None,
     residual: Tensor | None = None,
     norm_weight: Tensor | None = None,
     norm_bias: Tensor | None = None,
     eps: float = 0.0,
-    activation: str | None = None,
-    gate: int = 0,
 ) -> list[Tensor]:
     """As `linear`, for up to three layers.
 
-    With a `norm`, they read that of ``x + residual``, and the sum is one more result. With an
-    `activation`, the results of all but the last layer form two halves. The activation of half
-    number `gate`, times the other half, goes through the last layer, whose result is returned.
+    With a `norm` they read that of ``x + residual``, and the sum is one more result.
     """
-    width, settings, total = weights[0].shape[1], _Settings(dtype, has_triton=True), []
+    parts, width, total = ops.home_of("fp8"), weights[0].shape[1], []
+    settings = _Settings(dtype, parts, torch.is_grad_enabled(), norm is not None, activation, half)
     if norm is None:
         rows = _with_rounded(x.reshape(-1, width))
     else:
         summands = (each if each is None else each.reshape(-1, width) for each in (x, residual))
-        *rows, summed = ops.home_of("fp8").round_normalized(  # type: ignore[assignment]
-            *summands, norm_weight, norm_bias, eps, norm == "layer_norm", dtype
-        )
-        total = [] if residual is None else [summed]
-    if activation is not None:
-        gated = dataclasses.replace(settings, activation=activation, gate=gate)
-        rows = _layers(gated, rows, weights[:-1], biases[:-1])
-        weights, biases = weights[-1:], biases[-1:]
-    return _shaped([*_layers(settings, rows, weights, biases), *total], x)
+        centers = norm == "layer_norm"
+        made = parts.round_normalized(*summands, norm_weight, norm_bias, eps, centers, dtype)
+        rows, total = made[:3], [] if residual is None else [made[3]]
+    return _shaped([*_run(settings, rows, weights, biases), *total], x)
 
 
-_COMMON = "Tensor x, Tensor[] weights, Tensor?[] biases, ScalarType dtype, str source"
+_COMMON = (
+    "Tensor x, Tensor[] weights, Tensor?[] biases, ScalarType dtype, str source, "
+    "str? activation=None, int half=0"
+)
 _LIBRARY = torch.library.Library("amp_fx", "FRAGMENT")
 _LIBRARY.define(f"fp8_linear({_COMMON}) -> Tensor[]")
 _LIBRARY.impl("fp8_linear", linear, "CompositeImplicitAutograd")
 _LIBRARY.define(
     f"fp8_fused_linear({_COMMON}, str? norm=None, Tensor? residual=None, Tensor? norm_weight=None, "
-    "Tensor? norm_bias=None, float eps=0.0, str? activation=None, int gate=0) -> Tensor[]"
+    "Tensor? norm_bias=None, float eps=0.0) -> Tensor[]"
 )
 _LIBRARY.impl("fp8_fused_linear", fused_linear, "CompositeImplicitAutograd")
 OP, FUSED_OP = torch.ops.amp_fx.fp8_linear.default, torch.ops.amp_fx.fp8_fused_linear.default

@@ -35,18 +35,17 @@ def _mixer(size: int, device: torch.device) -> Tensor:
 _real_mixer = functools.cache(_mixer)
 
 
-def _rotated(matrix: Tensor) -> Rounded:
-    block = math.gcd(int(matrix.shape[1]), _BLOCK)
-    mixer = (_real_mixer if gpu.has_data(matrix) else _mixer)(block, matrix.device)
-    blocks = matrix.bfloat16().reshape(-1, block) @ mixer
+def _rotated(matrix: Tensor, mixer: Tensor) -> Rounded:
+    blocks = matrix.bfloat16().reshape(-1, len(mixer)) @ mixer
     return row_scales.rounded(blocks.view(matrix.shape), torch.int8)
 
 
 def _products(x: Tensor, weights: Sequence[Tensor]) -> list[Tensor]:
     """``x @ weight.T`` for each weight, in float32."""
     rows, block = x.shape[0], math.gcd(int(x.shape[1]), _BLOCK)
+    mixer = (_real_mixer if gpu.has_data(x) else _mixer)(block, x.device)
     with torch.autocast(x.device.type, enabled=False):
-        left, rights = _rotated(row_scales.padded(x, _ROWS)), list(map(_rotated, weights))
+        left, *rights = (_rotated(each, mixer) for each in (row_scales.padded(x, _ROWS), *weights))
     return [
         gpu.int_mm(left.values, values.T)[:rows] * (scales.T * block) * left.scales[:rows]
         for values, scales in rights

@@ -102,8 +102,9 @@ def _blank(value):
 
 
 def _install():
+    import sympy
     import triton
-    from torch._inductor import compile_fx, config
+    from torch._inductor import compile_fx, config, ir
     from torch._inductor.graph import GraphLowering
     from torch._inductor.runtime import triton_helpers, triton_heuristics
     from triton.backends.compiler import GPUTarget
@@ -126,7 +127,12 @@ def _install():
 
     def counting(self):
         result = codegen(self)
-        moved.append(int(self.count_bytes()[0]))
+        # Inductor counts what a kernel of ours writes as read too.
+        ours = [op for op in self.operations if isinstance(op, ir.UserDefinedTritonKernel)]
+        written = [buffer for op in ours for buffer in op.mutable_args]
+        twice = sum(buffer.get_numel() * buffer.get_dtype().itemsize for buffer in written)
+        hints = self.sizevars.shape_env.backed_var_to_val
+        moved.append(int(self.count_bytes()[0]) - int(sympy.S(twice).xreplace(hints)))
         return result
 
     def recording(gm, inputs, **options):

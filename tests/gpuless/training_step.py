@@ -27,6 +27,18 @@ class Block(nn.Module):
         return x + self.down(F.gelu(self.up(self.norm2(x))))
 
 
+class Gated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.first = nn.RMSNorm(WIDTH), nn.Linear(WIDTH, WIDTH)
+        self.gate, self.up, self.down = (nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(3))
+
+    def forward(self, x):
+        x = x + self.first(x)
+        normal = self.norm(x)
+        return x + self.down(F.silu(self.gate(normal)) * self.up(normal))
+
+
 class Recurrence(nn.Module):
     def __init__(self):
         super().__init__()
@@ -81,6 +93,7 @@ def convolutions():
 
 MODELS = {
     "block": (Block, (20, WIDTH)),
+    "gated": (Gated, (20, WIDTH)),
     "recurrence": (Recurrence, (12, WIDTH)),
     "convolutions": (convolutions, (8, 6, 6)),
 }

@@ -100,8 +100,9 @@ def fp8_steps(width, hidden, activation):
         x, weight = torch.empty(64, width), torch.empty(width)
         fp8.round_normalized(x.to(BF16), x, weight, weight, 1e-5, True, BF16)
         gate, of_x = torch.empty(64, hidden, dtype=BF16), torch.empty(64, 1)
-        fp8.round_gated(gate, gate, activation)
-        fp8.round_gradients([gate] * 3, torch.empty(2 * hidden, 1), of_x, 64, activation, 0)
+        values, _, *kept = fp8.round_gated(gate, gate, activation, True)
+        fp8.turned(values, 64)
+        fp8.round_gradients([gate, *kept], torch.empty(2 * hidden, 1), of_x, 64, activation, 0)
         parts = [torch.empty(64, n, dtype=BF16) for n in (width, width // 4, width // 4)]
         fp8.round_gradients(parts, torch.empty(width * 3 // 2, 1), of_x, 64, None, 0)
 
@@ -118,7 +119,7 @@ def fp8_steps(width, hidden, activation):
 )
 def test_fp8_kernels_do_not_spill(card, sizes):
     kernels = compiler.build(card, fp8_steps(*sizes))
-    assert len(kernels) == 6
+    assert len(kernels) == 7
     assert_fits(card, kernels)
     print(*kernels, sep="\n")
     assert not [kernel for kernel in kernels if kernel.spills]

@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import amp_fx
+from amp_fx.passes.gpu import fp8_parts
 from amp_fx.passes.gpu.row_scales import padded, padded_size, rounded
 from tests.support import BF16, Graphs, compiled, error
 from tests.triton_kernels.accuracy import floats, layouts, random, seeded
@@ -61,13 +62,24 @@ def test_a_norm_ends_in_fp8(device, rows, width, dtype, centers, adds):
 
 
 @seeded(10)
-@given(st.integers(1, 40), widths | st.just(16400), floats, activations)
-def test_a_gate_ends_in_fp8(device, rows, width, dtype, activation):
+@given(st.integers(1, 40), widths | st.just(16400), floats, activations, st.booleans())
+def test_a_gate_ends_in_fp8(device, rows, width, dtype, activation, keeps):
     gate, other = random((min(rows, 3) if width > 999 else rows, 2 * width), dtype, device).chunk(
         2, 1
     )
-    exact = ACTIVATIONS[activation](gate.float()) * other
-    assert_rounds(*fp8.round_gated(gate, other, activation), exact)
+    exact = [ACTIVATIONS[activation](gate.float()) * other, *((gate, other) if keeps else ())]
+    for parts in (fp8, fp8_parts):
+        got = parts.round_gated(gate, other, activation, keeps)
+        for values, scales, matrix in zip(got[::2], got[1::2], exact, strict=True):
+            assert_rounds(values, scales, matrix)
+
+
+@seeded(5)
+@given(st.integers(1, 200), widths)
+def test_a_transpose_is_exact_and_padded_with_zeros(device, rows, width):
+    values = random((rows, width), FP8, device)
+    got, want = fp8.turned(values, padded_size(rows, 16)), fp8_parts.turned([values])
+    assert got.is_contiguous() and torch.equal(got.float(), want.float())
 
 
 def assert_rounds_gradients(parts, exact, activation=None, gate=0, wanted=(True, True)):
@@ -100,15 +112,16 @@ def test_gradients_are_rounded_both_ways(device, rows, sizes, dtype, layout, wan
 @given(st.integers(2, 90), widths, floats, activations, st.integers(0, 1))
 def test_a_gates_gradients_end_in_fp8(device, rows, width, dtype, activation, half):
     parts = [random((rows, width), dtype, device) for _ in range(3)]
-    gate, other = (part.float().detach().requires_grad_() for part in parts[1:])
+    kept = [rounded(part, FP8) for part in parts[1:]]
+    gate, other = ((values.float() * scales).requires_grad_() for values, scales in kept)
     out = ACTIVATIONS[activation](gate) * other
     exact = torch.autograd.grad(out, (other, gate) if half else (gate, other), parts[0].float())
-    assert_rounds_gradients(parts, torch.cat(exact, 1), activation, half)
+    assert_rounds_gradients([parts[0], *kept[0], *kept[1]], torch.cat(exact, 1), activation, half)
 
 
 def test_the_scales_carry_nan_and_infinity_and_a_row_of_zeros_stays_zero(device):
     x, gate = with_bad_rows(torch.randn(6, 48, device=device)), torch.ones(6, 48, device=device)
-    assert_rounds(*fp8.round_gated(gate, x, "silu"), F.silu(gate) * x)
+    assert_rounds(*fp8.round_gated(gate, x, "silu", False), F.silu(gate) * x)
     assert_rounds_gradients([x], x)
     _, values, scales, _ = fp8.round_normalized(x, None, None, None, 1e-5, False, BF16)
     assert_rounds(values, scales, F.rms_norm(x, [48], eps=1e-5))
@@ -149,7 +162,7 @@ def assert_trains_as_plain_ops(model, x, fused, inner=None, call=lambda m, x: m(
             out = run(model, x)
         if kernels == "triton":
             reasons = [n.kernel_reason for n in collected.report.nodes if n.flops]
-            assert reasons[-2].partition("write fp8 from ")[2] == fused
+            assert reasons[-2].partition("takes in ")[2] == fused
         leaves = [x, *(p for p in model.parameters() if p.requires_grad)]
         grads = torch.autograd.grad(out, leaves, x.detach().flip(-1), allow_unused=True)
         results.append([out, *(grad for grad in grads if grad is not None)])

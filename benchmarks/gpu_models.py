@@ -83,12 +83,6 @@ SIZES = {
 }
 
 
-def peak_megabytes(step: gpu_timing.Step) -> float:
-    torch.cuda.reset_peak_memory_stats()
-    step()
-    return torch.cuda.max_memory_allocated() / 1e6
-
-
 def measure(device: torch.device, name: str) -> dict[str, Any]:
     if reason := gpu_timing.missing(NEEDS.get(name, ())):
         return {"status": reason}
@@ -116,7 +110,7 @@ def measure(device: torch.device, name: str) -> dict[str, Any]:
     return {
         "ms": times,
         "card_ms": {n: gpu_timing.card_milliseconds(step, device) for n, step in steps.items()},
-        "peak_mb": {n: peak_megabytes(step) for n, step in steps.items() if on_gpu},
+        "peak_mb": {n: gpu_timing.peak_megabytes(step) for n, step in steps.items() if on_gpu},
         "gradient_error": errors,
         "speedup": ratio,
         "meets_target": ratio >= TARGET,

@@ -1,4 +1,4 @@
-"""Run the GPU tests, then time the kernels and the models. Offline, and within 8 minutes.
+"""Run the GPU tests, then time the kernels, fp8 and the models. Offline, and within 8 minutes.
 
 Without a GPU this is a dry run: the GPU tests skip, and the benchmarks run at tiny sizes in
 Triton's interpreter, where their figures mean nothing.
@@ -26,12 +26,13 @@ from benchmarks.gpu_timing import missing
 
 ROOT = Path(__file__).resolve().parents[1]
 # The second by which each stage must have ended. One that ends early leaves its time to the next.
-DEADLINES = {"tests": 150, "kernels": 220, "models": 470}
-NEEDS = {"tests": ("pytest", "hypothesis", "triton"), "kernels": ("triton",), "models": ("triton",)}
+DEADLINES = {"tests": 140, "kernels": 200, "fp8": 290, "models": 470}
+NEEDS = dict.fromkeys(DEADLINES, ("triton",)) | {"tests": ("pytest", "hypothesis", "triton")}
 VERSIONS = ("torch", "triton")
 TESTS = [
     "tests/gpu",
     "tests/triton_kernels/test_attention.py",
+    "tests/triton_kernels/test_fp8.py",
     "tests/triton_kernels/test_norms.py",
 ]
 

@@ -51,6 +51,12 @@ def card_milliseconds(step: Step, device: torch.device) -> float | None:
     return sum(event.device_time_total for event in profile.key_averages()) / 5e3
 
 
+def peak_megabytes(step: Step) -> float:
+    torch.cuda.reset_peak_memory_stats()
+    step()
+    return torch.cuda.max_memory_allocated() / 1e6
+
+
 def main(description: str | None, cases: Mapping[str, Case], dry_cases: list[str]) -> None:
     """Run the cases, and write the report after each so that a time limit loses only one."""
     parser = argparse.ArgumentParser(description=description)

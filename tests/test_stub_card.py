@@ -29,3 +29,26 @@ def test_no_more_bytes_than_autocast(name, dtype, use):
     chosen = ("--only", name, "--dtype", dtype, "--use", use)
     (row,) = json.loads(python("benchmarks/gpu_structure.py", "--json", *chosen))
     assert row["meets"] and row["amp_fx"]["launches"] < row["autocast"]["launches"]
+
+
+@pytest.mark.long
+def test_an_fp8_layer_launches_moves_and_keeps_less_than_torchaos():
+    pytest.importorskip("torchao")
+    chosen = ("--only", "amp_fx", "torchao")
+    assert json.loads(python("benchmarks/gpu_fp8_structure.py", "--json", *chosen))["meets"]
+
+
+@pytest.mark.parametrize(
+    ("name", "card", "product", "products"),
+    [
+        long("fp8", 90, "_scaled_mm", 6),
+        long("fp8", 89, "_scaled_mm", 6),
+        long("int8", 80, "_int_mm", 4),
+    ],
+)
+def test_8_bit_layers_pass_pytorchs_cuda_checks_at_any_size(name, card, product, products):
+    printed = python("-m", "tests.gpuless.eight_bit_calls", name, STUB_SM=card)
+    launches = json.loads(printed.splitlines()[-1])
+    assert launches["training"].count(product) == products
+    assert launches["decoding"].count(product) == 2
+    assert any(each.startswith("norm_forward") for each in launches["decoding"]) == (name == "fp8")

@@ -1,4 +1,4 @@
-"""fp8 and int8 linear layers. Without a GPU, CPU tensors stand in for the card's."""
+"""fp8 and int8 linear layers. CPU tensors stand in for the card's."""
 
 import copy
 import random

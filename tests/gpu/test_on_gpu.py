@@ -8,6 +8,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import amp_fx
 from amp_fx import triton_kernels
 from amp_fx.compat import gpu
+from benchmarks import gpu_fp8
 from examples.gpt import GPT, loss_of
 from tests.support import BF16, compiled, error, hostile, planned
 from tests.support.trouble import CASES
@@ -146,3 +147,47 @@ def test_grouped_queries_train_at_any_length(kernels):
     for length in (70, 200):
         inputs = [torch.randn(2, heads, length, 64, device="cuda") for heads in (12, 3, 3)]
         assert 1e-5 < error(with_gradients(run, inputs), with_gradients(attend, inputs)) < 1e-2
+
+
+def skip_without(dtype):
+    if torch.version.hip or torch.cuda.get_device_capability() < (8, 9 if dtype == "fp8" else 0):
+        pytest.skip(f"needs an NVIDIA card with {dtype}")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "kernels", "mode", "kernel"),
+    [
+        ("fp8", "auto", "reduce-overhead", "fp8_fused_linear"),
+        ("fp8", "inductor", "default", "fp8_linear"),
+        ("int8", "auto", "default", "gpu_int8_linear"),
+    ],
+)
+def test_an_8_bit_training_step_matches_float32(dtype, kernels, mode, kernel):
+    skip_without(dtype)
+    layer = gpu_fp8.Layer(width=128, hidden=320, heads=2, groups=1, length=75).cuda()
+    x = torch.randn(3, 75, 128, device="cuda", requires_grad=True)
+
+    def gradients(version):
+        return [g.clone() for g in torch.autograd.grad(version(x), [x, *layer.parameters()])]
+
+    fast = compiled(layer, inner="inductor", dtype=dtype, kernels=kernels, mode=mode)
+    with amp_fx.collect() as collected:
+        first, *others = (gradients(fast) for _ in range(3))
+    assert [n.kernel for n in collected.report.nodes if n.op == "linear"] == [kernel] * 7
+    for got in (first, *others):
+        assert 5e-3 < max(map(error, got, gradients(layer))) < (0.15 if dtype == "fp8" else 0.05)
+
+
+@pytest.mark.parametrize("rows", [6, 300])
+@pytest.mark.parametrize("dtype", ["fp8", "int8"])
+def test_the_card_carries_nan_and_infinity_through_8_bits(dtype, rows):
+    skip_without(dtype)
+    layer, clean = torch.nn.Linear(256, 64, bias=False).cuda(), torch.randn(rows, 256).cuda()
+    layer.weight.data.copy_(torch.randn(64, 256).sign() * (1 + torch.rand(64, 256)))
+    x, run = clean.clone(), compiled(layer, dtype=dtype)
+    x[0], x[1, 3], x[2, 9], x[3, 5] = 0, torch.nan, torch.inf, -torch.inf
+    with torch.no_grad():
+        got, want = run(x), layer(x)
+        torch.testing.assert_close(got[:4], want[:4], rtol=0, atol=0, equal_nan=True)
+        assert torch.equal(got[4:], run(clean)[4:])
+    assert 3e-3 < error(got[4:], want[4:]) < 6e-2

@@ -27,6 +27,11 @@ def test_a_dry_run_goes_through_every_stage(tmp_path):
     assert {"attention_backward_keys", "norm_backward"} <= set(ran)
     assert set(errors) == {"autocast_inductor", "amp_fx_auto", "amp_fx_triton"}
     assert all(1e-5 < value < 3e-2 for value in errors.values())
+    fp8 = report["fp8"]["results"]
+    assert {"norm_forward", "gated_to_fp8", "gradients_to_fp8"} <= set(fp8["amp_fx"]["interpreted"])
+    for name in ("amp_fx", "scaled_mm"):
+        errors = fp8[name]["gradient_error"]
+        assert errors["autocast_inductor"] < errors[name] < 0.1
 
 
 def test_make_gpu_installs_nothing():

@@ -1,0 +1,66 @@
+"""Count what an fp8 training step of a Llama-8B layer launches, moves and keeps. Needs no GPU.
+
+The layer is compiled for a stub card, on which no kernel runs. The peer is torchao's row-wise
+float8, if it is installed. The exit status is 1 if a target is missed.
+"""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+
+if not __package__:  # run as a script
+    sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from benchmarks import gpu_structure  # first, because it loads the stub card
+
+# isort: split
+import torch
+
+from benchmarks import gpu_fp8, gpu_timing
+
+MOST = {"launches": 0.75, "moved": 0.85, "kept": 1.0}  # times torchao's
+PROGRAMS = {
+    "autocast": lambda layer: gpu_fp8.peer(layer, "cuda"),
+    "scaled_mm": lambda layer: gpu_fp8.peer(gpu_fp8.with_scaled_mm(layer), "cuda"),
+    "torchao": lambda layer: gpu_fp8.peer(gpu_fp8.with_torchao(layer), "cuda"),
+    "amp_fx_inductor": lambda layer: gpu_fp8.ours(layer, kernels="inductor"),
+    # The stub cannot time attention. Without the cost model, nothing is timed.
+    "amp_fx": lambda layer: gpu_fp8.ours(layer, cost_model=False),
+}
+
+
+def count(name: str) -> dict[str, int]:
+    with torch.device("cuda"):
+        layer = gpu_fp8.Layer(**gpu_fp8.LLAMA_8B, length=gpu_fp8.TOKENS[1])
+        x = torch.empty(*gpu_fp8.TOKENS, gpu_fp8.LLAMA_8B["width"], requires_grad=True)
+    _, run = PROGRAMS[name](layer)
+    return gpu_structure.count(lambda: run(x), trains=True)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
+    parser.add_argument("--only", nargs="+", choices=PROGRAMS, default=list(PROGRAMS))
+    arguments = parser.parse_args()
+    if "torchao" in arguments.only and (reason := gpu_timing.missing(["torchao"])):
+        print(f"The peer is {reason}.", file=sys.stderr)
+        arguments.only.remove("torchao")
+    rows = {name: count(name) for name in arguments.only}
+    compared = MOST if {"amp_fx", "torchao"} <= rows.keys() else {}
+    ratios = {key: rows["amp_fx"][key] / rows["torchao"][key] for key in compared}
+    meets = all(ratio <= MOST[key] for key, ratio in ratios.items())
+    if arguments.json:
+        print(json.dumps(rows | ({"over_torchao": ratios, "meets": meets} if ratios else {})))
+        return not meets
+    print(f"{'':18}{'launches':>10}{'GB moved':>10}{'GB kept':>10}")
+    for name, row in rows.items():
+        print(f"{name:18}{row['launches']:10}{row['moved'] / 1e9:10.2f}{row['kept'] / 1e9:10.2f}")
+    if ratios:
+        figures = "".join(f"{ratio:10.2f}" for ratio in ratios.values())
+        print(f"{'over torchao':18}{figures}{'' if meets else '  misses'}")
+    return not meets
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -40,6 +40,12 @@ def replace(gm: fx.GraphModule, found: Match, reader: Reader) -> None:
 
     reader.position |= dict.fromkeys(added.nodes, reader.position[anchor])
     _retire(graph, found, reader, new)
+    for view in found.views:  # the plan knows each by its former dtype
+        with graph.inserting_before(view):
+            narrow_view = graph.node_copy(view)
+        reader.position[narrow_view] = reader.position[view]
+        view.replace_all_uses_with(narrow_view)
+        graph.erase_node(view)
 
 
 def _retire(graph: fx.Graph, found: Match, reader: Reader, new: dict[fx.Node, fx.Node]) -> None:

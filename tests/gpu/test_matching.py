@@ -258,3 +258,11 @@ def test_a_16_bit_model_gets_the_kernels_in_its_own_dtype(qkv):
     got = compiled(ATTENTIONS["sdpa"], inner=graphs, **OPTIONS)(*inputs)
     assert got.dtype == ours(graphs)[0].args[8] == FP16
     assert error(got, ATTENTIONS["sdpa"](*qkv)) < 2e-3
+
+
+def test_a_norm_writes_16_bits_through_a_view():
+    def program(x, weight):
+        return F.linear(F.rms_norm(x, [16])[:, 0:], weight)
+
+    graphs = run(program, torch.randn(2, 5, 16), torch.randn(8, 16) / 4)
+    assert names(graphs) == ["rms_norm"] and BF16 in ours(graphs)[0].args

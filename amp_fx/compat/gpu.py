@@ -56,7 +56,7 @@ def scaled_mm(
     if a.device.type != "cpu":
         return SCALED_MM(a, b, row_scales, column_scales, bias, None, dtype, sums_fast)
     # A card scales the sum. The CPU scales the operands, where an infinite scale would give NaN.
-    ones = torch.ones_like(row_scales), torch.ones_like(column_scales)
+    ones = row_scales.new_ones(row_scales.shape), column_scales.new_ones(column_scales.shape)
     result = SCALED_MM(a, b, *ones, None, None, torch.float32) * column_scales * row_scales
     return (result if bias is None else result + bias).to(dtype)
 

@@ -14,10 +14,11 @@ from tests.cpu import builds
 def kernels(monkeypatch):
     """Without AVX512-BF16 they are built in plain C++, and the CPU passes for one that has it."""
     if Setup.now().has_kernels and not os.environ.get("AMP_FX_TEST_PORTABLE"):
-        return
+        return "native"
     monkeypatch.setattr(library, "_load", lambda: builds.built("portable"))
     monkeypatch.setattr(hardware, "instruction_set", lambda: "avx512_bf16")
     builds.built("portable").amp_fx_register(b"amp_fx")
+    return "portable"
 
 
 @pytest.fixture

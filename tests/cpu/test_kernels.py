@@ -100,11 +100,12 @@ def test_an_empty_batch_of_images():
     assert torch.equal(weight_gradient(out, x, [1], *geometry, False), weight * 0)
 
 
-def test_turning_onednn_off_is_a_clear_error(without_onednn):
+def test_turning_onednn_off_is_a_clear_error(without_onednn, kernels):
     with without_onednn(), pytest.raises(AmpFxError, match="now off"):
         dropout_mask([4], torch.tensor(1), 0.5)
-    with without_onednn(), pytest.raises((AmpFxError, RuntimeError), match="oneDNN"):
-        matmul(torch.ones(2, 2), torch.ones(2, 2), None, BF16, FP32, "none")
+    if kernels == "native":
+        with without_onednn(), pytest.raises((AmpFxError, RuntimeError), match="oneDNN"):
+            matmul(torch.ones(2, 2), torch.ones(2, 2), None, BF16, FP32, "none")
 
 
 def plain_attention(q, k, v, mask, causal, scale, kept=1):

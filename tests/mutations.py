@@ -10,7 +10,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 # The file, a text in it, what takes its place, and the tests that must fail.
 MUTATIONS = [
-    ("amp_fx/policy/data/default.toml", '"linear", ', "", "sweeps/test_opinfo.py"),
+    ("amp_fx/policy/data/default.toml", '"linear", ', "", "sweeps/test_moduleinfo.py"),
     (
         "passes/apply/casts.py",
         "has_gradient and dtype in formats.HALF",

@@ -62,7 +62,7 @@ def through_matmul(tree, one, transposed=False):
 
 def witness(one):
     """Exactly 1 if the program's matmuls are lowered."""
-    return (one + 2**-12) @ one
+    return F.linear(one + 2**-12, one) * ((one + 2**-12) @ one)
 
 
 def onwards(result, one):

@@ -13,10 +13,10 @@ import torch
 
 from amp_fx import atomic, backend
 from amp_fx.errors import AmpFxError, OptionError
+from amp_fx.observe.calls import BACKEND_NAME
 from amp_fx.options import Options
 from amp_fx.report import Report, collect
 from amp_fx.report.collector import check_share
-from amp_fx.report.watch import BACKEND_NAME
 
 _OPTIONS = ("policy", "dtype", "target")
 
@@ -46,12 +46,12 @@ def add_to(parser: argparse.ArgumentParser) -> None:
 def run(given: argparse.Namespace) -> int:
     # Every mistake is found before the script runs, and the script may change the folder.
     folder = Path.cwd()
-    _check_script(given.script)
+    check(given.script)
     page, data = (path and _writable(path, given.script) for path in (given.html, given.json))
     if given.min_coverage is not None:
         check_share(given.min_coverage)
     with _backend(given), collect() as collector:
-        status = _execute(given.script, given.args)
+        status = execute(given.script, given.args)
     report = collector.report
     if not report.graphs and not report.summary.flops:
         if status:
@@ -75,7 +75,7 @@ def _print(report: Report, summary_only: bool) -> None:
     print(text.encode(encoding, "replace").decode(encoding))
 
 
-def _check_script(script: Path) -> None:
+def check(script: Path) -> None:
     try:
         compile(script.read_bytes(), str(script), "exec", dont_inherit=True)
     except OSError as error:
@@ -107,7 +107,7 @@ def _backend(given: argparse.Namespace) -> contextlib.AbstractContextManager[Any
     return torch.compiler.set_stance(force_backend=forced)
 
 
-def _execute(script: Path, args: list[str]) -> int:
+def execute(script: Path, args: list[str]) -> int:
     """As ``python script args`` would, but it returns the exit status."""
     argv, path, file = sys.argv, list(sys.path), os.path.abspath(script)
     sys.argv = [file, *args]

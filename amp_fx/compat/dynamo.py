@@ -62,10 +62,18 @@ def disables_dynamo(frame: FrameType) -> bool:
 
 
 def is_generated(code: CodeType) -> bool:
-    """Whether Dynamo wrote this bytecode, to run between two graphs."""
+    """Whether Dynamo wrote this bytecode."""
     from torch._dynamo.utils import orig_code_map
 
     return code in orig_code_map
+
+
+def resumes(code: CodeType) -> bool:
+    """Whether generated code goes on to another graph after its break.
+
+    After some, such as reading an ``nn.LSTM``, the rest of the function follows as it was written.
+    """
+    return any(name.startswith("__resume_at_") for name in code.co_names)
 
 
 def is_compiling() -> bool:

@@ -3,11 +3,12 @@
 import contextlib
 import dataclasses
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch._functorch.config
 import torch._inductor.config
+from torch import fx
 from torch._inductor import debug
 from torch._inductor.graph import GraphLowering
 from torch._inductor.virtualized import V
@@ -19,12 +20,17 @@ class Program:
 
     code: str
     is_backward: bool
-    launches: tuple[tuple[str, frozenset[str]], ...]  # a kernel, and the names of its source nodes
+    launches: tuple[tuple[str, frozenset[str]], ...]  # a kernel, and its nodes as ``/body/name``
 
 
 @contextlib.contextmanager
-def generated() -> Iterator[list[Program]]:
-    """Collects what the compiles in the block generate, backward graphs included."""
+def generated(gm: fx.GraphModule) -> Iterator[list[Program]]:
+    """Collects what a compile of `gm` in the block generates, backward graphs included."""
+    paths = {
+        id(body.graph): f"/{name.replace('.', '/')}"
+        for name, body in gm.named_modules()
+        if name and isinstance(body, fx.GraphModule)
+    }
     programs: list[Program] = []
     known = debug._inductor_triton_kernel_to_post_grad_node_info
 
@@ -33,7 +39,9 @@ def generated() -> Iterator[list[Program]]:
         launches = tuple(
             (
                 kernel.rpartition(":")[0] or kernel,
-                frozenset(s for name in names if name in nodes for s in _sources(nodes[name])),
+                frozenset(
+                    s for name in names if name in nodes for s in _sources(nodes[name], paths)
+                ),
             )
             for kernel, names in debug._inductor_triton_kernel_to_post_grad_node_info.items()
         )
@@ -55,7 +63,7 @@ def generated() -> Iterator[list[Program]]:
         yield programs
 
 
-def _sources(node: Any) -> set[str]:
+def _sources(node: Any, paths: Mapping[int, str]) -> set[str]:
     """The nodes of the graph that Inductor was given which a lowered node came from."""
     # A multi-tensor op is new, and its results stand for the nodes that it replaced.
     items = [user for user in node.users if user.target is operator.getitem]
@@ -64,5 +72,5 @@ def _sources(node: Any) -> set[str]:
         source = pending.pop()
         pending += source.from_node
         if not source.from_node:
-            found.add(source.name)
+            found.add(f"{paths.get(source.graph_id, '')}/{source.name}")
     return found

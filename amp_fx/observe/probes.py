@@ -9,16 +9,17 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.utils.weak import WeakIdKeyDictionary
 
 from amp_fx import compat
+from amp_fx.observe import places, samples
+from amp_fx.observe.blame import BACKWARD, FORWARD, Step
+from amp_fx.observe.places import Key, Place
+from amp_fx.observe.samples import Error, Sample
+from amp_fx.passes.graph.nodes import ITEM
 from amp_fx.passes.plan import Plan
 
-SAMPLE = 1 << 15  # elements kept of each float32 value, so that memory does not grow with the batch
-_MASK = 1e38  # float32's minimum stands for -inf in masks
 _PROBED = "amp_fx_probed"
-_UNINITIALISED = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
-
-Key = tuple[Hashable, str, str]  # the compile, the path of a subgraph in it, and the node
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,59 +30,66 @@ class Stats:
     largest: float  # the largest finite magnitude
     underflow: float  # the share that is not zero in float32, yet below the dtype's normal range
     nonfinite: int  # how many elements are NaN or infinite
+    has_nan: bool = False
+
+    def worst(self, other: "Stats") -> "Stats":
+        errors = [error for error in (self.error, other.error) if error is not None]
+        return Stats(
+            max(errors, default=None),
+            max(self.largest, other.largest),
+            max(self.underflow, other.underflow),
+            max(self.nonfinite, other.nonfinite),
+            self.has_nan or other.has_nan,
+        )
 
 
 @dataclasses.dataclass(frozen=True)
 class Fault:
-    key: Key  # of the planned node that is to blame
+    step: Step
     phase: str
     what: str  # "NaN" or "infinite"
     dtype: torch.dtype
     in_float32: float | None  # the largest magnitude there; not finite if it fails there too
     arrives: bool = False  # a gradient that was not finite before this node
-    call: int = 0
-    operand: str = ""  # the input that became infinite as it was rounded for the node
+    weight: str = ""  # the name of the weight that was not finite to begin with
 
 
 @dataclasses.dataclass(frozen=True)
-class _Reference:
-    shape: torch.Size
-    sample: torch.Tensor
-    largest: float
-    infinite: int
-    is_finite: bool
+class End:
+    """An output, or the gradient of a weight or an input."""
 
-
-@dataclasses.dataclass(frozen=True)
-class _Probed:
-    key: Key
-    like: str  # the node of the float32 graph that holds the same value
-    blamed: Key  # the node itself or, for one that the rewrite added, a planned neighbour
-    inputs: tuple[str, ...]
-    names_infinity: bool
-    is_input: bool
-    is_uninitialised: bool
+    step: Step | None
+    phase: str
+    sample: Sample
+    error: Error
 
 
 class Probes:
-    def __init__(self) -> None:
-        self.is_reference = True
-        self.stats: dict[tuple[Key, str], Stats] = {}  # by node and phase, the worst of all calls
+    """The probes of one run. Those of the float32 run have no `reference`."""
+
+    def __init__(self, reference: "Probes | None", name_of: Callable[[torch.Tensor], str]) -> None:
+        self.caller = ""  # the module whose graph is running
+        self.first_callers: dict[Hashable, str] = {}  # by compile
+        self.stats: dict[tuple[Key, str], dict[str, Stats]] = {}  # by node and phase, then caller
+        self.steps: list[Step] = []
+        self.ends: list[End] = []
+        self.weights: dict[tuple[Hashable, str, int], str] = {}  # one for each call of a subgraph
         self.fault: Fault | None = None
         self.saw_backward = False
-        self._references: dict[tuple[Key, str, int], _Reference] = {}
+        self._reference, self._name_of = reference, name_of
+        self._samples: dict[Hashable, Sample] = {}
         self._calls: collections.Counter[Key] = collections.Counter()
         self._infinite: dict[Key, bool] = {}
-        self._failing_in_float32: set[tuple[Key, int]] = set()
+        self._failing: set[tuple[Key, int]] = set()
+        self._made_by = WeakIdKeyDictionary()
         self._handles: list[Any] = []
         self._hooked: set[Any] = set()
 
-    def next_run(self) -> None:
+    def finish(self) -> None:
         while self._handles:
             self._handles.pop().remove()
         self._hooked.clear()
-        self._calls.clear()
-        self.is_reference = self.saw_backward = False
+        self._made_by.clear()
 
     def insert(self, gm: fx.GraphModule, plan: Plan, owner: Hashable, path: str = "") -> None:
         """Put a probe after each node of a rewritten graph and of its subgraphs."""
@@ -89,104 +97,135 @@ class Probes:
             if not getattr(gm, name).meta.get(_PROBED):  # one body may serve several graphs
                 self.insert(getattr(gm, name), body, owner, f"{path}/{name}")
         gm.meta[_PROBED] = True
-        planned = {decision.name for decision in plan.decisions}
-        places = {node: _probed(node, (owner, path), planned) for node in gm.graph.nodes}
         start = next(node for node in gm.graph.nodes if node.op != "placeholder").prev
-        for node, at in places.items():
-            if node.op != "output":
-                with gm.graph.inserting_after(start if node.op == "placeholder" else node):
-                    probe = gm.graph.call_function(self._probe(at), (node,))
-                start = probe if node.op == "placeholder" else start
+        for node, at in places.of(gm.graph, plan, (owner, path)).items():
+            with gm.graph.inserting_after(start if node.op == "placeholder" else node):
+                probe = gm.graph.call_function(self._probe(at), (node, *node.all_input_nodes))
+            start = probe if node.op == "placeholder" else start
         gm.recompile()
 
-    def _probe(self, at: _Probed) -> Callable[[Any], None]:
-        def probe(value: Any) -> None:
+    def _probe(self, at: Place) -> Callable[..., None]:
+        def probe(value: Any, *inputs: Any) -> None:
             # Some higher-order ops trace their bodies, and checkpointing runs them again.
-            if compat.has_data(value) and value.is_floating_point() and value.numel():
-                if at.is_uninitialised:
-                    value.detach().zero_()
-                if not compat.in_backward():
-                    self._forward(at, value)
+            if at.is_uninitialised and compat.has_data(value) and value.is_floating_point():
+                value.detach().zero_()
+            if compat.in_backward():
+                return
+            if compat.has_data(value) and value.numel() and not value.is_complex():
+                self._forward(at, value, inputs)
+            else:  # several results, or a write such as x[i] = y
+                self.pass_on(inputs[:1] if at.op == "setitem" else value, inputs)
 
         return probe
 
-    def _forward(self, at: _Probed, value: torch.Tensor) -> None:
-        call = self._calls[at.key]
+    def pass_on(self, results: Any, inputs: Any) -> None:
+        """Note an op that is not measured, so that its results inherit its inputs' errors."""
+        given = _tensors(inputs)
+        new = [t for t in _tensors(results) if t not in self._made_by or any(t is g for g in given)]
+        if new and (sources := self._sources(given)):
+            self.steps.append(Step(None, sources))
+            self._made_by.update((tensor, self.steps[-1]) for tensor in new)
+
+    def _sources(self, inputs: Any) -> list[Step]:
+        return [self._made_by[t] for t in _tensors(inputs) if t in self._made_by]
+
+    def _forward(self, at: Place, value: torch.Tensor, inputs: Any) -> None:
+        call, is_known = self._calls[at.key], value in self._made_by
         self._calls[at.key] += 1
-        stats, reference = self._measure(at, "forward", call, value)
+        sources = self._sources(value if is_known and (at.is_input or at.op == ITEM) else inputs)
+        self._made_by[value] = step = Step(at, sources, self.caller, call)
+        self.steps.append(step)
+        self.first_callers.setdefault(at.key[0], self.caller)
+        if at.is_input and at.key[1] and (weight := self._name_of(value)):
+            self.weights.setdefault((*at.key[:2], call), weight)
+        sample, reference = self._measure(step, FORWARD, value)
         if value.grad_fn is not None:
-            self._follow(at, call, value)
-        if self.is_reference or stats is None:
+            self._follow(step, value)
+        elif value.requires_grad and at.is_input and not is_known:
+            name = (at.key, call)
+            self._on_gradient(value, lambda gradient: self.end(name, BACKWARD, gradient, step))
+        if self._reference is None or not value.is_floating_point():
             return
-        self._infinite[at.key] = stats.nonfinite > 0
-        if stats.nonfinite and self.fault is None and not self._is_mask(at, value, reference):
+        self._infinite[at.key] = sample.nonfinite > 0
+        if sample.nonfinite and self.fault is None and not self._is_mask(at, value, reference):
             largest = None
             if reference is not None:
-                largest = reference.largest if reference.is_finite else math.nan
-            operand = at.like if at.like not in (at.key[2], at.blamed[2]) else ""
-            found = (_what(value), value.dtype, largest)
-            self.fault = Fault(at.blamed, "forward", *found, call=call, operand=operand)
+                largest = math.nan if reference.nonfinite else reference.largest
+            weight = self._name_of(value) if at.is_input else ""
+            self.fault = Fault(step, FORWARD, kind(value), value.dtype, largest, weight=weight)
 
-    def _is_mask(self, at: _Probed, value: torch.Tensor, reference: _Reference | None) -> bool:
+    def end(self, name: Hashable, phase: str, value: torch.Tensor, step: Step | None) -> None:
+        """Measure an output, or a gradient that backward ends in."""
+        sample = Sample.of(value)
+        if self._reference is None:
+            self._samples[name] = sample
+        elif (want := self._reference._samples.get(name)) is not None:
+            error = Error.between(sample, want) if want.shape == sample.shape else Error(1.0)
+            self.ends.append(End(step, phase, sample, error))
+            if step is not None and phase == BACKWARD:
+                step.errors[phase] = error
+
+    def step_of(self, value: torch.Tensor) -> Step | None:
+        return self._made_by.get(value)
+
+    def _is_mask(self, at: Place, value: torch.Tensor, reference: Sample | None) -> bool:
         """Infinities that the program wrote or was given, and that float32 has too."""
-        if value.isnan().any() or (reference and value.isinf().sum() > reference.infinite):
+        if value.isnan().any() or (reference and value.isinf().sum() > reference.masked):
             return False
         if at.is_input:
             return not value.isposinf().any()
         given = [self._infinite.get((*at.key[:2], name)) for name in at.inputs]
-        is_cast = at.like != at.key[2]
-        return at.names_infinity or is_cast or any(given) or set(given) <= {None}
+        return at.names_infinity or at.is_cast or any(given) or set(given) <= {None}
 
-    def _follow(self, at: _Probed, call: int, value: torch.Tensor) -> None:
-        """Hook the gradient of `value`, and the steps of backward that this node added."""
+    def _on_gradient(self, value: torch.Tensor, use: Callable[[torch.Tensor], Any]) -> None:
+        def hook(gradient: torch.Tensor | None) -> None:
+            if gradient is not None and compat.has_data(gradient) and not gradient.is_complex():
+                use(gradient)
 
-        def on_gradient(gradient: torch.Tensor | None) -> None:
-            if gradient is not None and compat.has_data(gradient):
-                self._measure(at, "backward", call, gradient)
+        self._handles.append(value.register_hook(_untraced(hook)))
 
-        self._handles.append(value.register_hook(_untraced(on_gradient)))
+    def _follow(self, step: Step, value: torch.Tensor) -> None:
+        """Hook the gradient of `value`, and the functions of backward that this node added."""
+        self._on_gradient(value, functools.partial(self._measure, step, BACKWARD))
         pending: list[Any] = [value.grad_fn]
         while pending:
-            step = pending.pop()
-            if step is not None and step.next_functions and step not in self._hooked:
-                self._hooked.add(step)
-                hook = functools.partial(self._backward, at, call)
-                self._handles.append(step.register_hook(_untraced(hook)))
-                pending += [earlier for earlier, _ in step.next_functions]
+            function = pending.pop()
+            if function is not None and function.next_functions and function not in self._hooked:
+                self._hooked.add(function)
+                hook = functools.partial(self._backward, step)
+                self._handles.append(function.register_hook(_untraced(hook)))
+                pending += [earlier for earlier, _ in function.next_functions]
 
-    def _backward(self, at: _Probed, call: int, results: Any, given: Any) -> None:
+    def _backward(self, step: Step, results: Any, given: Any) -> None:
         self.saw_backward = True
-        if self.fault is not None or (bad := _first_nonfinite(results)) is None:
+        if self.fault is not None or (bad := first_nonfinite(results)) is None:
             return
-        if self.is_reference:
-            self._failing_in_float32.add((at.key, call))
+        assert step.place is not None
+        where = (step.place.key, step.call)
+        if self._reference is None:
+            self._failing.add(where)
             return
-        in_float32 = math.nan if (at.key, call) in self._failing_in_float32 else None
-        arrives = _first_nonfinite(given) is not None
-        self.fault = Fault(at.blamed, "backward", _what(bad), bad.dtype, in_float32, arrives, call)
+        in_float32 = math.nan if where in self._reference._failing else None
+        arrives = first_nonfinite(given) is not None
+        self.fault = Fault(step, BACKWARD, kind(bad), bad.dtype, in_float32, arrives)
 
-    @torch.no_grad()
-    def _measure(
-        self, at: _Probed, phase: str, call: int, value: torch.Tensor
-    ) -> tuple[Stats | None, _Reference | None]:
-        with compat.without_modes():
-            flat = value.detach().reshape(-1)
-            flat = flat.float() if flat.element_size() < 2 else flat
-            largest, nonfinite = _range(flat)
-            sample = flat[_positions(len(flat)).to(flat.device)] if len(flat) > SAMPLE else flat
-            sample = sample.to("cpu", torch.float32, copy=True)
-            if self.is_reference:
-                infinite = int((flat.abs() > _MASK).sum()) if nonfinite or largest > _MASK else 0
-                found = _Reference(value.shape, sample, largest, infinite, nonfinite == 0)
-                self._references[at.key, phase, call] = found
-                return None, None
-            reference = self._references.get(((*at.key[:2], at.like), phase, call))
-            if reference is not None and reference.shape != value.shape:
-                reference = None
-            error, underflow = _compare(sample, reference, value.dtype)
-        stats = Stats(error, largest, underflow, nonfinite)
-        self.stats[at.key, phase] = _worst(stats, self.stats.get((at.key, phase), stats))
-        return stats, reference
+    def _measure(self, step: Step, phase: str, value: torch.Tensor) -> tuple[Sample, Sample | None]:
+        at, sample = step.place, Sample.of(value)
+        assert at is not None
+        if self._reference is None:
+            self._samples[at.key, phase, step.call] = sample
+            return sample, None
+        want = self._reference._samples.get(((*at.key[:2], at.like), phase, step.call))
+        want = want if want is not None and want.shape == sample.shape else None
+        if want is not None:
+            step.errors[phase] = Error.between(sample, want)
+        if value.is_floating_point():
+            underflow = samples.underflow(want or sample, value.dtype)
+            error = step.errors[phase].size if want else None
+            stats = Stats(error, sample.largest, underflow, sample.nonfinite, sample.has_nan)
+            by_caller = self.stats.setdefault((at.key, phase), {})
+            by_caller[step.caller] = stats.worst(by_caller.get(step.caller, stats))
+        return sample, want
 
 
 def _untraced(hook: Callable[..., None]) -> Callable[..., None]:
@@ -194,70 +233,15 @@ def _untraced(hook: Callable[..., None]) -> Callable[..., None]:
     return torch.compiler.disable(lambda *args: hook(*args))
 
 
-def _probed(node: fx.Node, graph: tuple[Hashable, str], planned: set[str]) -> _Probed:
-    like = blamed = node
-    while like.name not in planned and like.target == "to":
-        like = like.all_input_nodes[0]
-    if like is not node and node.args[1] == torch.float32:
-        blamed = like
-    while blamed.name not in planned and blamed.users:
-        blamed = next(iter(blamed.users))
-    constants = compat.pytree.tree_leaves((node.args, node.kwargs))
-    return _Probed(
-        (*graph, node.name),
-        like.name,
-        (*graph, blamed.name),
-        tuple(arg.name for arg in node.all_input_nodes),
-        any(isinstance(value, float) and abs(value) > _MASK for value in constants),
-        node.op in ("placeholder", "get_attr"),
-        str(getattr(node.target, "__name__", node.target)).partition(".")[0] in _UNINITIALISED,
-    )
+def _tensors(value: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in compat.pytree.tree_leaves(value) if compat.has_data(leaf)]
 
 
-@functools.lru_cache(maxsize=64)
-def _positions(count: int) -> torch.Tensor:
-    generator = torch.Generator().manual_seed(0)
-    return torch.randint(count, (SAMPLE,), generator=generator, device="cpu").sort().values
+def first_nonfinite(value: Any) -> torch.Tensor | None:
+    floats = (t for t in _tensors(value) if t.is_floating_point() and t.element_size() > 1)
+    with compat.without_modes():
+        return next((t for t in floats if not t.isfinite().all()), None)
 
 
-def _range(flat: torch.Tensor) -> tuple[float, int]:
-    """The largest finite magnitude, and how many elements are not finite."""
-    largest = max(abs(float(end)) for end in torch.aminmax(flat))
-    if math.isfinite(largest):
-        return largest, 0
-    finite = flat.isfinite()
-    return float(flat.abs().where(finite, 0).max()), len(flat) - int(finite.sum())
-
-
-def _compare(
-    sample: torch.Tensor, reference: _Reference | None, dtype: torch.dtype
-) -> tuple[float | None, float]:
-    want = (sample if reference is None else reference.sample).double()
-    underflow = float(((want != 0) & (want.abs() < torch.finfo(dtype).tiny)).double().mean())
-    if reference is None:
-        return None, underflow
-    counted = want.abs() < _MASK
-    distance = float((sample.double() - want)[counted].norm())
-    size = float(want[counted].norm())
-    if not math.isfinite(distance):
-        return math.inf, underflow
-    return distance / size if size else float(distance > 0), underflow
-
-
-def _worst(a: Stats, b: Stats) -> Stats:
-    errors = [error for error in (a.error, b.error) if error is not None]
-    return Stats(
-        max(errors, default=None),
-        max(a.largest, b.largest),
-        max(a.underflow, b.underflow),
-        max(a.nonfinite, b.nonfinite),
-    )
-
-
-def _first_nonfinite(tensors: Any) -> torch.Tensor | None:
-    real = (t for t in tensors if compat.has_data(t) and t.is_floating_point())
-    return next((t for t in real if not t.isfinite().all()), None)
-
-
-def _what(value: torch.Tensor) -> str:
+def kind(value: torch.Tensor) -> str:
     return "NaN" if value.isnan().any() and not value.isinf().any() else "infinite"

@@ -15,6 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from amp_fx import compat
 from amp_fx.errors import OptionError
+from amp_fx.passes.graph import stack
 
 # How many plain objects are followed from a module or an argument. A cache of keys and values
 # takes two. A link back to a trainer would reach the whole program.
@@ -38,6 +39,7 @@ class Saved:
             if id(value) not in self._seen and not isinstance(value, str | int | float):
                 self._seen[id(value)] = value
                 pending += self._visit(value, hops)
+        self.modules = [value for value in self._seen.values() if isinstance(value, nn.Module)]
         self._save_random_state()
 
     def _visit(self, value: Any, hops: int) -> Iterable[tuple[Any, int]]:
@@ -83,6 +85,24 @@ class Saved:
             if module is not None and hasattr(module, "get_rng_state"):
                 state = module.get_rng_state(device)
                 self._undo.append(functools.partial(module.set_rng_state, state, device))
+
+    @functools.cached_property
+    def _weight_names(self) -> dict[int, str]:
+        children = {id(child) for module in self.modules for child in module.children()}
+        return {
+            id(tensor): stack.join(path, name)
+            for root in self.modules
+            if id(root) not in children
+            for path, module in reversed([*stack.named(root)])
+            for name, tensor in (
+                *module.named_parameters(recurse=False),
+                *module.named_buffers(recurse=False),
+            )
+        }
+
+    def name_of(self, tensor: torch.Tensor) -> str:
+        """A parameter's or a buffer's name in its outermost module, or "" for any other tensor."""
+        return self._weight_names.get(id(tensor), "")
 
     def may_get_gradient(self, tensor: torch.Tensor) -> None:
         if tensor.is_leaf and tensor.requires_grad and tensor not in self._gradients:
@@ -142,7 +162,7 @@ def _held_by(value: Any) -> list[Any]:
     package = (getattr(value if is_function else type(value), "__module__", "") or "").split(".")[0]
     if is_function and hasattr(value, "__wrapped__"):
         return [value.__wrapped__]
-    is_library = package == "torch" or (package in sys.stdlib_module_names - {"__main__"})
+    is_library = package in ("torch", "amp_fx", *sys.stdlib_module_names) and package != "__main__"
     if isinstance(value, type) or (is_library and not isinstance(value, SimpleNamespace)):
         return []
     if is_function:

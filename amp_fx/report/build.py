@@ -10,7 +10,7 @@ from amp_fx.observe.record import Record
 from amp_fx.observe.snapshot import Entry, Snapshot, Value
 from amp_fx.passes.graph.nodes import ITEM
 from amp_fx.passes.plan import Decision, Plan
-from amp_fx.policy import formats, ops
+from amp_fx.policy import Role, formats, ops
 from amp_fx.report.data import Cast, Graph, Node
 
 Modules = tuple[fx.GraphModule, fx.GraphModule]
@@ -77,7 +77,8 @@ class _Builder:
             results = [decision.result]
         dtype = decision.dtype or next(iter(results), None)
         bodies = [a.target for a in given if a.kind == "get_attr" and a.target in self._bodies]
-        is_float = dtype is not None and dtype.is_floating_point
+        is_scaled = dtype in formats.SCALED and decision.role is Role.LOW
+        is_float = dtype is not None and (dtype.is_floating_point or is_scaled)
         computes = is_float and decision.op not in _PLUMBING and not decision.view
         return Node(
             name=decision.name,

@@ -10,6 +10,9 @@ from amp_fx.observe.snapshot import Snapshot
 
 # FX frees each value after its last use. That moves with every cast, and would fill a diff.
 _FREES = re.compile(r";  (?:\w+ = )+None$", re.MULTILINE)
+_WEIGHT = re.compile(r"\b[lLgG]_\w*?_(?:parameters|buffers)_\w+")
+_PATH = re.compile(r"^[lg]_(?:self_|fn_)?|(?<![^_])(?:modules|parameters|buffers)_|_$")
+_NOISE = re.compile(r" : torch\.(?:nn\.parameter\.Parameter|Tensor)\b|^ +(\w+) = \1\n", re.M)
 
 
 def runnable(snapshot: Snapshot) -> str:
@@ -45,6 +48,20 @@ def _instance(snapshot: Snapshot, attribute: str, name: str) -> str:
     )
     instance = f"{name}_{attribute}()"
     return f"torch.fx.symbolic_trace({instance})" if is_checkpointed else instance
+
+
+def shortened(*sources: str) -> list[str]:
+    """With ``up_weight`` for Dynamo's ``l_self_modules_up_parameters_weight_``."""
+    text = "\n".join(sources)
+    taken, names = set(re.findall(r"\w+", text)), {}
+    for name in dict.fromkeys(name[0].lower() + name[1:] for name in _WEIGHT.findall(text)):
+        short = _PATH.sub("", name).replace("__", "_")
+        short = short if short.isidentifier() else f"m{short}"
+        while short in taken:
+            short += "_"
+        taken.add(short)
+        names[name] = names[name[0].upper() + name[1:]] = short
+    return [_NOISE.sub("", _WEIGHT.sub(lambda found: names[found[0]], each)) for each in sources]
 
 
 def diff(before: str, after: str) -> str:

@@ -2,16 +2,18 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Mapping
 
 from torch import fx
 
 from amp_fx.observe.probes import Stats
 from amp_fx.observe.snapshot import Snapshot
-from amp_fx.policy import formats
+from amp_fx.policy import Role, Rule, formats
 from amp_fx.report import code
 
 LOW = tuple(map(formats.name_of, formats.LOW))
+SCALED = tuple(map(formats.name_of, formats.SCALED))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +39,11 @@ class Node:
     bodies: tuple[str, ...] = ()  # the subgraphs that it runs
     numerics: Stats | None = None
     gradient: Stats | None = None
+
+    @property
+    def is_8_bit(self) -> bool:
+        """Whether amp_fx rounds its operands to 8 bits. A program's own int8 work is not that."""
+        return self.dtype in SCALED and self.role == Role.LOW
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,6 +82,11 @@ class Graph:
     modules: tuple[fx.GraphModule, fx.GraphModule] | None = dataclasses.field(repr=False)
     kernels: tuple[Kernel, ...] = dataclasses.field(default=(), repr=False)
     generated: Mapping[str, str] = dataclasses.field(default_factory=dict, repr=False)  # by phase
+
+    @property
+    def path(self) -> str:
+        """Of a subgraph, such as ``/wrap_body_0``, or else empty."""
+        return self.name[len(self.name.partition("/")[0]) :]
 
     @functools.cached_property
     def before(self) -> fx.GraphModule:
@@ -118,7 +130,7 @@ class NonFinite:
     """Where a NaN or an infinity first appeared."""
 
     phase: str  # "forward" or "backward"
-    graph: str
+    graph: str  # "" if it was outside the graphs
     node: str
     op: str
     module: str
@@ -129,4 +141,31 @@ class NonFinite:
     def __str__(self) -> str:
         where = f" in {self.module}" if self.module else ""
         at = f" at {self.source}" if self.source else ""
-        return f"{self.phase}, node {self.node}{where}{at}: {self.cause}. {self.advice}"
+        node = f", node {self.node}" if self.node else ""
+        return f"{self.phase}{node}{where}{at}: {self.cause}. {self.advice}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Culprit:
+    """An op whose own rounding, overflow or underflow harms the outputs or the gradients."""
+
+    module: str
+    source: str
+    rule: Rule  # keeps it in float32, with any other culprit that needs the same rule
+    op: str
+    graph: str
+    node: str
+    phase: str
+    cause: str
+    error: float  # an estimate of what it alone adds
+    remaining: float | None  # measured with its rule and those tried before, if it was tried
+
+    def __str__(self) -> str:
+        where = f" in {self.module}" if self.module else ""
+        at = f" at {self.source}" if self.source else ""
+        size = f", an error of about {self.error:.1e}" if math.isfinite(self.error) else ""
+        left = ""
+        if self.remaining is not None:
+            left = f"{self.remaining:.1e}" if math.isfinite(self.remaining) else "not finite"
+            left = f" With it the error is {left}."
+        return f"{self.op}{where}{at}: {self.cause}{size}. Rule: [{self.rule}].{left}"

@@ -1,7 +1,7 @@
 """`explain`: trace a model once, in isolation, and report on it."""
 
-import collections
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,18 +10,23 @@ from torch import fx, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from amp_fx import compat
-from amp_fx.errors import AmpFxError, OptionError
-from amp_fx.observe import record
-from amp_fx.observe.probes import Probes
+from amp_fx.errors import AmpFxError
+from amp_fx.observe import calls, record
+from amp_fx.observe.blame import BACKWARD, FORWARD
 from amp_fx.observe.record import Record
 from amp_fx.observe.state import Saved
+from amp_fx.observe.trial import Trial
 from amp_fx.options import Options
 from amp_fx.passes import pipeline
-from amp_fx.passes.graph import examples, stack
-from amp_fx.report import build, kernels, numerics
-from amp_fx.report.data import Graph, NonFinite
+from amp_fx.passes.apply.subgraphs import Subgraphs
+from amp_fx.passes.context import Context
+from amp_fx.passes.graph import autocast, examples, stack
+from amp_fx.passes.graph.module_names import ModuleNames
+from amp_fx.policy import Policy, Rule
+from amp_fx.report import build, culprits, kernels, numerics
+from amp_fx.report.data import Graph
 from amp_fx.report.report import Report
-from amp_fx.report.watch import BACKEND_NAME, Watch
+from amp_fx.report.watch import Watch
 
 
 def explain(
@@ -40,129 +45,134 @@ def explain(
     the random state and Dynamo's caches are put back afterwards. `options` are the backend's.
 
     `numerics` measures each node against a float32 run, and backward too where the output needs a
-    gradient. `loss` turns the output into the scalar that backward starts from, and implies
-    `numerics`. `show_kernels`, or ``kernels=True``, compiles with Inductor and lists its kernels.
+    gradient, and names the `culprits`. `loss` turns the output into the scalar that backward starts
+    from, and implies `numerics`.
+
+    `show_kernels`, or ``kernels=True``, compiles with Inductor and lists its kernels.
     """
-    args, kwargs = _checked(model, args, kwargs)
-    if loss is not None and not callable(loss):
-        raise OptionError(f"loss must be a function of the output, not {type(loss).__name__}.")
+    args, kwargs = calls.checked("explain", model, args, kwargs, loss)
     if isinstance(options.get("kernels"), bool):
         show_kernels |= options.pop("kernels")
-    parsed = Options.parse(_options_of(model) | options)
-    session = _Session(parsed, Saved(model, args, kwargs), numerics or bool(loss), show_kernels)
-    return session.explain(model, args, kwargs, loss)
-
-
-def _checked(model: object, args: Any, kwargs: Any) -> tuple[Sequence[Any], Mapping[str, Any]]:
-    if not callable(model):
-        raise OptionError(f"explain needs a module or a function, not {type(model).__name__}.")
-    if isinstance(args, torch.Tensor):
-        args = (args,)
-    if isinstance(args, Mapping):
-        raise OptionError("args must be a tuple. Pass a dict of keyword arguments as kwargs=.")
-    if not isinstance(args, tuple | list):
-        raise OptionError(f"args must be a tuple of example inputs, not {type(args).__name__}.")
-    if not isinstance(kwargs, Mapping | None):
-        raise OptionError(f"kwargs must be a dict, not {type(kwargs).__name__}.")
-    return args, kwargs or {}
-
-
-def _options_of(model: object) -> dict[str, Any]:
-    """The options that a model was compiled with, if that was with amp_fx."""
-    backend, keywords = compat.compiled_with(model)
-    if getattr(backend, "__name__", "") != BACKEND_NAME:
-        return {}
-    return {"mode": keywords.get("mode"), **keywords.get("options", {})}
+    parsed = Options.parse(calls.options_of(model) | options)
+    session = _Session(parsed, Saved(model, args, kwargs), loss, show_kernels)
+    return session.explain(model, args, kwargs, numerics or loss is not None)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Traced:
     modules: build.Modules
     programs: list[Any] | None  # what Inductor generated
-    twins: build.Modules | None  # with probes: in float32, and as planned
     written: frozenset[int]  # the positions of the inputs that the graph may write
+    context: Callable[[Options], Context]  # to plan it again after the compile
 
 
 class _Session:
-    def __init__(self, options: Options, saved: Saved, measures: bool, compiles: bool) -> None:
-        self._eager = dataclasses.replace(options, inner="eager", rehearses=options)
+    def __init__(
+        self, options: Options, saved: Saved, loss: calls.Loss | None, compiles: bool
+    ) -> None:
+        self._options, self._loss = options, loss
         self._inductor = dataclasses.replace(options, inner="inductor") if compiles else None
         self._saved, self._watch = saved, Watch(saved.before_op)
-        self._probes = Probes() if measures else None
         self._traced: dict[Record, _Traced] = {}
         self._leaves = WeakIdKeyDictionary()
         self._names = stack.Names()
-        self._callers: dict[Record, list[str]] = collections.defaultdict(list)
-        self._nonfinite: NonFinite | None = None
+        self._graph_names: dict[Record, str] = {}
+        self._trial: Trial | None = None
+        self._twins: dict[Record, fx.GraphModule] = {}  # with the probes of that trial
 
-    def explain(self, model: Any, args: Any, kwargs: Any, loss: Any) -> Report:
+    def explain(self, model: Any, args: Any, kwargs: Any, measures: bool) -> Report:
         # Dynamo may keep the backend and what it returns, so they reach the session only by `live`.
         live = [self]
-        backend = _backend(live)
         try:
-            with compat.isolated(backend) as compile_:
-                compiled = compile_(model)
-                for _ in range(2 if self._probes else 1):
-                    self._run(compiled, args, kwargs, loss)
+            with compat.isolated(_backend(live)) as compile_:
+                call = functools.partial(compile_(model), *args, **kwargs)
+                if measures:
+                    return self._measure(call)
+                self._run(call)
+                return self._watch.report(self._graphs)
         except Exception as error:
             if isinstance(cause := getattr(error, "inner_exception", None), AmpFxError):
                 raise cause from None
             raise
         finally:
             live.clear()
+
+    def _measure(self, call: Callable[[], Any]) -> Report:
+        reference = self._try(call, numerics.in_float32(self._options), None)
+        planned = self._try(call, self._options, reference)
         report = self._watch.report(self._graphs)
+
+        def with_rules(rules: Sequence[Rule]) -> Trial:
+            policy = Policy(self._options.policy.base, (*self._options.policy.rules, *rules))
+            return self._try(call, dataclasses.replace(self._options, policy=policy), reference)
+
         return dataclasses.replace(
-            report, has_numerics=self._probes is not None, first_nonfinite=self._nonfinite
+            report,
+            has_numerics=True,
+            first_nonfinite=numerics.first_nonfinite(
+                planned, reference, report.graphs, self._graph_names, self._saved.name_of
+            ),
+            error=planned.error_of(FORWARD),
+            gradient_error=planned.error_of(BACKWARD),
+            culprits=culprits.find(planned, with_rules, self._graph_names),
         )
 
-    def _run(self, compiled: Any, args: Any, kwargs: Any, loss: Any) -> None:
+    def _try(self, call: Callable[[], Any], options: Options, reference: Trial | None) -> Trial:
+        self._trial = trial = Trial.of(options, reference, self._saved.name_of)
+        self._watch.after_op = trial.after_op
+        try:
+            self._run(call)
+        finally:
+            trial.probes.finish()
+            self._twins.clear()
+        return trial
+
+    def _run(self, call: Callable[[], Any]) -> None:
         self._watch.restart()
-        self._callers.clear()
         try:
             with self._watch:
-                output = compiled(*args, **kwargs)
-                if self._probes is not None and not self._probes.saw_backward:
+                output = call()
+                if self._trial is not None:
                     leaves = {id(t): t for t in (*self._saved.tensors, *self._leaves)}
-                    numerics.run_backward(output, loss, list(leaves.values()))
+                    self._trial.conclude(output, self._loss, list(leaves.values()))
         finally:
-            if self._probes is not None:
-                self._probes.next_run()
             self._saved.restore()
 
     def trace(self, gm: fx.GraphModule, inputs: Sequence[Any]) -> Record:
         # Every rewrite starts from a copy, so that all give the same names to their new nodes.
         before, after = compat.clone_graph_module(gm), compat.clone_graph_module(gm)
-        made = record.rewrite(after, inputs, self._inductor or self._eager)
-        twins = programs = None
+        made = record.rewrite(after, inputs, self._inductor or _eagerly(self._options))
+        programs = None
         if self._inductor is not None:
             programs, plan = kernels.generate(after, inputs, self._inductor, made.plan)
             made = dataclasses.replace(made, plan=plan)
-        if self._probes is not None:
-            twins = (
-                self._probed(gm, numerics.in_float32(self._eager), made),
-                self._probed(gm, self._eager, made),
-            )
         mutable = {decision.name for decision in made.plan.decisions if decision.mutable}
         written = frozenset(
             position
             for position, node in enumerate(before.graph.find_nodes(op="placeholder"))
             if node.name in mutable or any(map(compat.was_written, examples.tensors_of(node)))
         )
-        self._traced[made] = _Traced((before, after), programs, twins, written)
+        context = functools.partial(
+            Context, scope=autocast.ambient(), modules=ModuleNames(gm), devices=pipeline.DEVICES
+        )
+        self._traced[made] = _Traced((before, after), programs, written, context)
         return made
 
-    def _probed(self, gm: fx.GraphModule, options: Options, made: Record) -> fx.GraphModule:
-        assert self._probes is not None
-        twin = compat.clone_graph_module(gm)
-        plan = pipeline.run(twin, dataclasses.replace(options, kernels="inductor"))
-        self._probes.insert(twin, plan, made)
-        return twin
+    def _twin(self, made: Record, trial: Trial) -> fx.GraphModule:
+        if made not in self._twins:
+            traced = self._traced[made]
+            twin = compat.clone_graph_module(traced.modules[0])
+            options = dataclasses.replace(_eagerly(trial.options), kernels="inductor")
+            with compat.without_modes():
+                plan = pipeline.rewrite(Subgraphs(), twin, traced.context(options))
+            trial.probes.insert(twin, plan, made)
+            self._twins[made] = twin
+        return self._twins[made]
 
     def run_graph(self, made: Record, args: Sequence[Any]) -> Any:
         """Without numerics the traced graph runs, which works whatever the plan's target is."""
         traced = self._traced[made]
         self._watch.graph_runs(made)
-        self._callers[made].append(self._names.of(stack.modules_in(stack.frames())))
         with compat.without_eager_modes():
             for position, arg in enumerate(args):
                 if isinstance(arg, torch.Tensor):
@@ -175,23 +185,23 @@ class _Session:
             for node in gm.graph.find_nodes(op="get_attr"):  # as an optimizer's step has
                 if isinstance(constant := examples.attribute(gm, node), torch.Tensor):
                     self._saved.may_be_written(constant)
-            if self._probes is not None and traced.twins is not None:
-                gm = traced.twins[0 if self._probes.is_reference else 1]
+            if self._trial is not None:
+                self._trial.probes.caller = self._names.of(stack.modules_in(stack.frames()))
+                gm = self._twin(made, self._trial)
             return gm.forward(*args)
 
     def _graphs(
-        self, made: Record, name: str, calls: int, served: Iterable[str]
+        self, made: Record, name: str, count: int, served: Iterable[str]
     ) -> Iterator[Graph]:
-        traced = self._traced[made]
-        for graph in build.graphs(made, name, calls, served, traced.modules):
+        traced, self._graph_names[made] = self._traced[made], name
+        for graph in build.graphs(made, name, count, served, traced.modules):
             if traced.programs is not None:
                 graph = kernels.attach(graph, traced.programs)
-            if self._probes is not None:
-                graph = numerics.attach(graph, made, self._probes)
-                fault, callers = self._probes.fault, self._callers[made]
-                caller = callers[min(fault.call if fault else 0, len(callers) - 1)]
-                self._nonfinite = self._nonfinite or numerics.locate(graph, made, fault, caller)
-            yield graph
+            yield graph if self._trial is None else numerics.attach(graph, made, self._trial)
+
+
+def _eagerly(options: Options) -> Options:
+    return dataclasses.replace(options, inner="eager", rehearses=options)
 
 
 def _backend(live: list[_Session]) -> Callable[..., Any]:
@@ -199,5 +209,5 @@ def _backend(live: list[_Session]) -> Callable[..., Any]:
         made = live[0].trace(gm, inputs)
         return lambda *args: live[0].run_graph(made, args)
 
-    backend.__name__ = BACKEND_NAME
+    backend.__name__ = calls.BACKEND_NAME
     return backend

@@ -22,18 +22,19 @@ def generate(
     """Compile a rewritten graph as the backend would. Nothing runs it."""
     from amp_fx.compat import provenance
 
-    with provenance.generated() as programs:
-        return programs, Inner(compat.clone_graph_module(gm), inputs, options, plan).compile()[1]
+    clone = compat.clone_graph_module(gm)
+    with provenance.generated(clone) as programs:
+        return programs, Inner(clone, inputs, options, plan).compile()[1]
 
 
 def attach(graph: Graph, programs: Sequence["Program"]) -> Graph:
     """A subgraph gets only the kernels that name one of its nodes."""
-    is_body = "/" in graph.name
+    is_body, prefix = bool(graph.path), f"{graph.path}/"
     kernels = []
     for program in sorted(programs, key=lambda program: program.is_backward):
         for name, sources in program.launches:
-            nodes = tuple(node.name for node in graph.nodes if node.name in sources)
-            casts = tuple(cast.name for cast in graph.casts if cast.name in sources)
+            nodes = tuple(node.name for node in graph.nodes if prefix + node.name in sources)
+            casts = tuple(cast.name for cast in graph.casts if prefix + cast.name in sources)
             if nodes or casts or not is_body:
                 kernels.append(Kernel(name, _phase(program), nodes, casts))
     fused = {cast for kernel in kernels for cast in kernel.casts}

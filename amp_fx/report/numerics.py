@@ -1,18 +1,24 @@
-"""Numerics from a real run: the float32 twin of a graph, backward, and what the probes found."""
+"""What the probes found: each node's statistics, and the first value that is not finite."""
 
 import dataclasses
+import functools
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
 
-from amp_fx import compat
-from amp_fx.errors import OptionError
-from amp_fx.observe.probes import Fault, Probes
+from amp_fx.observe import trial as trials
+from amp_fx.observe.blame import BACKWARD, FORWARD
+from amp_fx.observe.probes import Fault, Stats
+from amp_fx.observe.trial import Trial
 from amp_fx.options import Options
 from amp_fx.policy import Policy, Role, Rule, formats, ops
 from amp_fx.report.data import Graph, Node, NonFinite
+
+_IN_FLOAT32_TOO = "It is not finite in float32 either, so no policy will help."
+_INHERITED = "It is finite in a float32 run, so look at the culprits."
+_OUTSIDE = "The cause is in the data, the weights or code outside the graphs."
 
 
 def in_float32(options: Options) -> Options:
@@ -25,88 +31,96 @@ def in_float32(options: Options) -> Options:
     return dataclasses.replace(options, policy=policy)
 
 
-def run_backward(
-    output: Any, loss: Callable[[Any], torch.Tensor] | None, leaves: Sequence[torch.Tensor]
-) -> None:
-    """Backward from the loss, if a gradient is needed. No ``.grad`` is written."""
-    if loss is not None:
-        output = loss(output)
-        if not isinstance(output, torch.Tensor) or output.numel() != 1:
-            raise OptionError("loss must turn the model's output into a tensor with one element.")
-    elif isinstance(output, Mapping) and output.get("loss") is not None:
-        output = output["loss"]
-    tensors = [t for t in compat.pytree.tree_leaves(output) if isinstance(t, torch.Tensor)]
-    roots = [t for t in tensors if t.grad_fn is not None and t.is_floating_point()]
-    roots = [t for t in roots if t.dim() == 0] or roots
-    leaves = [t for t in leaves if t.requires_grad]
-    if roots and leaves:
-        seeds = list(map(_seed, roots))
-        with torch.autocast(roots[0].device.type, enabled=False):
-            torch.autograd.grad(roots, leaves, seeds, retain_graph=True, allow_unused=True)
-
-
-def _seed(output: torch.Tensor) -> torch.Tensor:
-    """A fixed direction of length 1. Ones would get no gradient through a softmax or a norm."""
-    if output.numel() == 1:
-        return torch.ones_like(output)
-    generator = torch.Generator().manual_seed(0)
-    noise = torch.randn(output.shape, generator=generator, device="cpu")
-    return (noise / math.sqrt(max(output.numel(), 1))).to(output)
-
-
-def _path(graph: Graph) -> str:
-    return graph.name[len(graph.name.partition("/")[0]) :]
-
-
-def attach(graph: Graph, owner: Hashable, probes: Probes) -> Graph:
+def attach(graph: Graph, owner: Hashable, trial: Trial) -> Graph:
+    """A shared graph shows the worst of its users, or else the one in which the fault lies."""
+    fault = trial.probes.fault
+    shown = fault.step.caller if fault and fault.step.caller in graph.served else None
     # A cast of the program's that had nothing to do is dropped, and its input stands for it.
     kept = graph.snapshots[1].entries
     dropped = [n for n in graph.nodes if n.op in ops.CAST and n.name not in kept]
     same = {node.name: source for node in dropped for source in node.inputs[:1]}
 
-    def stats(name: str, phase: str) -> Any:
-        return probes.stats.get(((owner, _path(graph), same.get(name, name)), phase))
+    def stats(name: str, phase: str) -> Stats | None:
+        found = trial.probes.stats.get(((owner, graph.path, same.get(name, name)), phase), {})
+        if shown is not None or not found:
+            return found.get(shown or "")
+        return functools.reduce(Stats.worst, found.values())
+
+    def module(node: Node) -> str:
+        if fault and fault.step.place and fault.step.place.key[:2] == (owner, graph.path):
+            return trial.module_of(fault.step, node.module)
+        return node.module if shown is None else trials.renamed(node.module, graph.served[0], shown)
 
     nodes = (
         dataclasses.replace(
-            n, numerics=stats(n.name, "forward"), gradient=stats(n.name, "backward")
+            n, module=module(n), numerics=stats(n.name, FORWARD), gradient=stats(n.name, BACKWARD)
         )
         for n in graph.nodes
     )
-    casts = (dataclasses.replace(c, numerics=stats(c.name, "forward")) for c in graph.casts)
-    return dataclasses.replace(graph, nodes=tuple(nodes), casts=tuple(casts))
+    casts = (dataclasses.replace(c, numerics=stats(c.name, FORWARD)) for c in graph.casts)
+    served = tuple(sorted(graph.served, key=lambda name: name != shown))
+    return dataclasses.replace(graph, nodes=tuple(nodes), casts=tuple(casts), served=served)
 
 
-def locate(graph: Graph, owner: Hashable, fault: Fault | None, caller: str) -> NonFinite | None:
-    """The fault in words, if it lies in this graph. `caller` is the module that ran the graph."""
-    if fault is None or fault.key[:2] != (owner, _path(graph)):
-        return None
-    name = fault.key[2]
+def first_nonfinite(
+    trial: Trial,
+    reference: Trial,
+    graphs: Sequence[Graph],
+    graph_names: dict[Any, str],
+    name_of: Callable[[torch.Tensor], str],
+) -> NonFinite | None:
+    fault, stray = trial.probes.fault, trial.strays.first
+    # An infinity in an output may be a mask, and the float32 run then has it too.
+    ends = [end for end in trial.probes.ends if end.error.is_broken or end.sample.has_nan]
+    at = fault and fault.step.place
+    if stray and (trial.strays.saw_nan or (at.is_input if at else ends or stray.is_overflow)):
+        cause = f"outside the graphs, the result of {stray.op} is {stray.what}"
+        advice = _IN_FLOAT32_TOO if reference.strays.first else _INHERITED
+        if stray.given is not None:
+            weight = name_of(stray.given)
+            subject = f"the weight {weight}" if weight else f"an input of {stray.op}"
+            cause = f"outside the graphs, {subject} is already {stray.what}"
+        return NonFinite(FORWARD, "", "", stray.op, stray.module, stray.source, cause, advice)
+    if fault and at:
+        name = graph_names[at.key[0]] + at.key[1]
+        return _locate(next(graph for graph in graphs if graph.name == name), fault)
+    if ends:
+        subject = "an output" if ends[0].phase == FORWARD else "a gradient"
+        cause = f"{subject} is not finite, though no graph made it so"
+        return NonFinite(ends[0].phase, "", "", "", "", "", cause, _OUTSIDE)
+    return None
+
+
+def _locate(graph: Graph, fault: Fault) -> NonFinite:
+    at = fault.step.place
+    assert at is not None
+    name = at.key[2] if at.is_input else at.blamed.name
     node = next((node for node in graph.nodes if node.name == name), graph.nodes[-1])
-    subject = f"its input {fault.operand}" if fault.operand else "its result"
-    if fault.phase == "backward":
+    if fault.weight:  # it has no line of its own, and is shown where it is first read
+        node = next((reader for reader in graph.nodes if name in reader.inputs), node)
+        module, cause = fault.weight.rpartition(".")[0], f"the weight {fault.weight} is already"
+        found = (node.op, module, node.source, f"{cause} {fault.what}", _IN_FLOAT32_TOO)
+        return NonFinite(fault.phase, graph.name, node.name, *found)
+    subject = f"its input {at.like}" if at.like not in (at.key[2], name) else "its result"
+    if fault.phase == BACKWARD:
         subject = "the gradient that it passes back"
-    module, first = node.module, next(iter(graph.served), "")
-    if caller != first and (module == first or module.startswith(f"{first}.")):
-        module = caller + module.removeprefix(first)  # the plan names a shared graph's first user
-    cause, advice = _diagnosis(fault, node, module, subject)
-    return NonFinite(fault.phase, graph.name, name, node.op, module, node.source, cause, advice)
+    found = (node.op, node.module, node.source, *_diagnosis(fault, node, subject))
+    return NonFinite(fault.phase, graph.name, name, *found)
 
 
-def _diagnosis(fault: Fault, node: Node, module: str, subject: str) -> tuple[str, str]:
-    outside = "The cause is in the data, the weights or code outside the graphs."
-    if node.kind == "input" and fault.phase == "forward":
-        return f"this input of the graph is already {fault.what}", outside
+def _diagnosis(fault: Fault, node: Node, subject: str) -> tuple[str, str]:
+    if node.kind == "input" and fault.phase == FORWARD:
+        return f"this input of the graph is already {fault.what}", _OUTSIDE
     if fault.arrives or node.kind == "input":
-        return "a gradient that is not finite arrives here", outside
+        return "a gradient that is not finite arrives here", _OUTSIDE
     cause = f"{subject} is {fault.what} in {formats.name_of(fault.dtype)}"
     if fault.in_float32 is not None and not math.isfinite(fault.in_float32):
-        return cause, "It is not finite in float32 either, so no policy will help."
+        return cause, _IN_FLOAT32_TOO
     limit = torch.finfo(fault.dtype).max
     if fault.in_float32 is not None and fault.in_float32 > limit:
         cause += f", which ends at {limit:.5g}; in float32 it reaches {fault.in_float32:.3g}"
-    where = f"module={module!r}" if module else f"op={node.op!r}"
-    rule = f"the rule {where}, role='fp32'"
     if fault.dtype == torch.float32:
-        return cause, "It is finite in a float32 run, so look at the error of its inputs."
+        return cause, _INHERITED
+    where = f"module={node.module!r}" if node.module else f"op={node.op!r}"
+    rule = f"the rule {where}, role='fp32'"
     return cause, f"Use {rule}" + (", or dtype='bf16'." if formats.is_narrow(fault.dtype) else ".")

@@ -12,8 +12,8 @@ from typing import Any
 
 from amp_fx import atomic
 from amp_fx.errors import CoverageError, OptionError
-from amp_fx.policy import Rule
-from amp_fx.report.data import Graph, Node, NonFinite, Uncaptured
+from amp_fx.policy import Policy, Rule
+from amp_fx.report.data import Culprit, Graph, Node, NonFinite, Uncaptured
 from amp_fx.report.render import document, page, text
 from amp_fx.report.rules import IdleRule
 from amp_fx.report.summary import Summary
@@ -33,6 +33,11 @@ class Report:
     first_nonfinite: NonFinite | None = None
     curve: tuple[Mapping[str, Any], ...] = ()
     tolerance: float | None = None
+    error: float | None = None  # relative L2 against float32, of the worst output
+    gradient_error: float | None = None  # the same, of the worst gradient
+    culprits: tuple[Culprit, ...] = ()  # the worst first
+    metric: str = "error"  # of the curve
+    policy: Policy | None = None  # the curve's chosen one
 
     @functools.cached_property
     def summary(self) -> Summary:
@@ -40,12 +45,17 @@ class Report:
 
     @property
     def coverage(self) -> float:
-        """The share of the forward matrix FLOPs that has 16-bit operands."""
+        """The share of the forward matrix FLOPs that has operands of 16 bits or fewer."""
         return self.summary.coverage
 
     @property
     def nodes(self) -> list[Node]:
         return [node for graph in self.graphs for node in graph.nodes]
+
+    @property
+    def is_measured(self) -> bool:
+        """Whether numerics were asked for, and any graph ran on real values."""
+        return any(node.numerics for node in self.nodes)
 
     @property
     def unmatched_rules(self) -> tuple[Rule, ...]:
@@ -58,15 +68,23 @@ class Report:
             raise CoverageError(text.shortfall(self, coverage), self)
 
     def with_curve(
-        self, points: Iterable[Mapping[str, Any]], *, tolerance: float | None = None
+        self,
+        points: Iterable[Mapping[str, Any]],
+        *,
+        tolerance: float | None = None,
+        metric: str = "error",
+        policy: Policy | None = None,
     ) -> "Report":
         """A copy whose page also plots speed against error.
 
-        Each point has an "error" and a "speedup", and may have a "share" of 16-bit work, a "label",
-        and "chosen". `tolerance` is drawn as a line.
+        Each point has an "error" and an estimated "speedup", and may have a "share" of lowered
+        work, a "label", and "chosen". `tolerance` is drawn as a line, `metric` names the error, and
+        `policy` is shown as a file to copy.
         """
         curve = tuple(map(_point, points))
-        return dataclasses.replace(self, curve=curve, tolerance=tolerance)
+        return dataclasses.replace(
+            self, curve=curve, tolerance=tolerance, metric=metric, policy=policy
+        )
 
     def to_text(self, *, table: bool = True, fold: bool = True, plumbing: bool = False) -> str:
         """The summary and the table, in 100 columns. `plumbing` adds views and integer work."""

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 
 from amp_fx.policy.tables import Authority
-from amp_fx.report.data import LOW, Graph, Uncaptured
+from amp_fx.report.data import LOW, Graph, Node, Uncaptured
 
 _ESTIMATES = re.compile(r"[;:,] an estimated .*")  # the cost model's, which differ for each shape
 
@@ -27,11 +27,12 @@ class Summary:
     """Each graph counts once for each time that it ran."""
 
     flops: int  # forward matrix work, in the graphs and outside them
-    low_flops: int  # the part with 16-bit operands
+    low_flops: int  # the part with operands of 16 bits or fewer
     uncaptured_flops: int  # the part outside the graphs that is not 16-bit
     casts: int
     cast_bytes: int
     fp32: tuple[Kept, ...]  # the most matrix work first
+    eight_bit_flops: int = 0  # the part of `low_flops` with 8-bit operands
 
     @property
     def coverage(self) -> float:
@@ -47,19 +48,26 @@ class Summary:
             casts=sum(len(graph.casts) * graph.calls for graph in graphs),
             cast_bytes=sum(cast.bytes * graph.calls for graph in graphs for cast in graph.casts),
             fp32=_kept(graphs),
+            eight_bit_flops=sum(n.flops * g.calls for g in graphs for n in g.nodes if n.is_8_bit),
         )
+
+
+def why_kept(node: Node) -> tuple[str, str] | None:
+    """The rule and the reason of the `Kept` that counts a node, if one does."""
+    if node.kind != "compute" or node.dtype in LOW or node.bodies:
+        return None
+    # The table's reasons differ only in the op that they name.
+    words = ("the op" if word == node.op else word for word in node.reason.split(" "))
+    reason = " ".join(words) if node.rule == Authority.TABLE else node.reason
+    return node.rule, _ESTIMATES.sub("", reason)
 
 
 def _kept(graphs: Sequence[Graph]) -> tuple[Kept, ...]:
     groups: dict[tuple[str, str], list] = {}
     for graph in graphs:
         for node in graph.nodes:
-            if node.kind == "compute" and node.dtype not in LOW and not node.bodies:
-                # The table's reasons differ only in the op that they name.
-                words = ("the op" if word == node.op else word for word in node.reason.split(" "))
-                reason = " ".join(words) if node.rule == Authority.TABLE else node.reason
-                reason = _ESTIMATES.sub("", reason)
-                groups.setdefault((node.rule, reason), []).append((node, graph.calls))
+            if key := why_kept(node):
+                groups.setdefault(key, []).append((node, graph.calls))
     found = [
         Kept(
             *key,

@@ -43,6 +43,8 @@ def _cause(stop: compat.Stop) -> str:
     title = stop.message.strip().partition("\n")[0]
     if title.startswith("generic_jump"):
         title = "a branch on a tensor's value"
+    if title == "step_unsupported":
+        title = "Dynamo cannot trace this line"
     explanation = re.search(r"Explanation: (.*?)(?:\. |\.?$)", stop.message, re.MULTILINE)
     text = f"{title}: {explanation[1]}" if explanation else title
     return re.sub(r" at 0x[0-9a-f]+", "", text)[:240]
@@ -95,9 +97,15 @@ def of_eager_work(frames: list[FrameType], modules: list[nn.Module], name: str) 
             assert skipped is not None
             return dataclasses.replace(skipped, module=name)
         if compat.is_generated(frame.f_code):
-            if frame is users[0]:
+            if frame is not users[0]:
+                break
+            if compat.resumes(frame.f_code):
                 return _place("graph break", source, "this call runs between two graphs", name)
-            break
+            function = function_name(frame.f_code.co_name)
+            cause = (
+                f"the rest of {function} runs eagerly, since Dynamo cannot resume after its break"
+            )
+            return _place("skipped function", source, cause, name)
     function = function_name(users[0].f_code.co_name) if users else "this code"
     return _place("skipped function", source, f"{function} runs eagerly", name)
 
@@ -109,7 +117,10 @@ def merged(
     found = sorted(work, key=lambda place: (-place.flops, place.source, place.module))
     known = {place.source for place in found}
     others: dict[str, Uncaptured] = {}
-    for place in filter(None, [*map(after_graph, records), *map(of_stop, stops)]):
+    breaks = list(filter(None, map(after_graph, records)))
+    recurrent = {place.source for place in found if place.kind == "recurrent layer"}
+    known -= recurrent & {place.source for place in breaks}  # a graph really ends there
+    for place in filter(None, [*breaks, *map(of_stop, stops)]):
         if place.source not in known:
             others.setdefault(place.source, place)
     return (*found, *sorted(others.values(), key=_by_place))

@@ -9,14 +9,13 @@ from typing import Any
 
 from amp_fx import compat
 from amp_fx.observe import eager_flops
+from amp_fx.observe.calls import BACKEND_NAME
 from amp_fx.observe.record import Record
 from amp_fx.passes.graph import stack
 from amp_fx.policy import formats
 from amp_fx.report import build, rules, uncaptured
 from amp_fx.report.data import Graph, Uncaptured
 from amp_fx.report.report import Report
-
-BACKEND_NAME = "amp_fx"
 
 
 @functools.cache
@@ -30,6 +29,7 @@ class Watch(compat.EagerMode):
     def __init__(self, before_op: Callable[[Any, Sequence[Any], Any], None] | None = None) -> None:
         super().__init__()
         self._before_op = before_op
+        self.after_op: Callable[[Any, Any, Any], None] | None = None
         self._calls: dict[Record, collections.Counter[str]] = {}  # by the module that ran it
         self._work: dict[Uncaptured, list[int]] = {}  # all FLOPs, and those in 16 bits
         self._names = stack.Names()
@@ -51,9 +51,16 @@ class Watch(compat.EagerMode):
             self._calls.setdefault(record, collections.Counter())[name] += 1
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, _aten_name(func)
+        kwargs = kwargs or {}
         if self._before_op is not None:
             self._before_op(func, args, kwargs)
+        result = self._counted(func, args, kwargs)
+        if self.after_op is not None:
+            self.after_op(func, (args, kwargs), result)
+        return result
+
+    def _counted(self, func: Any, args: Any, kwargs: Any) -> Any:
+        name = _aten_name(func)
         formula = eager_flops.formula(name)
         is_matrix = formula is not None or name in eager_flops.COMPOSITES
         if not is_matrix or compat.in_backward() or compat.is_compiling():

@@ -18,7 +18,7 @@ class Point:
 
     error: float  # on the worst batch
     speedup: float  # of the matrix work over float32, as the cost model estimates it
-    low_share: float  # of the matrix FLOPs, those with 16-bit operands
+    low_share: float  # of the matrix FLOPs, those with operands of 16 bits or fewer
     policy: Policy = dataclasses.field(repr=False)
     label: str = ""
 
@@ -29,7 +29,7 @@ class TuneResult:
     error: float  # on the worst batch, through the real backend if `confirmed`
     speedup: float
     low_share: float
-    curve: tuple[Point, ...]  # from float32 to the most 16-bit work
+    curve: tuple[Point, ...]  # from float32 to the most lowered work
     metric: str
     tolerance: float
     confirmed: bool
@@ -40,7 +40,7 @@ class TuneResult:
 
     def table(self) -> str:
         """The trade-off curve."""
-        rows = [(self.metric, "in 16 bits", "speed-up", "rules", "")]
+        rows = [(self.metric, "lowered", "speed-up", "rules", "")]
         rows += [
             (
                 f"{point.error:.2e}" if math.isfinite(point.error) else "not finite",
@@ -62,7 +62,9 @@ class TuneResult:
             | {"chosen": p.policy == self.policy}
             for p in self.curve
         )
-        return (Report() if base is None else base).with_curve(points, tolerance=self.tolerance)
+        return (Report() if base is None else base).with_curve(
+            points, tolerance=self.tolerance, metric=self.metric, policy=self.policy
+        )
 
     def to_html(self) -> str:
         return self.report().to_html()
@@ -71,7 +73,7 @@ class TuneResult:
         how = "through the real backend" if self.confirmed else "not confirmed by the real backend"
         lines = [
             f"{self.metric}: {self.error:.2e}, with a tolerance of {self.tolerance:.2e} ({how})",
-            f"matrix work: {self.low_share:.0%} in 16 bits, "
+            f"matrix work: {self.low_share:.0%} lowered, "
             f"an estimated {self.speedup:.2f} times as fast as in float32",
         ]
         if self.stopped:

@@ -2,14 +2,17 @@
 
 import dataclasses
 import os
+import re
 import shutil
 
 import pytest
 import torch
+import transformers
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import amp_fx
-from tests.support.reported import Recurrent, Stack, explain, overflowing
+from tests.support.reported import Block, Recurrent, Stack, explain, overflowing
 
 webdriver = pytest.importorskip("selenium.webdriver")
 WebDriverWait = pytest.importorskip("selenium.webdriver.support.wait").WebDriverWait
@@ -60,7 +63,12 @@ class Page:
         next(element for element in self.all(selector) if text in element.text).click()
 
     def search(self, words):
+        self.all("#search")[0].clear()
         self.all("#search")[0].send_keys(words, webdriver.Keys.ENTER)
+
+    def texts(self, selector):
+        script = "return [...document.querySelectorAll(arguments[0])].map((e) => e.textContent)"
+        return self.browser.execute_script(script, selector)
 
 
 @pytest.fixture
@@ -175,3 +183,214 @@ def test_few_of_5000_nodes_are_drawn_at_a_time(page, module_of):
     assert "n4321_" in page.text("#details")
     assert page.count(".selected") == 1
     assert page.count(".item") < 150
+
+
+def test_a_tune_result_gives_its_rules_its_metric_and_an_estimate(page, tmp_path):
+    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8))
+    result = amp_fx.tune(
+        model, [X], tolerance=1e-9, metric="kl", dtype="bf16", inner="eager", progress=False
+    )
+    page.open(result.to_html())
+    page.click(".copyable button", "Copy")
+    copied = page.browser.execute_script("return getSelection().toString()")
+    (tmp_path / "copied.toml").write_text(copied)
+    assert result.policy.rules and amp_fx.Policy.load(tmp_path / "copied.toml") == result.policy
+    assert "KL divergence" in page.text("#curve")
+    assert "estimate" in page.text("#plots") and "not timed" in page.text("#plots")
+
+
+@torch.compiler.disable
+def product(x):
+    return x @ x.T
+
+
+@torch.compiler.disable
+def logarithm(x):
+    return x.log()
+
+
+@pytest.mark.parametrize(
+    ("program", "said"),
+    [
+        (lambda x: logarithm(x @ x.T), "outside the graphs, the result of log is NaN"),
+        (lambda x: logarithm(x + 1e-3 * x @ x.T @ x).nan_to_num(), "the result of log is NaN"),
+        pytest.param(lambda x: logarithm(x + 0) @ x.T, "of log is NaN", marks=pytest.mark.long),
+        (lambda x: product(x), "Dynamo captured no graph"),
+    ],
+)
+def test_what_happens_outside_the_graphs_gets_a_warning(page, program, said):
+    report = explain(program, X, numerics=True)
+    page.open(report.to_html())
+    assert said in page.text("#summary .card.bad") and said in " ".join(str(report).split())
+    assert "No NaN" not in page.text("#summary") + str(report)
+    if report.graphs:
+        page.all("#summary .card.bad")[0].click()
+        assert "return x.log()" in page.text("#details .here")
+
+
+class Tagger(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.before, self.lstm, self.head = Block(False), nn.LSTM(8, 8), nn.Linear(8, 4)
+
+    def forward(self, x):
+        x = self.before(x)
+        x, _ = self.lstm(x)
+        return self.head(x)
+
+
+def test_an_lstm_has_the_breaks_that_dynamo_has(page):
+    page.open(explain(Tagger(), X).to_html())
+    real = [r.user_stack[-1].lineno for r in torch._dynamo.explain(Tagger())(X).break_reasons]
+    breaks = [card for card in page.texts(".gap") if card.startswith("graph break")]
+    assert [int(re.search(r"\.py:(\d+)", card)[1]) for card in breaks] == real
+    (eager,) = [card for card in page.texts(".gap") if "in head" in card]
+    assert eager.startswith("skipped function")
+
+
+class Region(Block):
+    @torch.compiler.nested_compile_region
+    def forward(self, x):
+        return x + self.down(self.up(x).relu())
+
+
+@pytest.mark.parametrize("sharing", ["a break", pytest.param("a region", marks=pytest.mark.long)])
+def test_a_nan_in_a_shared_graph_is_shown_in_its_own_block(page, sharing):
+    model = overflowing(breaks=sharing == "a break")
+    for block in model.blocks if sharing == "a region" else ():
+        block.__class__ = Region
+    with torch.no_grad():
+        report = explain(model, X, dtype="fp16", numerics=True)
+    page.open(report.to_html())
+    assert "blocks.1.down" in page.text("#summary .card.bad")
+    assert "blocks.1.down (Linear)" in page.text("#details")
+    assert report.culprits[0].module == "blocks.1.down"
+    if sharing == "a break":
+        marked = page.texts("#depth .hollow")
+        assert marked[0].startswith("blocks.1.down") and "blocks.0" not in "".join(marked)
+
+
+@pytest.mark.parametrize("breaks", [False, pytest.param(True, marks=pytest.mark.long)])
+def test_a_nan_weight_is_named(page, breaks):
+    model = Stack(breaks=breaks)
+    model.blocks[1].down.weight.data[3, 2] = float("nan")
+    page.open(explain(model, X, numerics=True).to_html())
+    assert "the weight blocks.1.down.weight is already NaN" in page.text("#summary .card.bad")
+    assert "self.down(hidden)" in page.text("#details .here")
+
+
+@pytest.fixture(scope="module")
+def gpt2():
+    config = transformers.GPT2Config(n_embd=8, n_layer=11, n_head=2, vocab_size=32)
+    model = transformers.GPT2LMHeadModel(config).eval()
+    with torch.no_grad():
+        return explain(model, torch.arange(4)[None], kwargs={"use_cache": False}).to_html()
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("tab", ["diff", "before", "after"])
+def test_the_code_of_gpt2_has_short_names_and_wraps(page, gpt2, tab):
+    page.open(gpt2)
+    page.click("#tabs button", tab)
+    (code,) = page.texts("#code")
+    assert "transformer_h_10_mlp_c_fc_weight" in code and "_modules_" not in code
+    assert max(map(len, re.findall(r"\w+", code))) < 50
+    pane = page.all("#code")[0]
+    assert pane.get_property("scrollWidth") <= pane.get_property("clientWidth")
+
+
+def test_search_gives_the_best_match_first_and_reads_the_code(page):
+    model = nn.Sequential()
+    for name in ("up_2", "blocks.10", "blocks.1", "up"):
+        parent, _, last = name.rpartition(".")
+        if parent and not hasattr(model, parent):
+            model.add_module(parent, nn.Sequential())
+        model.get_submodule(parent).add_module(last, Block(False) if parent else nn.Linear(8, 8))
+    page.open(explain(model, X).to_html())
+    for words, module in [("up", "up"), ("blocks.1", "blocks.1"), ("1.down", "blocks.1.down")]:
+        page.search(words)
+        assert page.texts("#details dd")[0].startswith(f"{module} (")
+    page.search("self.down(hidden)")
+    assert "self.down(hidden)" in page.text("#details .here")
+    page.search("blocks_1_down_weight.to(")
+    assert page.text("#code .found").endswith("= blocks_1_down_weight.to(torch.bfloat16)")
+
+
+def test_a_card_lists_the_nodes_that_it_counts(page):
+    def program(x):
+        x = (x @ x.T).exp().exp().cumsum(0) + x.sum().float()
+        for _ in range(55):
+            x = x.log()
+        return (x @ x).relu() + x.sin()
+
+    policy = amp_fx.Policy().with_rule(
+        source=f"test_page.py:{program.__code__.co_firstlineno + 4}", role="fp32"
+    )
+    report = explain(program, X, policy=policy)
+    page.open(report.to_html())
+    cards = page.all("#summary .card.fp32")
+    assert len(cards) == len(report.summary.fp32) > 2
+    for card, kept in zip(cards, report.summary.fp32, strict=True):
+        card.click()
+        assert int(card.text.split()[0]) == page.count("#results .card") == kept.nodes
+
+
+def test_what_is_not_finite_has_a_mark_in_each_plot(page):
+    report = explain(overflowing(), X, dtype="fp16", numerics=True)
+    bad = sum(node.kind == "compute" and node.numerics.nonfinite > 0 for node in report.nodes)
+    points = [{"error": error, "speedup": 2} for error in (1e-3, float("inf"), float("nan"))]
+    page.open(report.with_curve(points).to_html())
+    assert page.count("#curve .nonfinite") == 2
+    for measure in ("error", "largest value"):
+        page.click("#plots option", measure)
+        assert page.count("#depth .nonfinite") == bad > 0
+    heights = [
+        [float(p.get_attribute("cy")) for p in page.all(f"#depth .point{kind}")]
+        for kind in (".hollow", ":not(.hollow)")
+    ]
+    assert max(heights[0]) < min(heights[1])
+
+
+@pytest.mark.long
+def test_each_checkpointed_body_has_its_own_kernels(page):
+    a, b = nn.Linear(8, 8, bias=False), nn.Linear(8, 8, bias=False)
+
+    def program(x):
+        x = checkpoint(lambda x: a(x).softmax(-1), x, use_reentrant=False)
+        return checkpoint(lambda x: b(x).tanh(), x, use_reentrant=False)
+
+    report = explain(program, X, kernels=True)
+    page.open(report.to_html())
+    for body, own, other in [(0, "softmax", "tanh"), (1, "tanh", "softmax")]:
+        page.search(own)
+        assert page.all("#graphs")[0].get_attribute("value") == f"graph_0/wrap_body_{body}"
+        (cast,) = [text for text in page.texts("#details p") if "bf16 \u2192 fp32" in text] or [""]
+        assert other not in cast
+        assert own in "".join(page.texts("#details dd")[-2:])
+        forward = [k for k in report.graphs[1 + body].kernels if k.phase == "forward"]
+        assert sum("linear" in kernel.nodes for kernel in forward) == 1
+
+
+def test_a_culprit_leads_to_its_node_and_a_rule_to_copy(page):
+    page.open(explain(overflowing(), X, dtype="fp16", numerics=True).to_html())
+    page.search("head")
+    page.all("#summary .culprit")[0].click()
+    assert "blocks.1.down (Linear)" in page.text("#details")
+    assert page.text("#details .copyable pre").startswith("[[rule]]")
+
+
+def test_8_bit_work_has_its_own_share_and_colour(page):
+    policy = amp_fx.Policy().with_rule(module="0", role="low", dtype="int8")
+    model = nn.Sequential(nn.Linear(64, 192), nn.ReLU(), nn.Linear(192, 64), nn.Linear(64, 384))
+    with torch.no_grad():
+        report = explain(model, torch.randn(8, 64), policy=policy, numerics=True)
+    if not report.summary.eight_bit_flops:
+        pytest.skip("this CPU has no int8 path")
+    page.open(report.to_html())
+    assert page.text("#headline").endswith("is lowered: 25.0% to 8 bits, 75.0% to 16")
+    assert page.text(".node.eight").endswith("int8") and page.all(".key.eight")[0].is_displayed()
+    page.all(".node.eight")[0].click()
+    assert page.text("#reason") == "a rule asks for int8"
+    assert re.search(r"\n  0 +linear +int8->bf16", str(report))
+    assert "25.0% to 8 bits" in str(report).splitlines()[0]
+    assert (report.culprits[0].module, report.culprits[0].cause) == ("0", "rounding to int8")

@@ -28,6 +28,8 @@ def of(report: "Report", relative_to: str | os.PathLike[str] | None = None) -> d
     }
     if report.has_numerics:
         summary["first_nonfinite"] = report.first_nonfinite
+        summary |= {"error": report.error, "gradient_error": report.gradient_error}
+        summary["culprits"] = [{**vars(c), "rule": c.rule.fields()} for c in report.culprits]
     graphs = [
         {
             "name": graph.name,
@@ -42,7 +44,8 @@ def of(report: "Report", relative_to: str | os.PathLike[str] | None = None) -> d
     ]
     content = {"version": VERSION, "summary": summary, "graphs": graphs}
     if report.curve:
-        content["curve"] = {"points": report.curve, "tolerance": report.tolerance}
+        curve = {"points": report.curve, "tolerance": report.tolerance, "metric": report.metric}
+        content["curve"] = curve
     return _plain(content, None if relative_to is None else Path(relative_to).resolve())
 
 

@@ -20,7 +20,7 @@ class Row:
     def likeness(self) -> tuple[object, ...]:
         node = self.nodes[0]
         decided = (node.role, node.rule, node.reason, node.kernel, len(self.nodes))
-        return (node.op, node.source, node.dtypes_in, node.dtypes_out, *decided)
+        return (node.op, node.source, node.dtype, node.dtypes_in, node.dtypes_out, *decided)
 
 
 def fold(nodes: Sequence[Node]) -> list[Row]:

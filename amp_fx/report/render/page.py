@@ -8,12 +8,16 @@ import linecache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from amp_fx.policy import files
+from amp_fx.report import code
+from amp_fx.report.render import text
 from amp_fx.report.render.document import short_source
+from amp_fx.report.summary import why_kept
 
 if TYPE_CHECKING:
     from amp_fx.report.report import Report
 
-_SCRIPTS = ("dagre.min.js", "dom.js", "graph.js", "plots.js", "page.js")
+_SCRIPTS = ("dagre.min.js", "dom.js", "graph.js", "plots.js", "search.js", "summary.js", "page.js")
 _CONTEXT = 2  # source lines shown on each side of a node's own
 
 
@@ -27,10 +31,22 @@ def _asset(name: str) -> str:
 
 def render(report: "Report") -> str:
     content = report.to_dict()
+    cards: dict[object, int] = {(k.rule, k.reason): n for n, k in enumerate(report.summary.fp32)}
     for graph, entry in zip(report.graphs, content["graphs"], strict=True):
-        entry["code"] = {"diff": graph.diff, "before": graph.code_before, "after": graph.code_after}
-        entry["code"] |= {f"Inductor {phase}": code for phase, code in graph.generated.items()}
-    places = {node.source for node in report.nodes} | {place.source for place in report.uncaptured}
+        before, after = code.shortened(graph.code_before, graph.code_after)
+        entry["code"] = {"diff": code.diff(before, after), "before": before, "after": after}
+        entry["code"] |= {f"Inductor {phase}": each for phase, each in graph.generated.items()}
+        for node, shown in zip(graph.nodes, entry["nodes"], strict=True):
+            shown["kept"] = cards.get(why_kept(node))
+    content["headline"] = text.headline(report)
+    content["unmeasured"] = text.unmeasured(report)
+    if report.has_numerics:
+        for culprit, shown in zip(report.culprits, content["summary"]["culprits"], strict=True):
+            shown["toml"] = files.dumps("", [culprit.rule]).partition("\n\n")[2]
+    if report.policy is not None:
+        content["policy"] = files.dumps(report.policy.base, report.policy.rules)
+    found = (*report.nodes, *report.uncaptured, report.first_nonfinite)
+    places = {each.source for each in found if each is not None}
     content["sources"] = {place: _excerpt(place) for place in sorted(places) if place}
     # Without a "<", no name can end the script element. The page's code sets only text.
     data = json.dumps(content, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
@@ -52,5 +68,5 @@ def _excerpt(source: str) -> dict[str, Any]:
         "name": short_source(source, Path.cwd()),
         "first": first,
         "line": line,
-        "lines": [text.rstrip()[:400] for text in lines],
+        "lines": [each.rstrip()[:400] for each in lines],
     }

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from amp_fx.report.report import Report
 
 WIDTH = 100
-_MOST_LISTED = 8
+_MOST_LISTED, _MOST_CULPRITS = 8, 3
 _OPS = {"scaled_dot_product_attention": "attention", "tag_activation_checkpoint": "checkpoint"}
 _SHORT = {formats.name_of(d): row.name for d, row in formats.FORMATS.items()} | {"float64": "fp64"}
 
@@ -45,9 +45,20 @@ def headline(report: "Report") -> str:
     totals = report.summary
     if not totals.flops:
         return "no matrix work ran" if report.graphs else "no graph of amp_fx ran"
-    return (
-        f"{percent(totals.coverage)} of {quantity(totals.flops, 'FLOP')} of matrix work is 16-bit"
-    )
+    work = f"of {quantity(totals.flops, 'FLOP')} of matrix work"
+    if not totals.eight_bit_flops:
+        return f"{percent(totals.coverage)} {work} is 16-bit"
+    eight = percent(totals.eight_bit_flops / totals.flops)
+    sixteen = percent((totals.low_flops - totals.eight_bit_flops) / totals.flops)
+    return f"{percent(totals.coverage)} {work} is lowered: {eight} to 8 bits, {sixteen} to 16"
+
+
+def unmeasured(report: "Report") -> str:
+    """Why the numerics say less than they seem to, or ""."""
+    if not report.has_numerics or report.is_measured:
+        return ""
+    cause = "the graphs ran without values" if report.graphs else "Dynamo captured no graph"
+    return f"Warning: no node was measured, because {cause}."
 
 
 def summary(report: "Report") -> str:
@@ -60,6 +71,7 @@ def summary(report: "Report") -> str:
     ]
     sections = {
         "Numerics": _numerics(report),
+        "Culprits, the worst first": _culprits(report),
         "Not captured by Dynamo": _uncaptured(report),
         "Rules that matched nothing": _rules(report, matched=False),
         "Rules that were overridden": _rules(report, matched=True),
@@ -88,9 +100,12 @@ def shortfall(report: "Report", required: float) -> str:
 def _numerics(report: "Report") -> Iterator[str]:
     if not report.has_numerics:
         return
+    if warning := unmeasured(report):
+        yield warning
     if found := report.first_nonfinite:
         shown = dataclasses.replace(found, source=_at(found.source))
         yield f"First value that is not finite: {shown}"
+    if found or warning:
         return
     has_backward = any(node.gradient for node in report.nodes)
     yield f"No NaN and no overflow {'forward or backward' if has_backward else 'in forward'}."
@@ -98,6 +113,14 @@ def _numerics(report: "Report") -> Iterator[str]:
     if measured:
         stats, node = max(measured, key=lambda pair: pair[0].error or 0)
         yield f"The largest error against float32 is {stats.error or 0:.1e}, at {_named(node)}."
+    if report.error is not None:
+        gradient = f", and the worst gradient's {report.gradient_error or 0:.1e}" * has_backward
+        yield f"The worst output's error is {report.error:.1e}{gradient}."
+
+
+def _culprits(report: "Report") -> Iterator[str]:
+    for culprit in report.culprits[:_MOST_CULPRITS]:
+        yield str(dataclasses.replace(culprit, source=_at(culprit.source)))
 
 
 def _uncaptured(report: "Report") -> Iterator[str]:
@@ -171,7 +194,7 @@ def _table(rows: Sequence[Row], notes: dict[str, int], has_numerics: bool) -> It
                 [
                     inner if count > 1 else row.module or ".",
                     _OPS.get(node.op, node.op),
-                    f"{_dtypes(node.dtypes_in)}->{_dtypes(node.dtypes_out)}",
+                    f"{_dtypes(_operands(node))}->{_dtypes(node.dtypes_out)}",
                     node.role,
                     str(notes.setdefault(note, len(notes) + 1)),
                     *(_measured(row) if has_numerics else [os.path.basename(node.source)]),
@@ -188,6 +211,11 @@ def _table(rows: Sequence[Row], notes: dict[str, int], has_numerics: bool) -> It
             yield from _wrap(line[0].strip(), "    " if line[0].startswith(" ") else "  ")
             line[0] = ""
         yield "  " + "  ".join(map(_fit, line, widths)).rstrip()
+
+
+def _operands(node: Node) -> Sequence[str]:
+    """An 8-bit op rounds its inputs itself, where a 16-bit one has casts before it."""
+    return [node.dtype or ""] if node.is_8_bit else node.dtypes_in
 
 
 def _block(row: Row) -> tuple[str, int]:

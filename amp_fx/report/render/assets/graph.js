@@ -49,12 +49,12 @@ class Drawing {
       }
       children = parts;
     }
-    const group = { label, children, edges: new Map(), size: 0, tones: { low: 0, fp32: 0, other: 0 } };
+    const group = { label, children, edges: new Map(), size: 0, tones: { eight: 0, low: 0, fp32: 0, other: 0 } };
     children.forEach((child, index) => {
       Object.assign(child, { parent: group, index });
       group.size += child.size ?? 1;
       group.isFault ||= child.isFault ?? child.node?.isFault;
-      if (child.node) group.tones[toneOf(child.node.dtype)]++;
+      if (child.node) group.tones[toneOfNode(child.node)]++;
       else for (const tone in group.tones) group.tones[tone] += child.tones[tone];
     });
     return group;
@@ -167,7 +167,7 @@ class Drawing {
   item(item, { x, y, width, height }) {
     const { node } = item, [title, note] = this.texts(item);
     const classes = node
-      ? ["node", node.isFault ? "bad" : toneOf(node.dtype), node === this.selected && "selected", this.matches.has(node) && "match"]
+      ? ["node", node.isFault ? "bad" : toneOfNode(node), node === this.selected && "selected", this.matches.has(node) && "match"]
       : ["group", item.open && "open", item.isFault && !item.open && "bad"];
     const attributes = {
       class: ["item", ...classes].filter(Boolean).join(" "),

@@ -1,0 +1,61 @@
+"""The call that a user asks about: its arguments, its options, and where its backward starts."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from amp_fx import compat
+from amp_fx.errors import OptionError
+from amp_fx.observe.metrics import tensors_in
+
+BACKEND_NAME = "amp_fx"
+Loss = Callable[[Any], torch.Tensor]
+
+
+def checked(
+    verb: str, model: object, args: Any, kwargs: Any, loss: object
+) -> tuple[Sequence[Any], Mapping[str, Any]]:
+    if not callable(model):
+        raise OptionError(f"{verb} needs a module or a function, not {type(model).__name__}.")
+    if isinstance(args, torch.Tensor):
+        args = (args,)
+    if isinstance(args, Mapping):
+        raise OptionError("args must be a tuple. Pass a dict of keyword arguments as kwargs=.")
+    if not isinstance(args, tuple | list):
+        raise OptionError(f"args must be a tuple of example inputs, not {type(args).__name__}.")
+    if not isinstance(kwargs, Mapping | None):
+        raise OptionError(f"kwargs must be a dict, not {type(kwargs).__name__}.")
+    if loss is not None and not callable(loss):
+        raise OptionError(f"loss must be a function of the output, not {type(loss).__name__}.")
+    return args, kwargs or {}
+
+
+def options_of(model: object) -> dict[str, Any]:
+    """The options that a model was compiled with, if that was with amp_fx."""
+    backend, keywords = compat.compiled_with(model)
+    if getattr(backend, "__name__", "") != BACKEND_NAME:
+        return {}
+    return {"mode": keywords.get("mode"), **keywords.get("options", {})}
+
+
+def roots(output: Any, loss: Loss | None) -> list[torch.Tensor]:
+    """The loss, or else the output's scalars, or else all of it that needs a gradient."""
+    if loss is not None:
+        output = loss(output)
+        if not isinstance(output, torch.Tensor) or output.numel() != 1:
+            raise OptionError("loss must turn the model's output into a tensor with one element.")
+    elif isinstance(output, Mapping) and output.get("loss") is not None:
+        output = output["loss"]
+    found = [t for t in tensors_in(output) if t.grad_fn is not None and t.is_floating_point()]
+    return [t for t in found if t.dim() == 0] or found
+
+
+def direction(root: torch.Tensor) -> torch.Tensor:
+    """A fixed gradient of length 1. Ones would get no gradient through a softmax or a norm."""
+    if root.numel() == 1:
+        return torch.ones_like(root)
+    generator = torch.Generator().manual_seed(0)
+    noise = torch.randn(root.shape, generator=generator, device="cpu")
+    return (noise / math.sqrt(max(root.numel(), 1))).to(root)

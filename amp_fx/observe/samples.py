@@ -1,0 +1,99 @@
+"""A tensor as a sample of fixed size, and its error against the same tensor in a float32 run."""
+
+import dataclasses
+import functools
+import math
+
+import torch
+
+from amp_fx import compat
+from amp_fx.policy import formats
+
+SAMPLE = 1 << 15  # elements kept of each float32 value, so that memory does not grow with the batch
+MASK = 1e38  # float32's minimum stands for -inf in masks
+
+
+@dataclasses.dataclass(frozen=True)
+class Sample:
+    shape: torch.Size
+    dtype: torch.dtype
+    values: torch.Tensor
+    largest: float  # the largest finite magnitude. It and the counts are of the whole tensor.
+    nonfinite: int
+    masked: int  # how many elements are infinite, or stand for that
+    has_nan: bool
+
+    @classmethod
+    @torch.no_grad()
+    def of(cls, value: torch.Tensor) -> "Sample":
+        with compat.without_modes():
+            flat = value.detach().reshape(-1)
+            flat = flat if flat.is_floating_point() and flat.element_size() > 1 else flat.float()
+            largest, nonfinite = _range(flat)
+            masked = int((flat.abs() > MASK).sum()) if nonfinite or largest > MASK else 0
+            has_nan = nonfinite > 0 and bool(flat.isnan().any())
+            values = flat[_positions(len(flat)).to(flat.device)] if len(flat) > SAMPLE else flat
+            values = values.to("cpu", torch.float32, copy=True)
+        return cls(value.shape, value.dtype, values, largest, nonfinite, masked, has_nan)
+
+
+@dataclasses.dataclass(frozen=True)
+class Error:
+    """Over the elements that are finite in both runs."""
+
+    relative: float = 0.0  # L2. Of integers, the root of the share that differs.
+    absolute: float = 0.0  # root mean square
+    rounding: float = 0.0  # the relative error that storing float32's value in this dtype gives
+    is_broken: bool = False  # it is not finite where float32 is
+    overflows: bool = False  # float32's value is beyond this dtype's range
+    dtype: torch.dtype | None = None
+
+    @classmethod
+    @torch.no_grad()
+    def between(cls, got: Sample, want: Sample) -> "Error":
+        with compat.without_modes():
+            if not got.dtype.is_floating_point:
+                differs = math.sqrt(float((got.values != want.values).double().mean()))
+                return cls(differs, differs)
+            counted = (want.values.abs() < MASK) & got.values.isfinite()
+            ours, theirs = got.values[counted].double(), want.values[counted].double()
+            size, distance = float(theirs.norm()), float((ours - theirs).norm())
+            rounding, limit = 0.0, math.inf
+            if got.dtype in formats.HALF and size:
+                limit = torch.finfo(got.dtype).max
+                stored = theirs.clamp(-limit, limit).to(got.dtype)
+                rounding = float((stored - theirs).norm()) / size
+        return cls(
+            distance / size if size else float(distance > 0),
+            distance / math.sqrt(len(ours) or 1),
+            rounding,
+            got.nonfinite > max(want.nonfinite, want.masked),
+            formats.is_narrow(got.dtype) and torch.finfo(got.dtype).max < want.largest < MASK,
+            got.dtype,
+        )
+
+    @property
+    def size(self) -> float:
+        return math.inf if self.is_broken else self.relative
+
+
+def underflow(want: Sample, dtype: torch.dtype) -> float:
+    """The share that is not zero, yet below the dtype's normal range."""
+    with compat.without_modes():
+        values = want.values.double()
+        return float(((values != 0) & (values.abs() < torch.finfo(dtype).tiny)).double().mean())
+
+
+@functools.lru_cache(maxsize=64)
+def _positions(count: int) -> torch.Tensor:
+    generator = torch.Generator().manual_seed(0)
+    return torch.randint(count, (SAMPLE,), generator=generator, device="cpu").sort().values
+
+
+def _range(flat: torch.Tensor) -> tuple[float, int]:
+    """The largest finite magnitude, and how many elements are not finite."""
+    largest = max(abs(float(end)) for end in torch.aminmax(flat))
+    if math.isfinite(largest):
+        return largest, 0
+    finite = flat.isfinite()
+    return float(flat.abs().where(finite, 0).max()), len(flat) - int(finite.sum())

@@ -1,0 +1,76 @@
+// The cards on the left.
+const dim = (text) => text && html("span", { class: "dim" }, text);
+const some = (names) => names.slice(0, 4).join(", ") + (names.length > 4 ? ", \u2026" : "");
+const shareOfWork = (flops) => `${percent(flops / report.summary.flops)} of the matrix work`;
+
+function showPlace(title, cause, source) {
+  show(byId("details"), html("h3", {}, title), html("p", {}, cause), excerpt(source));
+}
+
+function keptCard(kept, number) {
+  const names = kept.flops && kept.modules.length ? kept.modules : kept.ops;
+  return card("fp32", () => showResults(allNodes.filter((node) => node.kept === number).map(nodeResult)),
+    `${plural(kept.nodes, "node")}${kept.flops ? `, ${shareOfWork(kept.flops)}` : ""}: ${some(names)}`, kept.reason);
+}
+
+// One card for each place in the source, however many modules run it.
+function gapCards(gaps) {
+  const places = new Map();
+  for (const gap of gaps) {
+    const key = JSON.stringify([gap.kind, gap.source, gap.cause]);
+    places.set(key, [...(places.get(key) ?? []), gap]);
+  }
+  return [...places.values()].map((found) => {
+    const [gap] = found, modules = some(found.map((each) => each.module).filter(Boolean));
+    const flops = found.reduce((sum, each) => sum + each.flops - each.low_flops, 0);
+    return card("other gap", () => showPlace(gap.kind, gap.cause, gap.source),
+      gap.kind + (modules && ` in ${modules}`), `${gap.cause}.`, flops > 0 && `${shareOfWork(flops)} runs there in float32.`,
+      dim(sourceName(gap.source)), dim(gap.advice));
+  });
+}
+
+function numericsCards({ first_nonfinite: fault, error, gradient_error: gradientError }) {
+  const cards = report.unmeasured ? [card("bad", null, report.unmeasured)] : [];
+  if (fault) {
+    const node = allNodes.find((each) => each.isFault);
+    const title = `First value that is not finite: ${fault.module} ${fault.op}`.trim();
+    const open = () => (node ? select(node) : showPlace(fault.op, fault.cause, fault.source));
+    cards.push(card("bad", open, `${title}, ${fault.phase}`, `${fault.cause}.`, dim(sourceName(fault.source)), fault.advice));
+  }
+  if (cards.length) return cards;
+  return [card("low", null, "No NaN and no overflow",
+    error !== null && `The worst output's error is ${scientific(error)}.`,
+    gradientError !== null && `The worst gradient's is ${scientific(gradientError)}.`)];
+}
+
+function culpritCard({ at, module, op, cause, source, error, remaining }) {
+  const size = typeof error === "number" ? `, an error of about ${scientific(error)}` : "";
+  const left = typeof remaining === "number" ? scientific(remaining) : "not finite";
+  return card("fp32 culprit", at && (() => select(at)), `${module} ${op}`, `${cause}${size}.`,
+    remaining !== null && `With its rule the error is ${left}.`, dim(sourceName(source)));
+}
+
+function showSummary() {
+  const { summary } = report;
+  const part = (tone, flops) => html("span", { class: tone, style: `flex:${flops / (summary.flops || 1)}` });
+  const rules = (matched) => summary.idle_rules.filter((idle) => idle.matched === matched).map((idle) => card("other", null, idle.rule, idle.note));
+  const [share, ...rest] = report.headline.split(" ");
+  show(byId("summary"),
+    html("h1", {}, "amp_fx report"),
+    summary.flops > 0 && [
+      html("div", { class: "big" }, share),
+      html("p", { id: "headline" }, rest.join(" ")),
+      html("div", { class: "meter" },
+        part("eight", summary.eight_bit_flops), part("low", summary.low_flops - summary.eight_bit_flops),
+        part("fp32", summary.flops - summary.low_flops - summary.uncaptured_flops), part("other", summary.uncaptured_flops))],
+    report.graphs.length > 0 && html("p", { class: "dim" },
+      `${plural(report.graphs.length, "graph")}, ${plural(allNodes.length, "node")}. ` +
+      `${plural(summary.casts, "cast")} read and write ${quantity(summary.cast_bytes, "B")} before fusion.`),
+    section("Numerics", "first_nonfinite" in summary ? numericsCards(summary) : []),
+    section("Culprits, the worst first", (summary.culprits ?? []).slice(0, 3).map(culpritCard)),
+    section("Not captured by Dynamo", gapCards(summary.uncaptured)),
+    section("Rules that matched nothing", rules(false)),
+    section("Rules that were overridden", rules(true)),
+    section("Stays in float32", summary.fp32.map(keptCard)),
+    section("Warnings", summary.warnings.map((warning) => card("other", null, "", warning))));
+}

@@ -12,6 +12,7 @@ from amp_fx.report import CoverageError, Report, collect, explain, log
 from amp_fx.standalone import plan_of, rewrite
 
 if TYPE_CHECKING:  # imported on first use, by __getattr__
+    from amp_fx.comparison import Comparison, compare
     from amp_fx.tuning import TuneError, TuneResult, tune
 
 record.ON_COMPILE.append(log.compiled)
@@ -19,6 +20,7 @@ record.ON_COMPILE.append(log.compiled)
 __all__ = [
     "AmpFxError",
     "AmpFxWarning",
+    "Comparison",
     "CoverageError",
     "OptionError",
     "Policy",
@@ -29,6 +31,7 @@ __all__ = [
     "TuneError",
     "TuneResult",
     "collect",
+    "compare",
     "compile",
     "explain",
     "plan_of",
@@ -40,4 +43,6 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name in ("tune", "TuneResult", "TuneError"):
         return getattr(importlib.import_module("amp_fx.tuning"), name)
+    if name in ("compare", "Comparison"):
+        return getattr(importlib.import_module("amp_fx.comparison"), name)
     raise AttributeError(f"module 'amp_fx' has no attribute {name!r}")

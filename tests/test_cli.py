@@ -2,6 +2,7 @@ import json
 import sys
 
 import pytest
+import torch
 
 from amp_fx import Policy
 from amp_fx.cli import main
@@ -81,6 +82,48 @@ def test_a_bad_option_in_the_script_gives_one_line(run, script):
     assert "Did you mean 'dtype'" in err
 
 
+NEWCOMER = """
+import sys, torch
+from torch import nn
+SCALE = 2
+class Model(nn.Linear):
+    def forward(self, x, *, shift):
+        return super().forward(x) * SCALE + shift
+x = nn.ReLU()(torch.ones(int(sys.argv[1]), 8))
+product = torch.compile(lambda x: x @ x.T)
+try:
+    with torch.no_grad(), torch.autocast("cpu"):
+        {call}
+except Exception:
+    pass
+print("the script went on")
+"""
+
+
+@pytest.mark.parametrize(
+    ("call", "flags", "title"),
+    [
+        ("Model(8, 8)(x, shift=1)", "--train", "Forward and backward"),
+        ("product(x)", "", "Inference"),
+    ],
+)
+def test_compare_stops_a_script_at_its_model(run, tmp_path, monkeypatch, call, flags, title):
+    monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", lambda gm, *_, **__: gm.forward)
+    (tmp_path / "new.py").write_text(NEWCOMER.format(call=call))
+    before = torch.compile, torch.nn.Module.__call__, sys.modules["__main__"], list(sys.path)
+    status, out, err = run(f"compare --rounds 2 --no-cost-model {flags} new.py 5")
+    assert (status, out.startswith(title), "the script went on" in out) == (0, True, False)
+    assert all(name in out for name in ("float32", "autocast + Inductor", "amp_fx, bf16"))
+    assert "Comparing" in err
+    assert before == (torch.compile, torch.nn.Module.__call__, sys.modules["__main__"], sys.path)
+
+
+def test_compare_needs_a_model(run, tmp_path):
+    (tmp_path / "new.py").write_text(NEWCOMER.format(call="pass"))
+    status, _, err = run("compare new.py 5")
+    assert (status, "called no module with weights" in err) == (2, True)
+
+
 def test_policy_show(run):
     Policy().with_rule(module="head", role="low", dtype="fp16", reason="why").save("p.toml")
     status, out, _ = run("policy show p.toml")
@@ -136,7 +179,10 @@ def test_doctor_says_what_is_missing(run, monkeypatch):
         ("explain --html absent/r.html train.py", "a folder that exists"),
         ("explain --html train.py train.py", "would overwrite"),
         ("explain --min-coverage 90 train.py", "from 0 to 1"),
-        ("explain --dtype fp8 train.py", "Unknown dtype"),
+        ("explain --dtype fp4 train.py", "Unknown dtype"),
+        ("compare absent.py", "absent.py: Cannot read"),
+        ("compare --dtype int4 train.py", "Unknown dtype"),
+        ("compare --rounds 1 train.py", "2 or more"),
     ],
 )
 def test_a_mistake_gives_one_line_before_anything_runs(run, script, tmp_path, line, message):

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from amp_fx.cli import doctor, policies, script
+from amp_fx.cli import compare, doctor, policies, script
 from amp_fx.errors import AmpFxError, CoverageError, OptionError
 
 FAILED, MISTAKE, INTERRUPTED = 1, 2, 130
@@ -20,7 +20,8 @@ class _Parser(argparse.ArgumentParser):
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="amp-fx", description="Inspect amp_fx's decisions, policies and set-up.")
     parser.add_argument("--version", action="version", version=doctor.version_of("amp_fx"))
-    commands = parser.add_subparsers(required=True, metavar="{explain,policy,doctor}")
+    commands = parser.add_subparsers(required=True, metavar="{compare,explain,policy,doctor}")
+    compare.add_to(commands.add_parser("compare", help="time, error and memory beside autocast"))
     script.add_to(commands.add_parser("explain", help="run a script and report on its compiles"))
     policies.add_to(commands.add_parser("policy", help="show, compare or check policies"))
     doctor.add_to(commands.add_parser("doctor", help="versions, 16-bit support, what is missing"))

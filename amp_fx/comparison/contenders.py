@@ -1,0 +1,136 @@
+"""The ways to run the user's call. Each starts from the same state, and leaves none."""
+
+import contextlib
+import dataclasses
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from amp_fx import compat
+from amp_fx.backend import Backend
+from amp_fx.errors import OptionError
+from amp_fx.observe import calls, dropout
+from amp_fx.observe.metrics import floats_in
+from amp_fx.observe.state import Saved
+from amp_fx.options import Options
+
+_LIKE_EAGER = {"fallback_random": True}
+
+
+@dataclasses.dataclass(frozen=True)
+class Contender:
+    name: str
+    backend: Callable[[Mapping[str, Any]], compat.Compiler] | None  # from more Inductor options
+    autocast: torch.dtype | None = None
+    is_ours: bool = False
+
+
+def stock(name: str, options: Options, autocast: torch.dtype) -> Contender:
+    """The peer gets the Inductor options that amp_fx gets."""
+
+    def backend(more: Mapping[str, Any]) -> compat.Compiler:
+        return compat.inductor_backend(options.mode, {**options.inductor, **more})
+
+    return Contender(name, backend, autocast)
+
+
+def ours(name: str, options: Mapping[str, Any]) -> Contender:
+    own = Backend()  # so that a later compile of the user's still gives its warnings
+
+    def backend(more: Mapping[str, Any]) -> compat.Compiler:
+        given = {**options, **(more if Options.parse(options).inner == "inductor" else {})}
+        return lambda gm, inputs: own(gm, inputs, options=given)
+
+    return Contender(name, backend, is_ours=True)
+
+
+class Call:
+    """Inference, or forward and backward."""
+
+    def __init__(
+        self,
+        model: Any,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        trains: bool,
+        loss: calls.Loss | None,
+    ) -> None:
+        self.model, self._args, self._kwargs = compat.uncompiled(model), args, kwargs
+        self.trains, self._loss = trains, loss
+        self.saved = Saved(model, args, kwargs)
+        self._modules = [m for m in self.saved.modules if m is not model or m is self.model]
+        self.loss_scale = 1.0
+        devices = sorted({t.device for t in self.saved.tensors}, key=lambda d: d.type == "cpu")
+        self.device = devices[0] if devices else torch.get_default_device()
+        self._leaves = [t for t in self.saved.tensors if t.requires_grad and t.is_leaf]
+        self._seeds: list[torch.Tensor] = []
+
+    @contextlib.contextmanager
+    def compiled(self, contender: Contender, *, like_eager: bool = False) -> Iterator["Step"]:
+        """With `like_eager`, dropout drops nothing and other random numbers are eager mode's."""
+        if contender.backend is None and not like_eager:
+            yield Step(self, contender, self.model, {"stance": "force_eager"})
+            return
+        inner = contender.backend and contender.backend(_LIKE_EAGER if like_eager else {})
+
+        def backend(gm: fx.GraphModule, inputs: Sequence[Any]) -> Any:
+            if like_eager:
+                dropout.disarm(gm)
+            return gm.forward if inner is None else inner(gm, inputs)
+
+        backend.__name__ = calls.BACKEND_NAME if contender.is_ours else contender.name
+        with compat.isolated(backend) as compile_:
+            # Forcing a backend slows each call, and only a compiled part of the model needs it.
+            is_nested = any(map(compat.is_compiled, self._modules))
+            stance = {"force_backend": backend} if is_nested else {}
+            yield Step(self, contender, compile_(self.model), stance)
+
+    def run(self, program: Callable[..., Any], autocast: torch.dtype | None) -> Any:
+        """The output, or the gradients."""
+        region = (
+            torch.autocast(self.device.type, autocast) if autocast else contextlib.nullcontext()
+        )
+        with torch.set_grad_enabled(self.trains), region:
+            output = program(*self._args, **self._kwargs)
+            if not self.trains:
+                return output
+            roots = calls.roots(output, self._loss)
+        del output  # as a training loop would not keep logits for backward
+        if not roots or not self._leaves or not all(root.requires_grad for root in roots):
+            raise OptionError("A training step needs an output that depends on a trainable weight.")
+        self._seeds = self._seeds or [self.loss_scale * calls.direction(root) for root in roots]
+        return torch.autograd.grad(roots, self._leaves, self._seeds, allow_unused=True)
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    call: Call
+    contender: Contender
+    program: Callable[..., Any]
+    stance: Mapping[str, Any]
+
+    @contextlib.contextmanager
+    def ready(self) -> Iterator[Callable[[], Any]]:
+        try:
+            with torch.compiler.set_stance(**self.stance):
+                yield lambda: self.call.run(self.program, self.contender.autocast)
+        finally:
+            self.call.saved.restore()
+
+    def seconds(self) -> float:
+        device = self.call.device
+        synchronize = torch.get_device_module(device).synchronize
+        with self.ready() as run:
+            synchronize()
+            start = time.perf_counter()
+            run()
+            synchronize()
+            return time.perf_counter() - start
+
+    def results(self) -> list[torch.Tensor]:
+        """Copies, since a result may be a buffer that is about to be put back."""
+        with self.ready() as run:
+            return [tensor.detach().clone() for tensor in floats_in(run())]

@@ -1,0 +1,145 @@
+"""`compare` measures what really runs, in pairs, and leaves no trace."""
+
+import copy
+import random
+
+import pytest
+import torch
+from torch import nn
+from torch._dynamo.testing import CompileCounter
+
+import amp_fx
+from amp_fx.comparison import Row, contenders
+from tests.report.test_isolation import Cache, Stateful
+from tests.support import compiled, error
+from tests.support.reported import Stack
+
+X = torch.linspace(-1, 1, 40).view(5, 8)
+
+
+@pytest.fixture
+def no_inductor(monkeypatch):
+    """The graphs that Inductor was given. They run eagerly."""
+    graphs = []
+    monkeypatch.setattr(
+        "torch._inductor.compile_fx.compile_fx", lambda gm, *_, **__: graphs.append(gm) or gm
+    )
+    return graphs
+
+
+def compare(model, *args, **options):
+    return amp_fx.compare(model, args, **{"cost_model": False, "rounds": 2} | options)
+
+
+def test_errors_and_memory_are_those_of_real_runs(no_inductor, capsys):
+    model, x = nn.Sequential(nn.Linear(8, 512), nn.ReLU(), nn.Linear(512, 8)), torch.randn(512, 8)
+    policy = amp_fx.Policy().with_rule(module="2", role="fp32")
+    result = compare(model, x, policy=policy, rounds=3)
+    eager, peer, ours = result.rows
+    with torch.autocast("cpu"):
+        under_autocast = model(x)
+    assert peer.error == pytest.approx(error(under_autocast, model(x)))
+    assert ours.error == pytest.approx(error(compiled(model, policy=policy)(x), model(x)))
+    assert (ours.coverage, len(no_inductor)) == (0.5, 2)
+    assert eager.peak_bytes == pytest.approx(2 * 4 * 512 * 512, rel=0.05)
+    assert peer.peak_bytes < eager.peak_bytes
+    assert [len(row.times) for row in result.rows] == [3, 3, 3]
+    assert "50.0% of" in str(result) and f"{ours.error:.1e}" in result.table()
+    assert "compiling amp_fx" in capsys.readouterr().err
+
+
+def test_a_speed_up_is_the_median_within_rounds():
+    assert Row("a", (1, 10, 100)).speedup(Row("b", (200, 20, 2))) == 2
+
+
+def test_turns_alternate(no_inductor, monkeypatch):
+    order = []
+    monkeypatch.setattr(contenders.Step, "seconds", lambda s: order.append(s.contender.name) or 1)
+    names = [row.name for row in compare(nn.Linear(8, 8), X, progress=False).rows]
+    assert order[-6:] == [*names, *reversed(names)]
+
+
+@pytest.mark.parametrize("train", [pytest.param(False, marks=pytest.mark.long), True])
+def test_the_model_its_gradients_and_the_random_state_stay(no_inductor, train):
+    model, x, cache = Stateful(), X.clone(), Cache()
+    model.linear.weight.grad = gradient = torch.ones(8, 8)
+    state, rng = copy.deepcopy(model.state_dict()), (torch.get_rng_state(), random.getstate())
+
+    result = compare(model, x, cache, train=train)
+
+    torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
+    assert (model.steps, model.history, cache.keys, model.training) == (0, [], [], True)
+    assert torch.equal(x, X)
+    assert torch.equal(torch.get_rng_state(), rng[0]) and random.getstate() == rng[1]
+    assert model.linear.weight.grad is gradient and gradient.eq(1).all()
+    assert model.linear.bias.grad is None
+    assert "without dropout" in str(result) and 0 < result.rows[2].error < 0.5
+
+
+def test_training_measures_the_gradients_of_the_loss(no_inductor):
+    model, loss = Stack(1), lambda y: y[:, 0].log().sum()
+    want, got = (
+        torch.autograd.grad(loss(each(X)), model.parameters()) for each in (model, compiled(model))
+    )
+    assert compare(model, X, loss=loss).rows[2].error == pytest.approx(error(got, want))
+
+
+@pytest.mark.long
+def test_a_compiled_model_brings_its_options_and_is_not_compiled_again(no_inductor):
+    model, counter = Stack(1), CompileCounter()
+    model.blocks[0].compile(backend=counter)
+    policy = amp_fx.Policy().with_rule(module="head", role="fp32")
+    ours = compare(compiled(model, policy=policy, dtype="fp16"), X).rows[2]
+    assert (ours.name, ours.coverage, counter.frame_count) == ("amp_fx, fp16", 512 / 576, 0)
+
+
+@pytest.mark.long
+def test_a_model_that_was_compiled_in_place_is_explained_and_compared(no_inductor):
+    model, policy = Stack(1), amp_fx.Policy().with_rule(module="head", role="fp32")
+    want = compare(model, X, policy=policy)
+    amp_fx.compile(model, policy=policy, cost_model=False)
+    report = amp_fx.explain(model, X, numerics=True)
+    assert report.coverage == 512 / 576 and report.culprits[0].module.startswith("blocks.0")
+    got = amp_fx.compare(model, X, rounds=2)
+    assert [(r.error, r.coverage) for r in got.rows] == [(r.error, r.coverage) for r in want.rows]
+
+
+def test_a_program_that_autocast_fails_on_is_still_compared(no_inductor):
+    result = compare(lambda x: torch.lerp(x, x @ x.T @ x, 0.5), X)
+    assert (result.rows[1].seconds, "fails with" in str(result)) == (None, True)
+    assert 0 < result.rows[2].error < 2e-2
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: compare("model", X), "needs a module or a function"),
+        (lambda: compare(Stack(1), X, dtpye="bf16"), "Did you mean 'dtype'"),
+        (lambda: compare(Stack(1), X, rounds=1), "2 or more"),
+        (lambda: compare(Stack(1).to("meta"), X.to("meta")), "on the device meta"),
+        (lambda: compare(torch.sin, X, train=True), "a trainable weight"),
+        (torch.autocast("cpu")(lambda: compare(Stack(1), X)), "outside torch.autocast"),
+    ],
+)
+def test_a_mistake_is_named(call, message):
+    with pytest.raises(amp_fx.OptionError, match=message):
+        call()
+
+
+@pytest.mark.long
+def test_8_bits_add_a_row_through_inductor():
+    model = nn.Sequential(nn.Linear(128, 256), nn.GELU(), nn.Linear(256, 128))
+    result = compare(model, torch.randn(64, 128), dtype="int8")
+    peer, sixteen, eight = result.rows[1:]
+    assert (eight.name, "100.0% to 8 bits" in " ".join(str(result).split())) == (
+        "amp_fx, int8",
+        True,
+    )
+    assert 0 < sixteen.error < 1.25 * peer.error < eight.error < 5e-2
+
+
+@pytest.mark.long
+def test_a_training_step_with_dropout_through_inductor():
+    model = nn.Sequential(nn.Linear(32, 64), nn.Dropout(), nn.Linear(64, 32))
+    result = compare(model, torch.randn(16, 32), train=True)
+    assert all(1e-4 < row.error < 2e-2 and row.peak_bytes for row in result.rows[1:])

@@ -75,6 +75,11 @@ class AutocastScope:
         )
 
 
+def outside_blocks() -> AutocastScope:
+    devices = compat.autocast_devices()
+    return AutocastScope(tuple((device, Autocast(torch.bfloat16)) for device in devices))
+
+
 def ambient() -> AutocastScope:
     """The state around this call. Dynamo is told to compile again where the state differs."""
     frame = compat.frame_being_compiled()

@@ -2,106 +2,31 @@
 
 Each rule is a function that says whether it holds for a node that the table marks low.
 `residual_write` is the one that asks for less: only the node's result must be float32.
+The rules read `Flow`: the facts about each value (facts.py) and the uses that it reaches (uses.py).
 """
 
-import functools
 import re
 from collections.abc import Callable
 
 import torch
-from torch import fx
 
 from amp_fx import compat
-from amp_fx.passes.graph import examples, nodes
-from amp_fx.passes.graph.nodes import ITEM, NodeInfo, NodeInfos, source_line
+from amp_fx.passes.graph import nodes
+from amp_fx.passes.graph.nodes import ITEM, NodeInfo, source_line
+from amp_fx.passes.plan import arithmetic, facts, leaves, ranges
+from amp_fx.passes.plan.arithmetic import ONE
+from amp_fx.passes.plan.facts import Form
+from amp_fx.passes.plan.flow import Flow as Flow
+from amp_fx.passes.plan.uses import COORDINATES, is_magnitude
 from amp_fx.policy import ops
 
 RULE_KEY = "amp_fx_rule"  # on a rewritten node: the dataflow rule that decided it
-_MOVES = ops.EXACT | ops.CAST | {ITEM, "index", "repeat_interleave"}
-_SCALES = _MOVES | {"add", "sub", "rsub", "mul", "div"}
-_RANKS = _SCALES | {"softmax", "log_softmax", "sigmoid", "softplus", "sqrt", "tanh", "dropout"}
-# With these a Gram matrix becomes a covariance, or the kernel of a Gaussian process.
-_KERNELS = _SCALES | {"exp", "sqrt", "pow", "square", "reciprocal", "mean", "sum"}
-_PASSES_ON = ops.ANY_VIEW | ops.CAST | {ITEM, "clone", "dropout"}
-_NORMALIZES = {"layer_norm", "rms_norm", "pow", "square", "mean", "var", "var_mean", "std"}
-_NORMALIZES |= {"norm", "linalg_vector_norm", "normalize"}
 _MOST_EXPERTS = 512  # above this, the scores are a vocabulary's, and the matmul is too dear
+_LARGE_GAIN = 16  # above this, the rounding of a value near 1 is an error of 3% and more
+_COSINE_GAIN = 8  # cosines crowd together, so a smaller scale already shows their rounding
+_MANY_POINTS = 16
 _CAST_CALL = re.compile(r"\.(?:to|type|type_as)\(|\.float\(\)")
 _FLOAT32_CALL = re.compile(r"\.(?:to|type)\([^()]*\btorch\.float(?:32)?\b|\.float\(\)")
-
-
-class Flow:
-    """Where the values of one graph go. Each question costs one sweep over the graph."""
-
-    def __init__(self, infos: NodeInfos) -> None:
-        self.infos = infos
-
-    def _reaching(
-        self, is_goal: Callable[[NodeInfo], bool], through: frozenset[str]
-    ) -> set[fx.Node]:
-        found: set[fx.Node] = set()
-        for info in reversed(self.infos.values()):
-            if info.in_place and info.first in found:  # later readers may name the written tensor
-                found.add(info.node)
-            if is_goal(info) or (info.node in found and info.op in through):
-                found.update(info.floats)
-        return found
-
-    @functools.cached_property
-    def angles(self) -> set[fx.Node]:
-        return self._reaching(lambda info: info.op in ("sin", "cos", "polar"), _SCALES)
-
-    @functools.cached_property
-    def ranked(self) -> set[fx.Node]:
-        return self._reaching(_selects, _RANKS)
-
-    @functools.cached_property
-    def factorized(self) -> set[fx.Node]:
-        return self._reaching(lambda info: info.op in ops.FACTORIZATION, _KERNELS)
-
-    @functools.cached_property
-    def attention_scores(self) -> set[fx.Node]:
-        return self._reaching(lambda info: info.op == "softmax", _SCALES)
-
-    @functools.cached_property
-    def residual_terms(self) -> set[fx.Node]:
-        """The terms of the sums that a norm reads or, as from a block, that leave the graph."""
-        read: set[fx.Node] = set()
-        terms: set[fx.Node] = set()
-        for info in reversed(self.infos.values()):
-            if info.in_place and info.first in read:
-                read.add(info.node)
-            if info.op in _NORMALIZES or info.node.op == "output":
-                read.update(info.floats)
-            elif info.node in read and info.op in _PASSES_ON | {"add", "mul", "div"}:
-                whole = [arg for arg in info.floats if _is_activation(arg, info)]
-                if info.op == "add" and len(whole) == 2:
-                    terms.update(whole)
-                elif info.op not in _PASSES_ON and len(whole) != 1:  # a gate, not a scale or bias
-                    continue
-                passed = info.floats[:1] if info.op in _PASSES_ON else whole
-                read.update(passed)
-                if info.node in terms:
-                    terms.update(passed)
-        return terms
-
-
-def _is_activation(arg: fx.Node, reader: NodeInfo) -> bool:
-    """Whether an operand of a pointwise op has its result's size, as no bias or scale has."""
-    value, result = examples.value_of(arg), examples.value_of(reader.node)
-    if not isinstance(value, torch.Tensor) or not isinstance(result, torch.Tensor):
-        return False
-    return compat.same_shape(value.shape, result.shape)
-
-
-def _selects(info: NodeInfo) -> bool:
-    if info.op in ("max", "min", "sort"):  # only the indices are a choice
-        return any(
-            user.users and not examples.tensors_of(user)[0].is_floating_point()
-            for user in info.node.users
-            if len(info.results) == 2 and examples.tensors_of(user)
-        )
-    return info.op in ("topk", "argmax", "argmin", "argsort")
 
 
 def states_float32(info: NodeInfo) -> bool:
@@ -121,15 +46,116 @@ def states_float32(info: NodeInfo) -> bool:
 
 
 def angles(info: NodeInfo, flow: Flow) -> bool:
-    return info.node in flow.angles and info.op not in ops.CONVOLUTION | ops.ATTENTION
+    value = flow.values[info.node]
+    if value not in flow.uses.angles or info.op in ops.ATTENTION:
+        return False
+    gain = flow.uses.angles[value].then(value.scale)
+    return info.op not in ops.CONVOLUTION or gain.size >= facts.FREQUENCY or not gain.is_known
 
 
 def router_scores(info: NodeInfo, flow: Flow) -> bool:
     if info.node not in flow.ranked or info.op in ops.CONVOLUTION | ops.ATTENTION:
         return False
     shape = info.results[0].shape
-    choices = compat.size_hint(shape[-1]) if shape else None
-    return choices is not None and choices <= _MOST_EXPERTS
+    # A vocabulary has a fixed size, so a dynamic number of choices may always be a small one.
+    return bool(shape) and not compat.known_true(shape[-1] > _MOST_EXPERTS)
+
+
+def nearest(info: NodeInfo, flow: Flow) -> bool:
+    value = flow.values[info.node]
+    is_best_cosine = info.node in flow.ranked and all(v.form is Form.UNIT for v in value.operands)
+    return info.op not in ops.ATTENTION and (is_best_cosine or value in flow.uses.minimized)
+
+
+def index(info: NodeInfo, flow: Flow) -> bool:
+    return flow.values[info.node] in flow.uses.indices
+
+
+def sampling_grid(info: NodeInfo, flow: Flow) -> bool:
+    return flow.values[info.node] in flow.uses.grids
+
+
+def coordinates(info: NodeInfo, flow: Flow) -> bool:
+    value = flow.values[info.node]
+    if len(value.operands) != 2:
+        return False
+    if not value.has_parameter and any(operand.is_homogeneous for operand in value.operands):
+        return True  # whatever its sizes, which may be dynamic
+    matrix, points = sorted(value.operands, key=lambda v: arithmetic.elements(v.shape))
+    sides = matrix.shape[:2] if info.op in ops.CONVOLUTION else matrix.shape[-2:]
+    sizes = [arithmetic.elements([size]) for size in sides]
+    if len(sizes) != 2 or not all(2 <= size <= COORDINATES for size in sizes):
+        return False
+    if arithmetic.terms_summed(info) > COORDINATES:
+        return False
+    count = arithmetic.elements(points.shape) / max(arithmetic.elements(matrix.shape), 1)
+    is_pose = not matrix.is_learned or sizes == [3, 3]
+    are_points = not points.has_parameter and count * max(sizes) >= _MANY_POINTS
+    return points.is_homogeneous or (is_pose and are_points and info.op not in ops.CONVOLUTION)
+
+
+def scaled_logits(info: NodeInfo, flow: Flow) -> bool:
+    value, uses = flow.values[info.node], flow.uses
+    units = [operand.form is Form.UNIT for operand in value.operands[:2]]
+    if info.op in ops.ATTENTION:
+        return False  # its kernels never round the scores
+    # Only on unit vectors does a scale before the product tell how large the result is.
+    before = value.scale if (any(units) and not value.is_layer) or all(units) else ONE
+    if value in uses.scores:
+        gain = uses.scores[value].then(before)
+        return gain.size > _LARGE_GAIN and before.is_known
+    is_cosine = all(units) or (any(units) and not value.is_layer and value in uses.exponents)
+    if is_cosine:
+        gain = uses.magnified.get(value, ONE).then(before)
+        return gain.size >= _COSINE_GAIN or not gain.is_known
+    alpha = arithmetic.option(info, "alpha")
+    return value in uses.exponents and uses.exponents[value].then(alpha).size > _LARGE_GAIN
+
+
+def _may_cancel(value: facts.Value) -> bool:
+    """Whether a product's error can be large beside its result, as its terms have both signs."""
+    return value.least < 0 and not any(map(is_magnitude, value.operands))
+
+
+def logarithm(info: NodeInfo, flow: Flow) -> bool:
+    value = flow.values[info.node]
+    return value in flow.uses.logarithms and _may_cancel(value)
+
+
+def divisor(info: NodeInfo, flow: Flow) -> bool:
+    value = flow.values[info.node]
+    return value in flow.uses.divisors and _may_cancel(value)
+
+
+def expanded_square(info: NodeInfo, flow: Flow) -> bool:
+    return flow.values[info.node] in flow.cross_terms
+
+
+def filter_difference(info: NodeInfo, flow: Flow) -> bool:
+    return flow.values[info.node] in flow.cancelled
+
+
+def stencil(info: NodeInfo, flow: Flow) -> bool:
+    value, uses = flow.values[info.node], flow.uses
+    if (value.filtered is None and not value.is_channelwise) or value in uses.activated:
+        return False
+    gain = uses.magnified.get(value, ONE)
+    if not value.is_channelwise:
+        return gain.size > _LARGE_GAIN
+    signal, weight = value.operands
+    # A layer has more than a few filters, though it may be frozen or have its weights as an input.
+    is_narrow = arithmetic.elements(weight.shape[:1]) <= COORDINATES
+    if max(gain.size, weight.gain.size) > _LARGE_GAIN:
+        return is_narrow or value.filtered is not None
+    if gain.over:
+        return is_narrow or weight.is_fixed
+    is_filter = weight.is_fixed or (is_narrow and leaves.is_frozen(weight.base.info))
+    return is_filter and not signal.has_parameter
+
+
+def guarded(info: NodeInfo, flow: Flow) -> bool:
+    """Where autocast is off for the node's own device too, the node is kept as traced instead."""
+    return info.node in flow.guarded
 
 
 def factorized(info: NodeInfo, flow: Flow) -> bool:
@@ -159,6 +185,28 @@ def no_contraction(info: NodeInfo, flow: Flow) -> bool:
     return not (shared - set(output) if arrow else shared)
 
 
+def long_sum(info: NodeInfo, flow: Flow) -> bool:
+    return ranges.is_long_sum(flow.values[info.node], flow.uses)
+
+
+def late_scale(info: NodeInfo, flow: Flow) -> bool:
+    return ranges.is_scaled_late(flow.values[info.node], flow.uses)
+
+
+def large_operand(info: NodeInfo, flow: Flow) -> bool:
+    return not flow.large.isdisjoint(flow.values[info.node].operands)
+
+
+def powers(info: NodeInfo, flow: Flow) -> bool:
+    value = flow.values[info.node]
+    return not value.is_layer and any(operand.form is Form.POWER for operand in value.operands)
+
+
+def underflow(info: NodeInfo, flow: Flow) -> bool:
+    value = flow.values[info.node]
+    return value in flow.uses.divisors or value in flow.uses.logarithms
+
+
 def residual_write(info: NodeInfo, flow: Flow) -> bool:
     return info.node in flow.residual_terms
 
@@ -172,6 +220,23 @@ RULES: dict[Callable[[NodeInfo, Flow], bool], str] = {
     factorized: "the result is factorized or inverted, and rounding could change its rank",
     widened_operand: "the program itself widened an operand to float32",
     no_contraction: "this einsum multiplies no matrices, so 16 bits would add error and no speed",
+    guarded: "it is inside autocast(enabled=False), though that block names another device",
+    expanded_square: "the result is the 2ab of a² + b² - 2ab, and its rounding can exceed that sum",
+    nearest: "the result picks the nearest of many vectors, and rounding would pick another",
+    index: "the result becomes an integer, and 16 bits would round a large one to its neighbour",
+    sampling_grid: "the result is a grid for grid_sample, and rounding would shift it by pixels",
+    coordinates: "it transforms coordinates, and 16 bits would misplace points far from the origin",
+    scaled_logits: "the result is scaled up into logits, and so would its rounding be",
+    filter_difference: "its result is subtracted from a like value, leaving mostly its rounding",
+    stencil: "it applies a fixed filter, which can cancel all of its input but the rounding",
+    logarithm: "the result goes into a logarithm, which magnifies its rounding near zero",
+    divisor: "the result is a divisor, whose rounding is magnified near zero",
 }
 # These hold only for a dtype with less range than float32's.
-RANGE_RULES: dict[Callable[[NodeInfo, Flow], bool], str] = {}
+RANGE_RULES: dict[Callable[[NodeInfo, Flow], bool], str] = {
+    long_sum: "it sums many terms that may not cancel, and the sum can pass float16's 65504",
+    late_scale: "the result is scaled down only afterwards, and can pass float16's 65504 first",
+    large_operand: "an operand is a long sum that was not scaled down, and can pass 65504",
+    powers: "an operand is a square or an exponential, whose range float16 cannot hold",
+    underflow: "the result is a divisor or goes into a logarithm, and float16 can make it 0 or inf",
+}

@@ -1,0 +1,119 @@
+"""Where the values of one graph come from and where they go: all that the dataflow rules read."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+from torch import fx
+
+from amp_fx import compat
+from amp_fx.passes.graph import autocast, examples
+from amp_fx.passes.graph.nodes import ITEM, NodeInfo, NodeInfos
+from amp_fx.passes.plan import differences, facts, ranges
+from amp_fx.passes.plan.uses import Uses
+from amp_fx.policy import ops
+
+_MOVES = ops.EXACT | ops.CAST | {ITEM, "index", "repeat_interleave"}
+_SCALES = _MOVES | {"add", "sub", "rsub", "mul", "div"}
+_RANKS = _SCALES | {"softmax", "log_softmax", "sigmoid", "softplus", "sqrt", "tanh", "dropout"}
+# With these a Gram matrix becomes a covariance, or the kernel of a Gaussian process.
+_KERNELS = _SCALES | {"exp", "sqrt", "pow", "square", "reciprocal", "mean", "sum"}
+_PASSES_ON = ops.ANY_VIEW | ops.CAST | {ITEM, "clone", "dropout"}
+_NORMALIZES = {"layer_norm", "rms_norm", "pow", "square", "mean", "var", "var_mean", "std"}
+_NORMALIZES |= {"norm", "linalg_vector_norm", "normalize"}
+
+
+class Flow:
+    """Each question costs one sweep over the graph, when it is first asked."""
+
+    def __init__(self, infos: NodeInfos) -> None:
+        self.infos = infos
+
+    def _reaching(
+        self, is_goal: Callable[[NodeInfo], bool], through: frozenset[str]
+    ) -> set[fx.Node]:
+        found: set[fx.Node] = set()
+        for info in reversed(self.infos.values()):
+            if info.in_place and info.first in found:  # later readers may name the written tensor
+                found.add(info.node)
+            if is_goal(info) or (info.node in found and info.op in through):
+                found.update(info.floats)
+        return found
+
+    @functools.cached_property
+    def values(self) -> dict[fx.Node, facts.Value]:
+        return facts.gather(self.infos)
+
+    @functools.cached_property
+    def uses(self) -> Uses:
+        return Uses(self.values.values())
+
+    @functools.cached_property
+    def cancelled(self) -> set[facts.Value]:
+        return {product for value in self.values.values() for product in differences.filters(value)}
+
+    @functools.cached_property
+    def cross_terms(self) -> set[facts.Value]:
+        return {p for value in self.values.values() for p in differences.cross_terms(value)}
+
+    @functools.cached_property
+    def large(self) -> set[facts.Value]:
+        return ranges.large(self.values.values(), self.uses)
+
+    @functools.cached_property
+    def guarded(self) -> set[fx.Node]:
+        """What runs inside one of this graph's disabled autocast blocks, for whichever device."""
+        scopes = autocast.track(next(iter(self.infos)).graph, autocast.outside_blocks())
+        return {node for node, scope in scopes.items() if scope.guard}
+
+    @functools.cached_property
+    def ranked(self) -> set[fx.Node]:
+        return self._reaching(_selects, _RANKS)
+
+    @functools.cached_property
+    def factorized(self) -> set[fx.Node]:
+        return self._reaching(lambda info: info.op in ops.FACTORIZATION, _KERNELS)
+
+    @functools.cached_property
+    def attention_scores(self) -> set[fx.Node]:
+        return self._reaching(lambda info: info.op == "softmax", _SCALES)
+
+    @functools.cached_property
+    def residual_terms(self) -> set[fx.Node]:
+        """The terms of the sums that a norm reads or, as from a block, that leave the graph."""
+        read: set[fx.Node] = set()
+        terms: set[fx.Node] = set()
+        for info in reversed(self.infos.values()):
+            if info.in_place and info.first in read:
+                read.add(info.node)
+            if info.op in _NORMALIZES or info.node.op == "output":
+                read.update(info.floats)
+            elif info.node in read and info.op in _PASSES_ON | {"add", "mul", "div"}:
+                whole = [arg for arg in info.floats if _is_activation(arg, info)]
+                if info.op == "add" and len(whole) == 2:
+                    terms.update(whole)
+                elif info.op not in _PASSES_ON and len(whole) != 1:  # a gate, not a scale or bias
+                    continue
+                passed = info.floats[:1] if info.op in _PASSES_ON else whole
+                read.update(passed)
+                if info.node in terms:
+                    terms.update(passed)
+        return terms
+
+
+def _is_activation(arg: fx.Node, reader: NodeInfo) -> bool:
+    """Whether an operand of a pointwise op has its result's size, as no bias or scale has."""
+    value, result = examples.value_of(arg), examples.value_of(reader.node)
+    if not isinstance(value, torch.Tensor) or not isinstance(result, torch.Tensor):
+        return False
+    return compat.same_shape(value.shape, result.shape)
+
+
+def _selects(info: NodeInfo) -> bool:
+    if info.op in ("max", "min", "sort"):  # only the indices are a choice
+        return any(
+            user.users and not examples.tensors_of(user)[0].is_floating_point()
+            for user in info.node.users
+            if len(info.results) == 2 and examples.tensors_of(user)
+        )
+    return info.op in ("topk", "argmax", "argmin", "argsort")

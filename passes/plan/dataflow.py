@@ -96,9 +96,9 @@ def coordinates(info: NodeInfo, flow: Flow) -> bool:
 
 def scaled_logits(info: NodeInfo, flow: Flow) -> bool:
     value, uses = flow.values[info.node], flow.uses
-    units = [operand.form is Form.UNIT for operand in value.operands[:2]]
     if info.op in ops.ATTENTION:
         return False  # its kernels never round the scores
+    units = [operand.form is Form.UNIT for operand in value.operands]
     # Only on unit vectors does a scale before the product tell how large the result is.
     before = value.scale if (any(units) and not value.is_layer) or all(units) else ONE
     if value in uses.scores:

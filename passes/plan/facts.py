@@ -130,12 +130,15 @@ class Value:
 
     @property
     def filtered(self) -> "Value | None":
-        """The signal, if this product applies a filter to it that nothing trains."""
+        """The signal, if this product applies a filter to it and is no ordinary layer."""
         if len(self.operands) != 2:
             return None
         signal, weight = self.operands
-        if self.is_channelwise and (not weight.has_parameter or leaves.is_frozen(weight.base.info)):
-            return signal
+        if self.is_channelwise:
+            filters, channels = (arithmetic.elements([size]) for size in weight.shape[:2])
+            is_tiny = channels == 1 and filters <= _FEW_CHANNELS
+            if is_tiny or not weight.has_parameter or leaves.is_frozen(weight.base.info):
+                return signal
         return signal if weight.is_fixed else weight if signal.is_fixed else None
 
     @property

@@ -10,6 +10,7 @@ from amp_fx.passes.plan.uses import Uses
 from amp_fx.policy import ops
 
 _LONG = 512  # so many terms pass 65504 if each is the product of two values near 11
+_AVERAGED = 128  # fewer are enough where a later division shows that the sum is large
 _WIDEST_HEAD = 256  # some attention divides its scores by the width of a head
 _SHRINKS = 8  # a division by this much is meant to bring a sum back
 
@@ -19,8 +20,8 @@ def is_long_sum(value: Value, uses: Uses) -> bool:
     forms = {operand.form for operand in value.operands}
     if value.is_layer or value.op in ops.ATTENTION or forms & {Form.SHARES, Form.UNIT}:
         return False
-    if arithmetic.terms_summed(value.info) < _LONG:
-        return False
+    if (terms := arithmetic.terms_summed(value.info)) < _LONG:
+        return terms >= _AVERAGED and value not in uses.scores and value in uses.averaged
     if value in uses.scores:  # a dynamic size counts as long, but that of a head is not
         return value.is_gram and all(isinstance(n, int) for n in value.operands[0].shape[-2:])
     is_computed = all(operand.has_parameter for operand in value.operands)

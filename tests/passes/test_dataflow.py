@@ -1,9 +1,16 @@
+import cProfile
+import pstats
+
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import fx
 
 from amp_fx import Policy
-from tests.support import BF16, FP32, error, rewritten
+from amp_fx.passes.graph import examples, nodes
+from amp_fx.passes.plan import dataflow
+from tests.support import BF16, FP16, FP32, error, matrix_dtypes, planned, rewritten
+from tests.support.sensitive import CASES, HARMLESS
 
 
 def first_matrix_op(program, columns=8, **options):
@@ -30,6 +37,16 @@ def widened_and_cast_back(x, w):
         ("angles", lambda x, w: torch.polar(torch.ones(4, 8), x @ w)),
         ("router_scores", lambda x, w: (x @ w).softmax(-1).topk(2).indices),
         ("router_scores", lambda x, w: ((x @ w).sigmoid() + w[0]).max(-1).indices),
+        ("nearest", lambda x, w: (x @ w.repeat(1, 128)).argmin(-1)),
+        ("index", lambda x, w: (x @ w).floor().long()),
+        ("expanded_square", lambda x, w: w.square().sum(0) - 2 * x @ w),
+        ("filter_difference", lambda x, w: x - x @ torch.ones(8, 8) / 8),
+        ("stencil", lambda x, w: x @ torch.eye(8).diff() / 0.01),
+        ("logarithm", lambda x, w: (x @ w).abs().log()),
+        ("divisor", lambda x, w: x / (x @ w)),
+        ("sampling_grid", lambda x, w: F.grid_sample(w[None, None], (x @ w).view(1, 4, 4, 2))),
+        ("coordinates", lambda x, w: x.view(16, 2) @ w[:2, :2]),
+        ("scaled_logits", lambda x, w: (x @ w / 0.05).softmax(-1)),
         ("factorized", lambda x, w: torch.linalg.pinv(x @ w)),
         ("factorized", lambda x, w: ((x @ w)[:, :4].mul(-0.5).exp() + torch.eye(4)).slogdet()),
         ("widened_operand", lambda x, w: x.float().view(2, 2, 8) @ w),
@@ -38,6 +55,7 @@ def widened_and_cast_back(x, w):
         ("no_contraction", lambda x, w: torch.einsum("bi,i->bi", x, w[0])),
     ],
 )
+@pytest.mark.filterwarnings("ignore:Default grid_sample")
 def test_a_rule_keeps_matrix_work_in_float32(rule, program):
     decision = first_matrix_op(program)
     assert (decision.rule, decision.dtype) == (f"dataflow: {rule}", FP32)
@@ -54,10 +72,82 @@ def test_a_rule_keeps_matrix_work_in_float32(rule, program):
         lambda x, w: (x @ w).max(-1).values,
         lambda x, w: (x @ w).sort().values,
         lambda x, w: torch.einsum("bi,ij", x, w),
+        lambda x, w: (x @ w).clamp(0, 255).to(torch.uint8),
+        lambda x, w: x / (1 + (x @ w).abs()),
     ],
 )
 def test_lookalikes_are_lowered(program):
     assert first_matrix_op(program).dtype == BF16
+
+
+@pytest.mark.parametrize(
+    ("rule", "program"),
+    [
+        ("long_sum", lambda x, w: (tall := x.repeat(128, 1)).T @ tall),
+        ("late_scale", lambda x, w: x @ w / 64),
+        ("large_operand", lambda x, w: x.repeat(128, 1).relu().sum(0) @ w),
+        ("powers", lambda x, w: x.exp() @ w),
+        ("underflow", lambda x, w: (x.abs() @ w).log()),
+    ],
+)
+def test_a_range_rule_holds_in_fp16_alone(rule, program):
+    decision = first_matrix_op(program, dtype=FP16)
+    assert (decision.rule, decision.dtype) == (f"dataflow: {rule}", FP32)
+    assert first_matrix_op(program, dtype=BF16).dtype == BF16
+
+
+@pytest.mark.parametrize("first", [8, 600])
+def test_a_dynamic_number_of_choices_is_protected_whatever_came_first(first):
+    program, decisions = planned(lambda x, w: (x @ w).argmax(-1), dynamic=True)
+    program(torch.randn(4, 16), torch.randn(16, first))
+    assert [d.decider for d in decisions if d.op == "matmul"] == ["router_scores"]
+
+
+def test_a_block_for_another_device_holds_under_autocast():
+    model, args = CASES["cuda_guard_on_cpu"]()
+    with torch.autocast("cpu"):
+        _, graphs = rewritten(model, *args)
+    assert [(d.decider, d.dtype) for d in graphs.decisions("linear")] == [
+        ("guarded", FP32),
+        (None, BF16),
+    ]
+
+
+def test_a_model_with_16_bit_weights_is_protected_too():
+    model, (x,) = CASES["sine_layer"]()
+    program, _ = planned(model.bfloat16().eval())
+    program(x.bfloat16())
+    assert matrix_dtypes(program, x.bfloat16()) == [FP32, BF16]
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
+def test_ordinary_attention_is_still_fused(dtype):
+    model, args = HARMLESS["attention_scale"]()
+    program, decisions = planned(model, dynamic=True, dtype=dtype)
+    program(*args)
+    ran = [(d.op, d.role) for d in decisions if d.flops]
+    assert ran == [("linear", "low"), ("scaled_dot_product_attention", "low"), ("linear", "low")]
+
+
+def test_the_analysis_is_linear_in_the_graphs_size():
+    def calls(layers):
+        def stream(x, w):
+            for _ in range(layers):
+                x = x - x @ w * 0.5 + torch.cat([x[:2], x[2:] * x[:2]])
+            return (x.sin() / x).log()
+
+        gm = fx.symbolic_trace(stream)
+        examples.ensure(gm, (torch.empty(4, 8), torch.empty(8, 8)))
+        flow = dataflow.Flow(infos := nodes.describe_all(gm))
+        products = [info for info in infos.values() if info.op == "matmul"]
+        with cProfile.Profile() as profile:
+            for holds in (*dataflow.RULES, *dataflow.RANGE_RULES):
+                for info in products:
+                    holds(info, flow)
+        return pstats.Stats(profile).total_calls
+
+    calls(1)  # imports and caches
+    assert calls(80) < 4.4 * calls(20)
 
 
 def test_a_covariance_stays_positive_definite():

@@ -271,6 +271,11 @@ def padded_by_cat(m, series, box):
     return m.head(rest)
 
 
+@spells("trend_removal", as_layer("box", lambda: nn.Conv1d(1, 1, 9), frozen=False))
+def learned_box(m, series):
+    return m.head(F.pad(series[..., 4:-4] - m.layer(series), (4, 4)))
+
+
 def _averaging_matrix(m, series):
     near = (torch.arange(96)[:, None] - torch.arange(96)).abs() <= 4
     m.register_buffer("average", near / near.sum(0))
@@ -317,6 +322,12 @@ def by_comparison(m, x, cluster):
 @spells("one_hot_sums", lambda m, x, cluster: (x, F.one_hot(cluster).float()))
 def given_members(m, x, member):
     return m.head(torch.einsum("nk,nd->kd", member, x) / (member.sum(0).unsqueeze(1) + 1e-6))
+
+
+@spells("one_hot_sums", lambda m, x, cluster: (x[:256] * 16, cluster[:256]))
+def few_members(m, x, cluster):
+    member = F.one_hot(cluster, 4).to(x).T
+    return m.head((member @ x).div(member.count_nonzero(1)[:, None]))
 
 
 @spells("linear_attention")

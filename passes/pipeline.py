@@ -10,7 +10,7 @@ from amp_fx.options import Options
 from amp_fx.passes.apply import autocast_switches, casts, sliced_casts
 from amp_fx.passes.apply.subgraphs import Subgraphs
 from amp_fx.passes.apply.verify import verify
-from amp_fx.passes.canonical import fusing
+from amp_fx.passes.canonical import experts, fusing
 from amp_fx.passes.canonical.inline import inline
 from amp_fx.passes.context import Context
 from amp_fx.passes.cpu import CPU
@@ -46,6 +46,7 @@ def rewrite(subgraphs: Subgraphs, gm: fx.GraphModule, context: Context) -> Plan:
     scopes = autocast.track(gm.graph, context.scope)
     plan = planner.make(infos, scopes, context)
     plan = plan.changed({name: {"kernel_reason": reason} for name, reason in unfused.items()})
+    plan = experts.lower(infos, scopes, plan, context)
     # Apply.
     dtypes = casts.insert(gm, infos, plan)
     bodies = subgraphs.rewrite(gm, infos, scopes, context, functools.partial(rewrite, subgraphs))

@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 import functools
 import logging
+import os
 import threading
 import types
 from collections.abc import Callable, Iterator
@@ -55,6 +56,7 @@ def is_compile_off() -> bool:
     return (
         eval_frame._stance.stance == "force_eager"
         or bool(config.disable)
+        or os.environ.get("TORCHDYNAMO_DISABLE") == "1"
         or torch.compiler.is_exporting()
         or torch._C._is_tracing()
         or torch.fx._symbolic_trace.is_fx_symbolic_tracing()

@@ -29,7 +29,7 @@ def find(arguments: Iterable[Any]) -> Any:
 
 
 def is_empty(cache: Any) -> bool:
-    layers = getattr(cache, "self_attention_cache", cache).layers
+    layers = getattr(getattr(cache, "self_attention_cache", cache), "layers", ())
     return not any(getattr(layer, "is_initialized", False) for layer in layers)
 
 
@@ -78,9 +78,14 @@ def with_dynamic_lengths(cache: Any, kwargs: Mapping[str, Any]) -> dict[str, Any
     """Tell Dynamo at the first call which sizes will change, and spare it a graph for each."""
     halves = ("self_attention_cache", "cross_attention_cache")
     for half in [getattr(cache, name) for name in halves if hasattr(cache, name)] or [cache]:
-        for layer in half.layers:
-            for stored in (getattr(layer, "keys", None), getattr(layer, "values", None)):
+        for layer in getattr(half, "layers", ()):
+            for name in ("keys", "values"):
+                stored = getattr(layer, name, None)
                 if isinstance(stored, torch.Tensor) and stored.ndim > 2:
+                    # Inductor leaves a prompt's heads interleaved, unlike those of later steps.
+                    if stored.stride(-2) != stored.shape[-1]:
+                        stored = stored.clone(memory_format=torch.contiguous_format)
+                        setattr(layer, name, stored)
                     frames.mark_dynamic(stored, -2)
     marked = dict(kwargs)
     for name, value in kwargs.items():

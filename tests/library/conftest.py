@@ -1,6 +1,6 @@
 import pytest
 
-from amp_fx.library import compile
+from amp_fx import compile
 from tests.support import Graphs
 
 

@@ -15,8 +15,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import amp_fx
-from amp_fx import OptionError, Policy, PolicyError
-from amp_fx.library import compile
+from amp_fx import OptionError, Policy, PolicyError, compile
 from tests.support import BF16, FP16, FP32, assert_rounded, error, matrix_dtypes, python
 
 EAGER = {"cost_model": False, "inner": "eager"}

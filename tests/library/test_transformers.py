@@ -9,9 +9,18 @@ import torch
 import transformers
 
 import amp_fx
-from amp_fx import Policy
-from amp_fx.library import compile
-from tests.recipes.models import gradients, llama, prompt, t5, text, with_lora
+from amp_fx import Policy, compile
+from tests.recipes.models import (
+    cache_of,
+    checkpointed,
+    gradients,
+    llama,
+    prompt,
+    stored,
+    t5,
+    text,
+    with_lora,
+)
 from tests.support import BF16, FP16, FP32, assert_rounded, matrix_dtypes
 from tests.support.slices import long
 
@@ -21,21 +30,6 @@ def mistral():
     config = llama().config.to_dict() | {"sliding_window": 64}
     del config["model_type"]
     return transformers.MistralForCausalLM(transformers.MistralConfig(**config))
-
-
-def cache_of(output):
-    return next(value for value in output.values() if isinstance(value, transformers.Cache))
-
-
-def stored(cache):
-    layers = getattr(cache, "self_attention_cache", cache).layers
-    return {t.dtype for layer in layers for t in (layer.keys, layer.values)}
-
-
-def checkpointed(model):
-    enable = getattr(model, "activation_checkpointing_enable", None)
-    (enable or model.gradient_checkpointing_enable)()
-    return model.train()
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import types
 
 import pytest
 import torch
+import transformers
 
 import amp_fx
 from tests.support import ROOT
@@ -15,7 +16,7 @@ from tests.support import ROOT
 def options(monkeypatch):
     """What is added to a recipe's own options, so that it is lowered on any CPU and runs soon."""
     added = {"cost_model": False, "inner": "eager"}
-    compile_, rewrite = torch.compile, amp_fx.rewrite
+    compile_, rewrite, whole = torch.compile, amp_fx.rewrite, amp_fx.compile
 
     def compile_with_options(*args, **kwargs):
         if kwargs.get("backend") == "amp_fx":
@@ -25,6 +26,7 @@ def options(monkeypatch):
 
     monkeypatch.setattr(torch, "compile", compile_with_options)
     monkeypatch.setattr(amp_fx, "rewrite", lambda *args, **given: rewrite(*args, **added | given))
+    monkeypatch.setattr(amp_fx, "compile", lambda model, **given: whole(model, **added | given))
     return added
 
 
@@ -38,7 +40,9 @@ def recipe(options, tmp_path, monkeypatch):
         (code,) = re.findall(r"```py\n(.*?)```", section, re.DOTALL)
         (file := tmp_path / "recipe.py").write_text(code)  # Dynamo and amp_fx read source lines
         monkeypatch.setitem(sys.modules, "recipe", module := types.ModuleType("recipe"))
-        (scope := vars(module)).update(torch=torch, **variables)
+        (scope := vars(module)).update(
+            torch=torch, transformers=transformers, amp_fx=amp_fx, **variables
+        )
         exec(compile(code, file, "exec"), scope)
         return scope
 

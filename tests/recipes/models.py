@@ -52,3 +52,53 @@ def prompt(length=7):
 def gradients(model, batch):
     weights = [p for p in model.parameters() if p.requires_grad]
     return torch.autograd.grad(model(**batch).loss, weights)
+
+
+def cache_of(output):
+    return next(value for value in output.values() if isinstance(value, transformers.Cache))
+
+
+def stored(cache):
+    layers = getattr(cache, "self_attention_cache", cache).layers
+    return {t.dtype for layer in layers for t in (layer.keys, layer.values)}
+
+
+def checkpointed(model):
+    enable = getattr(model, "activation_checkpointing_enable", None)
+    (enable or model.gradient_checkpointing_enable)()
+    return model.train()
+
+
+def stable_diffusion():
+    diffusers = pytest.importorskip("diffusers")
+    small = {"block_out_channels": (8,), "layers_per_block": 1, "norm_num_groups": 4}
+    unet = diffusers.UNet2DConditionModel(
+        **small,
+        sample_size=8,
+        cross_attention_dim=16,
+        attention_head_dim=2,
+        down_block_types=("CrossAttnDownBlock2D",),
+        up_block_types=("UpBlock2D",),
+        mid_block_type=None,
+    )
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    clip = transformers.CLIPTextConfig(**sizes, num_hidden_layers=1, vocab_size=61)
+    made = diffusers.StableDiffusionPipeline(
+        vae=diffusers.AutoencoderKL(**small),
+        text_encoder=transformers.CLIPTextModel(clip).eval(),
+        unet=unet,
+        scheduler=diffusers.DDIMScheduler(steps_offset=1, clip_sample=False),
+        **dict.fromkeys(("tokenizer", "safety_checker", "feature_extractor")),
+        requires_safety_checker=False,
+    )
+    made.set_progress_bar_config(disable=True)
+    return made
+
+
+@torch.no_grad()
+def draw(pipeline, call=None):
+    embeds = pipeline.text_encoder(torch.arange(6)[None])[0]
+    settings = {"num_inference_steps": 2, "guidance_scale": 1.0, "output_type": "pt"}
+    generator = torch.Generator().manual_seed(0)
+    call = call or (lambda **inputs: pipeline(**inputs).images)
+    return call(prompt_embeds=embeds, generator=generator, **settings)

@@ -1,13 +1,10 @@
 """Recipes with no added option, at sizes where the cost model lowers and kernels are timed."""
 
-import copy
-
 import pytest
 import torch
-from torch import nn
 
 from amp_fx.policy.hardware import Target
-from tests.recipes.models import MLP, gradients, llama, prompt, text
+from tests.recipes.models import MLP, checkpointed, gradients, llama, prompt, text, with_lora
 from tests.support import BF16, assert_rounded, error
 
 WIDTH = 256
@@ -31,22 +28,17 @@ def test_serving_from_several_threads(recipe):
 
 @pytest.mark.long
 def test_checkpointed_lora(recipe):
-    pytest.importorskip("peft")
-    model, batch = recipe("PEFT LoRA", model=llama(width=WIDTH))["model"], text(128)
-    for name, weight in model.named_parameters():
-        if "lora_B" in name:  # it starts as zeros
-            nn.init.normal_(weight, std=0.05)
-    want = gradients(copy.deepcopy(model), batch)
-    with torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=False):
-        recipe("Gradient checkpointing", model=model)
-        assert_rounded(gradients(model, batch), want)
+    model, batch = with_lora(llama(width=WIDTH)), text(128)
+    want = gradients(model, batch)
+    recipe("Gradient checkpointing", model=model)
+    assert_rounded(gradients(checkpointed(model), batch), want)
 
 
 @pytest.mark.long
 def test_generating_with_a_16_bit_cache(recipe):
     model, inputs = llama(width=WIDTH).eval(), prompt(64)
     want = model.generate(**inputs).logits
-    assert_rounded(recipe("A 16-bit KV cache", model=model, inputs=inputs)["tokens"].logits, want)
+    assert_rounded(recipe("Generating", model=model, inputs=inputs)["tokens"].logits, want)
 
 
 @pytest.mark.long

@@ -8,9 +8,23 @@ import torch
 import transformers
 from torch import nn
 
+import amp_fx
 from amp_fx import AmpFxWarning, Policy
-from tests.recipes.models import gradients, llama, prompt, t5, text
-from tests.support import BF16, FP32, Kernels, assert_rounded, error, matrix_dtypes
+from tests.recipes.models import (
+    MLP,
+    cache_of,
+    checkpointed,
+    draw,
+    gradients,
+    llama,
+    prompt,
+    stable_diffusion,
+    stored,
+    t5,
+    text,
+    with_lora,
+)
+from tests.support import BF16, FP16, FP32, Kernels, assert_rounded, error, matrix_dtypes
 from tests.support.slices import long
 from tests.sweeps.architectures import build
 
@@ -79,9 +93,10 @@ def test_trainer(bf16, inner, recipe, options, accelerate, tmp_path):
     settings = {"output_dir": tmp_path, "report_to": [], "use_cpu": True, "disable_tqdm": True}
     settings |= {"optim": "sgd", "learning_rate": 0.1, "lr_scheduler_type": "constant"}
     settings |= {"bf16": bf16, "max_steps": 2, "max_grad_norm": 0}
+    arguments = transformers.TrainingArguments(**settings)
     dataset = [{"input_ids": row, "labels": row} for row in batch["input_ids"]]
     with Work() as work:
-        recipe("Trainer", model=model, settings=settings, dataset=dataset)
+        recipe("Trainer", model=model, arguments=arguments, dataset=dataset)
     assert_trained_by_the_policy(work, model, start, batch)
     saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "checkpoint-2")
     torch.testing.assert_close(saved.state_dict(), model.state_dict(), rtol=0, atol=0)
@@ -92,7 +107,12 @@ def test_accelerate(recipe, options, accelerate):
     model, batch = llama(), text()
     start, optimizer = copy.deepcopy(model), torch.optim.SGD(model.parameters(), 0.1)
     with Work() as work:
-        recipe("accelerate", model=model, optimizer=optimizer, batches=[batch] * 2)
+        accelerator = accelerate.Accelerator(mixed_precision="bf16")
+        scope = recipe("accelerate", model=model, optimizer=optimizer, accelerator=accelerator)
+        for _ in range(2):
+            accelerator.backward(scope["model"](**batch).loss)
+            scope["optimizer"].step()
+            scope["optimizer"].zero_grad()
     assert_trained_by_the_policy(work, model, start, batch)
 
 
@@ -120,24 +140,50 @@ def test_lightning(inner, recipe, options, monkeypatch):
     settings = dict.fromkeys(quiet, False) | {"max_epochs": 1, "accelerator": "cpu"}
     loader = torch.utils.data.DataLoader([batch] * 2, batch_size=None)
     with Work() as work:
-        recipe("Lightning", module=module, settings=settings, loader=loader)
+        recipe("Lightning", module=module)
+        lightning.Trainer(precision="bf16-mixed", **settings).fit(module, loader)
     assert_trained_by_the_policy(work, module.network, start, batch)
 
 
-def test_a_bf16_checkpoint_warns_until_it_is_loaded_in_float32(recipe, tmp_path, recwarn):
+@pytest.mark.long
+def test_trainer_with_lora_and_checkpointing_is_one_graph(recipe, accelerate, tmp_path):
+    model = with_lora(llama(2))
+    start, batch = copy.deepcopy(model), text()
+    name = "activation_checkpointing"
+    name = name if hasattr(transformers.TrainingArguments, name) else "gradient_checkpointing"
+    settings = {"output_dir": tmp_path, "report_to": [], "use_cpu": True, "disable_tqdm": True}
+    settings |= {"optim": "sgd", "learning_rate": 0.1, "lr_scheduler_type": "constant"}
+    settings |= {"bf16": True, "max_steps": 2, "max_grad_norm": 0, name: True}
+    arguments = transformers.TrainingArguments(**settings)
+    dataset = [{"input_ids": row, "labels": row, "unused": 0} for row in batch["input_ids"]]
+    with amp_fx.collect(min_coverage=0.99) as collected:
+        recipe("Trainer", model=model, arguments=arguments, dataset=dataset)
+    assert len({graph.name.partition("/")[0] for graph in collected.report.graphs}) == 1
+    assert not collected.report.uncaptured
+    assert_rounded(updates(model, start), updates(trained(start, batch, 2), start))
+
+
+def test_a_whole_model(recipe):
+    model, x = MLP(), torch.randn(4, 16)
+    want = model(x)
+    recipe("A whole model", model=model)
+    assert_rounded(model(x), want)
+    assert matrix_dtypes(model, x) == [BF16] * 2
+
+
+@torch.no_grad()
+def test_a_bf16_checkpoint_stays_bf16_and_takes_an_island(recipe, tmp_path, recwarn):
     llama().bfloat16().save_pretrained(tmp_path / "model")
     model = recipe("Loading a checkpoint", name=tmp_path / "model")["model"]
     assert body_dtypes(model, **text()) == [BF16] * BLOCK
-    assert {p.dtype for p in model.parameters()} == {FP32}
+    recipe("A float32 island", model=model)
+    assert body_dtypes(model, **text()) == [BF16] * 5 + [FP32] * 3
+    assert {p.dtype for p in model.parameters()} == {BF16}
     assert not [w for w in recwarn if w.category is AmpFxWarning]
-
-    as_saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model")
-    with pytest.warns(AmpFxWarning, match="load the model in float32"):
-        torch.compile(as_saved, backend="amp_fx")(**text())
 
 
 @pytest.mark.parametrize(
-    ("make", "inner"), [long(llama, "eager"), (t5, "eager"), long(llama, "inductor")]
+    ("make", "inner"), [long(llama, "eager"), long(t5, "eager"), long(t5, "inductor")]
 )
 def test_generating(make, inner, recipe, options):
     options["inner"] = inner
@@ -150,34 +196,38 @@ def test_generating(make, inner, recipe, options):
     assert set(work.body) == {BF16}
 
 
-@pytest.mark.parametrize("inner", ["eager", long("inductor")])
-def test_a_16_bit_cache(inner, recipe, options):
-    options["inner"] = inner
-    model, inputs = llama().eval(), prompt()
+@pytest.mark.long
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_a_16_bit_cache(cache, recipe):
+    model, inputs = llama().eval(), prompt() | {"cache_implementation": cache}
     want = model.generate(**inputs)
     with Work() as work:
-        scope = recipe("A 16-bit KV cache", model=model, inputs=inputs)
-    assert_rounded(scope["tokens"].logits, want.logits)
-    assert {t.dtype for layer in scope["cache"].layers for t in (layer.keys, layer.values)} == {
-        BF16
-    }
+        got = recipe("A 16-bit KV cache", model=model, inputs=inputs)["tokens"]
+    assert_rounded(got.logits, want.logits)
+    assert stored(cache_of(got)) == {FP16}
     assert set(work.body) == {BF16}
 
 
-@pytest.mark.long
-def test_a_16_bit_static_cache(recipe, monkeypatch):
+def test_compile_config_lowers_the_decoding_steps(recipe):
     model, inputs = llama().eval(), prompt()
     want = model.generate(**inputs)
+    with Work() as work:
+        got = recipe("transformers' CompileConfig", model=model, inputs=inputs)["tokens"]
+    assert_rounded(got.logits, want.logits)
+    assert work.head == [FP32, BF16, BF16]
 
-    class Static(transformers.StaticCache):
-        def __init__(self, config):
-            super().__init__(config, max_cache_len=12)
 
-    monkeypatch.setattr("transformers.DynamicCache", Static)
-    scope = recipe("A 16-bit KV cache", model=model, inputs=inputs)
-    assert isinstance(scope["cache"], Static)
-    assert_rounded(scope["tokens"].logits, want.logits)
-    assert {layer.keys.dtype for layer in scope["cache"].layers} == {BF16}
+@pytest.mark.long
+def test_diffusers(recipe):
+    pipeline = stable_diffusion()
+    want = draw(pipeline)
+
+    def call(**inputs):
+        return recipe("diffusers", pipeline=pipeline, inputs=inputs)["images"]
+
+    with amp_fx.collect(min_coverage=0.99):
+        got = draw(pipeline, call)
+    assert_rounded(got, want)
 
 
 @pytest.mark.parametrize("inner", ["aot_eager", long("inductor")])
@@ -185,23 +235,22 @@ def test_gradient_checkpointing(inner, recipe, options):
     options["inner"] = inner
     model, batch = llama(), text()
     want = gradients(model, batch)
-    with torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=False):
-        recipe("Gradient checkpointing", model=model)
-        assert_rounded(gradients(model, batch), want)
-        ran = body_dtypes(gradients, model, batch)
+    recipe("Gradient checkpointing", model=model)
+    assert_rounded(gradients(checkpointed(model), batch), want)
+    ran = body_dtypes(gradients, model, batch)
     assert set(ran) == {BF16}
     assert len(ran) > 3 * BLOCK  # forward, two products each in backward, and the recomputation
 
 
 @pytest.mark.parametrize("inner", ["eager", long("inductor")])
 def test_lora(inner, recipe, options):
-    pytest.importorskip("peft")
+    peft = pytest.importorskip("peft")
     options |= {"inner": inner, "policy": Policy().with_rule(module="*.v_proj.lora_A", role="fp32")}
-    model, batch = recipe("PEFT LoRA", model=llama())["model"], text()
-    for name, weight in model.named_parameters():
-        if "lora_B" in name:  # it starts as zeros
-            nn.init.normal_(weight, std=0.05)
-    assert_rounded(gradients(model, batch), gradients(copy.deepcopy(model), batch))
+    config = peft.LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+    model, batch = recipe("PEFT LoRA", model=llama(), peft=peft, config=config)["model"], text()
+    with torch.compiler.set_stance("force_eager"):
+        want = gradients(model, batch)
+    assert_rounded(gradients(model, batch), want)
     ran = body_dtypes(model, **batch)
     assert (ran.count(BF16), ran.count(FP32)) == (BLOCK + 3, 1)
 
@@ -214,7 +263,7 @@ def test_the_experts_are_lowered_and_their_router_is_not(recipe, options):
     assert_rounded(gradients(model, batch), want)
     with Work() as work:
         model(**batch)
-    assert work.calls["grouped_mm_fallback"] == [[BF16, BF16]] * 2
+    assert len(work.calls["experts"]) == 2 and "grouped_mm_fallback" not in work.calls
     assert work.body == [BF16] * 5 + [FP32, BF16]
 
 
@@ -236,11 +285,9 @@ def test_a_rule_for_one_of_the_blocks_that_share_a_graph_warns(options):
         assert set(body_dtypes(model, **text(), use_cache=False)) == {BF16}
 
 
-def test_a_copy_is_compiled_again(recipe):
+def test_a_copy_is_compiled(recipe):
     model, batch = llama(), text()
-    model.compile(backend="amp_fx")
-    assert set(matrix_dtypes(copy.deepcopy(model), **batch)) == {FP32}
-    teacher = recipe("Copying a model", model=model)["teacher"]
+    teacher = recipe("Copying a model", model=model, copy=copy)["teacher"]
     assert body_dtypes(teacher, **batch) == [BF16] * BLOCK
     nn.init.zeros_(teacher.lm_head.weight)
     assert model(**batch).logits.any() and not teacher(**batch).logits.any()

@@ -41,6 +41,7 @@ def test_autocast_covers_an_lstm_and_the_policy_decides_the_rest(recipe, options
 
     options["policy"] = Policy().with_rule(module="head.down", role="fp32")
     model, x = Tagger(), torch.randn(3, 2, 16)
+    want = model(x)
     with (
         torch.backends.mkldnn.flags(enabled=False),
         Kernels() as kernels,
@@ -48,13 +49,13 @@ def test_autocast_covers_an_lstm_and_the_policy_decides_the_rest(recipe, options
         y = recipe(UNCAPTURED, model=model, x=x)["y"]
     assert len(kernels.matrix) > 2
     assert kernels.matrix == [BF16] * (len(kernels.matrix) - 1) + [FP32]
-    assert 1e-5 < error(y, model(x)) < 2e-2
+    assert_rounded(y, want)
 
 
-def test_autocast_covers_calls_past_the_recompile_limit(recipe, options, model, x):
+def test_autocast_covers_calls_past_the_recompile_limit(options, model, x):
     options["policy"] = Policy().with_rule(module="down", role="fp32")
     with torch._dynamo.config.patch(recompile_limit=1):
-        fast = recipe(UNCAPTURED, model=model, x=x)["fast"]
+        fast = torch.compile(model, backend="amp_fx")
         with torch.autocast("cpu"):
             assert matrix_dtypes(fast, x) == [BF16, FP32]
             assert matrix_dtypes(fast, x[None]) == [BF16, BF16]

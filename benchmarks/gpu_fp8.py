@@ -15,6 +15,7 @@ if not __package__:  # run as a script
     sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from amp_fx.backend import amp_fx
+from amp_fx.compat import gpu
 from benchmarks import gpu_timing
 
 PEER = "autocast_inductor"
@@ -54,14 +55,12 @@ class Layer(nn.Module):
 
 
 def _scaled_product(a: Tensor, b: Tensor, is_forward: bool = False) -> Tensor:
-    """``a @ b.T``, with both rounded here, row by row."""
+    """``a @ b.T`` through ``torch._scaled_mm``, with both rounded here, row by row."""
     scales = [t.abs().amax(1, keepdim=True).float().clamp_min(1e-30) / 448 for t in (a, b)]
     a, b = (
         (t / s).to(torch.float8_e4m3fn).contiguous() for t, s in zip((a, b), scales, strict=True)
     )
-    return torch._scaled_mm(
-        a, b.T, scales[0], scales[1].T, out_dtype=torch.bfloat16, use_fast_accum=is_forward
-    )
+    return gpu.scaled_mm(a, b.T, scales[0], scales[1].T, None, torch.bfloat16, is_forward)
 
 
 class _PlainProduct(torch.autograd.Function):

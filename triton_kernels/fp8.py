@@ -133,6 +133,8 @@ def round_gradients(
     if rows == 0 or (of_weights is None and of_x is None):
         return results
     largest = first.new_zeros(width + rows, dtype=torch.int32)
+    given: list[Any]
+    kept_scales: list[Any]
     if activation:
         given, kept_scales = [gpu.stored(first), *parts[1::2]], parts[2::2]
     else:

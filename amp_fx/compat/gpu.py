@@ -55,9 +55,10 @@ def scaled_mm(
     """The product of fp8 matrices, `a` laid out by rows and `b` by columns."""
     if a.device.type != "cpu":
         return SCALED_MM(a, b, row_scales, column_scales, bias, None, dtype, sums_fast)
-    # A card scales the sum. The CPU scales the operands, where an infinite scale would give NaN.
-    ones = row_scales.new_ones(row_scales.shape), column_scales.new_ones(column_scales.shape)
-    result = SCALED_MM(a, b, *ones, None, None, torch.float32) * column_scales * row_scales
+    # A card scales the sum. The CPU scales the operands, where an infinite scale would give NaN,
+    # and in torch 2.11 it takes no row scales.
+    one = row_scales.new_ones(())
+    result = SCALED_MM(a, b, one, one, None, None, torch.float32) * column_scales * row_scales
     return (result if bias is None else result + bias).to(dtype)
 
 

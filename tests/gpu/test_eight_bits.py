@@ -261,6 +261,22 @@ def test_a_card_without_fp8_says_so_once_and_runs_in_16_bits(target):
     assert len(caught) == 1 and graphs.dtypes("linear") == [BF16] * 3
 
 
+def test_rows_that_depend_on_data_stay_in_16_bits():
+    layer, x = nn.Linear(32, 32), torch.randn(9, 32)
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        got, graphs = rewritten(lambda x: layer(x[x[:, 0] > 0]), x, **OPTIONS["fp8"])
+    (decision,) = graphs.decisions("linear")
+    assert decision.dtype == BF16 and "depends on data" in decision.reason
+    assert error(got, layer(x[x[:, 0] > 0])) < 1e-2
+
+
+def test_an_inner_backend_without_custom_ops_says_so_once():
+    gm, x = torch.fx.symbolic_trace(Siblings()), torch.randn(4, 64)
+    with pytest.warns(amp_fx.AmpFxWarning, match="inner backend tvm") as caught:
+        gm = amp_fx.rewrite(gm, (x,), inner="tvm", cost_model=False, **OPTIONS["fp8"])
+    assert len(caught) == 1 and not ops_of([gm])
+
+
 @pytest.mark.long
 def test_a_small_gpt_trains_to_the_loss_of_bf16():
     def final_loss(dtype):

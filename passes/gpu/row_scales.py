@@ -30,7 +30,7 @@ def rounded(matrix: Tensor, dtype: torch.dtype) -> Rounded:
 
 def padded_size(rows: int, multiple: int) -> int:
     """A dynamic size always grows, so that no guard asks whether it is a multiple already."""
-    return (rows + multiple - isinstance(rows, int)) // multiple * multiple
+    return (rows + multiple - int(isinstance(rows, int))) // multiple * multiple
 
 
 def padded(matrix: Tensor, multiple: int) -> Tensor:

@@ -10,6 +10,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import amp_fx
+from amp_fx.options import Options
+from amp_fx.passes import pipeline
 from examples.gpt import GPT, batches, loss_of
 from tests.support import BF16, FP16, FP32, Graphs, Kernels, compiled, error, rewritten, strides
 
@@ -271,10 +273,16 @@ def test_rows_that_depend_on_data_stay_in_16_bits():
 
 
 def test_an_inner_backend_without_custom_ops_says_so_once():
-    gm, x = torch.fx.symbolic_trace(Siblings()), torch.randn(4, 64)
-    with pytest.warns(amp_fx.AmpFxWarning, match="inner backend tvm") as caught:
-        gm = amp_fx.rewrite(gm, (x,), inner="tvm", cost_model=False, **OPTIONS["fp8"])
-    assert len(caught) == 1 and not ops_of([gm])
+    options, plans = Options.parse({"inner": "tvm", "cost_model": False} | OPTIONS["fp8"]), []
+
+    def backend(gm, inputs):
+        plans.append(pipeline.run(gm, options))
+        return gm.forward
+
+    torch.compile(Siblings(), backend=backend)(torch.randn(4, 64))
+    (warning,) = plans[0].warnings
+    assert "inner backend tvm" in warning
+    assert [d.dtype for d in plans[0].walk() if d.flops] == [BF16] * 3
 
 
 @pytest.mark.long

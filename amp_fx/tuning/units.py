@@ -175,8 +175,3 @@ def low_share(roles: Roles) -> float:
     return sum(unit.low_flops[role] for unit, role in roles.items()) / flops if flops else 0.0
 
 
-def scaled_share(roles: Roles) -> float:
-    """Of the matrix FLOPs, those with 8-bit operands."""
-    flops = sum(unit.flops for unit in roles)
-    scaled = (unit for unit, role in roles.items() if unit.half and role is Role.LOW)
-    return sum(unit.flops for unit in scaled) / flops if flops else 0.0

@@ -34,7 +34,8 @@ def in_chunks(x: Any, weight: Any, target: Any, bias: Any, *rest: Any) -> tuple[
     classes = x.tracer.create_proxy(
         "call_function", torch.arange, (w.size(0),), {"device": tensor(x.node).device}
     )
-    loss, sums = 0, dict[str, Any](weight=0, bias=0)
+    loss: Any = 0
+    sums = dict[str, Any](weight=0, bias=0)
     parts, labels, of_x = x.detach().tensor_split(count), target.tensor_split(count), []
     for index in range(count):
         part, label = parts[index], labels[index]

@@ -173,5 +173,3 @@ def low_share(roles: Roles) -> float:
     """Of the matrix FLOPs, those with 16-bit or 8-bit operands."""
     flops = sum(unit.flops for unit in roles)
     return sum(unit.low_flops[role] for unit, role in roles.items()) / flops if flops else 0.0
-
-

@@ -20,7 +20,7 @@ from amp_fx.policy import Rule, globs
 OWNER_KEY = "amp_fx_owner"  # on an inlined node: the path of the module that it came from
 _ROOT = re.compile(r"\b([LG])\['([^']+)'\]")
 _TOKEN = re.compile(r"\.([^.\[\]()]+)|\['([^']*)'\]|\[(-?\d+)\]|, '([^']*)'\)")
-_CONTAINERS = ("_modules", "_parameters", "_buffers")
+_CONTAINERS = ("_modules", "_parameters", "_buffers", "__dict__")
 
 ModulePath = tuple[str, ...]  # a Dynamo path starts with "L" or "G" and the variable's name
 Renames = tuple[tuple[ModulePath, ModulePath], ...]
@@ -44,7 +44,8 @@ def parse(path: str) -> ModulePath:
     root = _ROOT.search(path)
     if root is None:
         return tuple(filter(None, path.split(".")))
-    tokens = ("".join(groups) for groups in _TOKEN.findall(path, root.end()))
+    rest = path[root.end() :].replace(".forward.__self__", "")
+    tokens = ("".join(groups) for groups in _TOKEN.findall(rest))
     return (f"{root[1]}[]", root[2], *(token for token in tokens if token not in _CONTAINERS))
 
 

@@ -182,3 +182,26 @@ def test_an_equal_policy_does_not_compile_again_and_another_does():
     for module in ("head", "head", "layers.0"):
         compiled(model, inner=graphs, policy=fp32(module=module))(x)
     assert len(graphs) == 2
+
+
+def test_the_layers_of_a_peft_model_have_their_own_names():
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(target_modules=["0"])
+    model = peft.get_peft_model(nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)), config)
+    _, graphs = rewritten(model, torch.randn(4, 8))
+    names = {decision.module for decision in graphs.decisions("linear")}
+    assert len(names) == 4 and names <= dict(model.named_modules()).keys()
+
+
+def test_a_rule_can_name_a_source_line():
+    def program(x):
+        y = x @ x
+        return y @ y
+
+    line = program.__code__.co_firstlineno + 2
+    for source, dtypes in (
+        (f"passes/test_rules.py:{line}", [BF16, FP32]),
+        ("rules.py", [BF16] * 2),
+    ):
+        policy = Policy().with_rule(source=source, role="fp32")
+        assert rewritten(program, torch.randn(4, 4), policy=policy)[1].dtypes("matmul") == dtypes

@@ -19,7 +19,6 @@ from amp_fx.passes.cpu import (
     matmuls,
     operands,
     pooling,
-    random_masks,
     siblings,
     tied_weights,
 )
@@ -29,7 +28,7 @@ from amp_fx.passes.graph.nodes import NodeInfo, NodeInfos
 from amp_fx.passes.plan.decisions import Plan
 from amp_fx.policy import ops
 
-_KINDS = (matmuls, attention, convolutions, pooling, random_masks)
+_KINDS = (matmuls, attention, convolutions, pooling)
 _MATCHERS = {target: kind.match for kind in _KINDS for target in kind.TARGETS}
 
 

@@ -7,6 +7,7 @@ from amp_fx import cpu_kernels, released, triton_kernels  # noqa: F401  (for the
 from amp_fx.errors import AmpFxError, AmpFxWarning, OptionError, PolicyError
 from amp_fx.library import compile
 from amp_fx.observe import record
+from amp_fx.packaging import package
 from amp_fx.policy import Policy, Role, Rule
 from amp_fx.report import CoverageError, Report, collect, explain, log
 from amp_fx.standalone import plan_of, rewrite
@@ -34,6 +35,7 @@ __all__ = [
     "compare",
     "compile",
     "explain",
+    "package",
     "plan_of",
     "rewrite",
     "tune",

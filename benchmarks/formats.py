@@ -18,7 +18,6 @@ if not __package__:  # run as a script
 
 import amp_fx
 from amp_fx.backend import amp_fx as backend
-from amp_fx.packaging import package
 from benchmarks import openvino_runner
 from benchmarks.measure import OURS, interleaved, relative_error, speedup
 from benchmarks.pretrained import TASKS, Task
@@ -52,7 +51,7 @@ def tuned(task: Task) -> Program:
 def packaged(task: Task) -> Program:
     with tempfile.TemporaryDirectory() as folder:
         module = openvino_runner.Program(task.workload)
-        path = package(module, task.workload.args, Path(folder, "model.pt2"))
+        path = amp_fx.package(module, task.workload.args, Path(folder, "model.pt2"))
         return torch._inductor.aoti_load_package(path)
 
 

@@ -5,7 +5,6 @@ import torch
 from torch import nn
 
 import amp_fx
-from amp_fx.packaging import package
 from tests.support import assert_rounded, python
 
 pytestmark = pytest.mark.usefixtures("kernels")
@@ -29,7 +28,7 @@ def test_a_package_runs_our_kernels_in_another_process(tmp_path, dtype, kernel):
     model, x = encoder(), torch.linspace(-1, 1, 5 * 9 * 64).view(5, 9, 64)
     options = {"dtype": dtype, "kernels": "amp_fx", "cost_model": False}
     sizes = ({0: torch.export.Dim("batch")},)
-    path = package(model, (x[:3],), tmp_path / "model.pt2", dynamic_shapes=sizes, **options)
+    path = amp_fx.package(model, (x[:3],), tmp_path / "model.pt2", dynamic_shapes=sizes, **options)
     ran = python("-c", LOAD, path, tmp_path / "out").split()
     assert f"amp_fx::{kernel}" in ran and not any(
         "pack" in name for name in ran if "amp_fx" in name
@@ -54,5 +53,5 @@ def test_the_cpp_wrapper_calls_our_kernels():
 @pytest.mark.parametrize(("model", "name"), [(torch.sin, "a.pt2"), (nn.Linear(2, 2), "a.zip")])
 def test_a_bad_argument_writes_nothing(tmp_path, model, name):
     with pytest.raises(amp_fx.OptionError, match="package needs"):
-        package(model, torch.ones(2), tmp_path / name)
+        amp_fx.package(model, torch.ones(2), tmp_path / name)
     assert not list(tmp_path.iterdir())

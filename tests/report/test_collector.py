@@ -75,7 +75,7 @@ def test_work_counts_the_same_inside_and_outside_a_graph(work):
     disabled = torch.compiler.disable(work)
     (gap, *_) = explain(lambda x: (x + 1, disabled()), X).uncaptured
     assert gap.kind == "disabled function"
-    assert gap.flops == explain(lambda x: (x + 1, work()), X).summary.low_flops > 0
+    assert gap.flops == explain(lambda x: (x + 1, work()), X).summary.flops > 0
 
 
 def test_the_recompile_limit_is_named():

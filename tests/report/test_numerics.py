@@ -70,7 +70,8 @@ def test_the_first_overflow_is_found_and_its_advice_works(breaks):
 
 
 def test_an_operand_that_overflows_is_blamed_on_its_reader():
-    found = explain(lambda x: x.exp() @ x.T, 20 * X, dtype="fp16", numerics=True).first_nonfinite
+    options = {"dtype": "fp16", "policy": "autocast-cuda"}  # the default policy protects it
+    found = explain(lambda x: x.exp() @ x.T, 20 * X, numerics=True, **options).first_nonfinite
     assert found.op == "matmul"
     assert found.cause.startswith("its input exp is infinite in float16")
 

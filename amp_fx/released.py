@@ -6,9 +6,20 @@ import sys
 _MOVED = {
     "choosing": "autotune",
     "dtypes": "policy.formats",
-    "passes.examples": "passes.graph.examples",
-    "passes.dataflow": "passes.plan.dataflow",
-    "passes.scripting": "passes.apply.scripting",
+    "compat.lowering": "compat.inductor",
+    "compat.tuning": "compat",
+    "passes.identify": "passes.graph.nodes",
+    **{
+        f"passes.{name}": f"passes.{folder}.{name}"
+        for folder, names in {
+            "graph": "aliasing aten_graph examples",
+            "canonical": "equivalents inline tracing",
+            "plan": "cost_model costs dataflow narrow roles",
+            "apply": "masks scripting sliced_casts subgraphs verify",
+            "gpu": "low_inputs wide_matmul",
+        }.items()
+        for name in names.split()
+    },
 }
 
 for _old, _new in _MOVED.items():

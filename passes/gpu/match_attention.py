@@ -10,7 +10,7 @@ from amp_fx.passes.gpu.reading import ATTENTION, Match, Reader
 from amp_fx.passes.graph.examples import tensor
 from amp_fx.policy import Role, formats, ops
 
-_MASK_FITTING = ("to", "masked_fill", "clamp", operator.sub)  # the steps of passes/masks.py
+_MASK_FITTING = ("to", "masked_fill", "clamp", operator.sub)  # the steps of apply/masks.py
 
 
 def match(node: fx.Node, reader: Reader) -> Match | None:

@@ -109,8 +109,7 @@ def measure(device: torch.device, name: str) -> dict[str, Any]:
     ratio = times[PEER] / times["amp_fx_auto"]
     return {
         "ms": times,
-        "card_ms": {n: gpu_timing.card_milliseconds(step, device) for n, step in steps.items()},
-        "peak_mb": {n: gpu_timing.peak_megabytes(step) for n, step in steps.items() if on_gpu},
+        **gpu_timing.on_the_card(steps, device),
         "gradient_error": errors,
         "speedup": ratio,
         "meets_target": ratio >= TARGET,

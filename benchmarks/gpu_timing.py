@@ -57,6 +57,14 @@ def peak_megabytes(step: Step) -> float:
     return torch.cuda.max_memory_allocated() / 1e6
 
 
+def on_the_card(steps: Mapping[str, Step], device: torch.device) -> dict[str, Any]:
+    """The kernels' own time and the peak memory of each step."""
+    return {
+        "card_ms": {name: card_milliseconds(step, device) for name, step in steps.items()},
+        "peak_mb": {n: peak_megabytes(step) for n, step in steps.items() if device.type == "cuda"},
+    }
+
+
 def main(description: str | None, cases: Mapping[str, Case], dry_cases: list[str]) -> None:
     """Run the cases, and write the report after each so that a time limit loses only one."""
     parser = argparse.ArgumentParser(description=description)

@@ -41,10 +41,15 @@ def operands(info: NodeInfo) -> Operands | None:
     return None
 
 
+def is_weight(node: fx.Node) -> bool:
+    """Whether this is an input that holds a parameter or a buffer."""
+    is_parameter = isinstance(examples.value_of(node), torch.nn.Parameter)
+    return is_parameter or module_names.owner_of(node) is not None
+
+
 def weight_behind(node: fx.Node) -> fx.Node | None:
     """The parameter or buffer that this node is, or is a view or a cast of."""
     info = nodes.of(node)
     while info.first is not None and info.op in ops.ANY_VIEW | ops.CAST | {ITEM}:
         info = nodes.of(info.first)
-    is_parameter = isinstance(examples.value_of(info.node), torch.nn.Parameter)
-    return info.node if is_parameter or module_names.owner_of(info.node) is not None else None
+    return info.node if is_weight(info.node) else None

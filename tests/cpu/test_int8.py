@@ -181,7 +181,10 @@ def test_inductor_packs_frozen_weights_once_and_sees_changes_to_others(freezing)
 @pytest.mark.parametrize("shape", [(256,), (0, 256), (2, 3, 4, 256)])
 def test_inputs_of_any_rank(shape):
     layer, x = nn.Linear(256, 24), torch.randn(shape)
-    torch.testing.assert_close(compiled(layer, dtype="int8")(x), layer(x), atol=5e-2, rtol=0)
+    with Kernels() as ran:
+        got = compiled(layer, dtype="int8")(x)
+    torch.testing.assert_close(got, layer(x), atol=5e-2, rtol=0)
+    assert len(ran.calls["cpu_int8_matmul"]) == 1
 
 
 def test_tuning_gives_each_layer_a_width_in_ordinary_rules():

@@ -256,9 +256,8 @@ def test_frozen_projections_of_one_input_are_merged(winner, freezing, columns):
 def test_the_role_keep_reaches_inductors_graphs_forward_and_backward():
     model, x = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64)), torch.randn(32, 64)
     for role, stock in (("fp32", []), ("keep", ["addmm", "mm", "mm"])):
-        run, seen = build(
-            model, kernels="amp_fx", policy=amp_fx.Policy().with_rule(module="1", role=role)
-        )
+        policy = amp_fx.Policy().with_rule(module="1", role=role)
+        run, seen = build(model, kernels="amp_fx", policy=policy, cost_model=False)
         assert_rounded(step(model, x, run=run), step(model, x))
         assert seen.stock() == stock
 

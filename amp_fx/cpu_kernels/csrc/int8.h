@@ -39,12 +39,12 @@ struct ByteDot {
 template <int Distance, int... Lane>
 INLINE Vec butterfly(Vec x, std::integer_sequence<int, Lane...>) {
   if constexpr (Distance >= LANES) return x;
-  else return fma(x, Vec{(Lane & Distance ? -1.0f : 1.0f)...}, __builtin_shufflevector(x, x, (Lane ^ Distance)...));
+  else return fma(x, Vec{(Lane & Distance ? -1.0f : 1.0f)...}, shuffled<(Lane ^ Distance)...>(x));
 }
 
 template <int Distance, int... Lane>
 INLINE int32_t largest_of(Ints x, std::integer_sequence<int, Lane...> each) {
-  const Ints other = __builtin_shufflevector(x, x, (Lane ^ Distance)...);
+  const Ints other = shuffled<(Lane ^ Distance)...>(x);
   if constexpr (Distance == 0) return x[0];
   else return largest_of<Distance / 2>(x > other ? x : other, each);
 }

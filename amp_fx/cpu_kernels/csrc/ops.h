@@ -65,6 +65,7 @@ Given product(void (*kernel)(const Matmul&), Matmul p, const Given& a, Maybe bia
   const Int rank = a.dim();
   p.threads = threads(), p.batches = rank > 2 ? a.size(0) : 1, p.rows = a.size(rank - 2), p.depth = a.size(rank - 1);
   const Given out = rank > 2 ? empty({p.batches, p.rows, p.columns}, result) : empty({p.rows, p.columns}, result);
+  require(result == Dtype::BFloat16 || result == Dtype::Float, "a result in float32 or bfloat16");
   require(!bias || bias->numel() == p.columns, "a bias for each column");
   bias = dense_rows(bias);
   p.a = described(a), p.epilogue = {described(out), {}, described(bias), {}, activation_of(activation)};

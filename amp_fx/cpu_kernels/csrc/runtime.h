@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <cstdlib>
 #include <cstring>
+#include <initializer_list>
 #include <new>
 #include <stdexcept>
 #include <utility>
@@ -31,6 +32,7 @@ extern "C" int32_t torch_parallel_for(int64_t, int64_t, int64_t, void (*)(int64_
 // Whether oneDNN runs every 16-bit and 8-bit product, on whole tiles as AMX needs. Python sets it.
 extern "C" {
 int amp_fx_whole_tiles = 0;
+int amp_fx_own_shapes = 512;  // see has_own_kernel
 }
 
 namespace {
@@ -47,17 +49,57 @@ constexpr Int PANEL = 64;  // the columns of a packed right operand
 // The words that a tile product reads of a sum over `words`. Those that it adds must be zero.
 inline Int padded_words(Int words, bool half) { return half && amp_fx_whole_tiles ? round_up(words, 16) : words; }
 
+inline void generated_product(bool half, Int rows, Int columns, Int words, const Word* a, Int a_stride,
+                              const Word* b, float* c, Int c_stride, bool accumulate) {
+  using at::native::cpublas::brgemm;
+  using Half = const c10::BFloat16*;
+  if (half) brgemm(rows, columns, 2 * words, 2 * a_stride, PANEL, c_stride, accumulate, Half(a), Half(b), c, true);
+  else brgemm(rows, columns, words, a_stride, PANEL, c_stride, accumulate, (const float*)a, (const float*)b, c, false);
+}
+
+// libtorch keeps a generated kernel for each shape in each thread, and never frees one. So only the
+// first shapes that a process meets get their own.
+inline bool has_own_kernel(std::initializer_list<Int> shape) {
+  constexpr uint64_t SLOTS = 2048;
+  static std::atomic<uint64_t> known[SLOTS];
+  static std::atomic<Int> count;
+  uint64_t key = 0;
+  for (Int size : shape) key = (key ^ key >> 29 ^ size) * 0x9e3779b97f4a7c15 | 1;
+  for (uint64_t slot = key >> 40;; slot++) {
+    uint64_t found = known[slot % SLOTS].load(std::memory_order_relaxed);
+    if (!found && count.load(std::memory_order_relaxed) >= amp_fx_own_shapes) return false;
+    if (!found && known[slot % SLOTS].compare_exchange_strong(found, key)) return count++, true;
+    if (found == key) return true;
+  }
+}
+
+// The same product from a few hundred shapes: on copies with fixed strides and padded rows, and with
+// the sum cut into powers of two.
+inline void standard_product(bool half, Int rows, Int columns, Int words, const Word* a, Int a_stride,
+                             const Word* b, float* c, Int c_stride, bool accumulate) {
+  constexpr Int ROWS = 48, WORDS = 256, STRIDE = WORDS + 16;
+  alignas(64) Word left[ROWS * STRIDE];
+  alignas(64) float sums[ROWS * PANEL];
+  for (Int top = 0; top < rows; top += ROWS) {
+    const Int height = std::min(ROWS, rows - top), padded = round_up(height, half && amp_fx_whole_tiles ? 16 : 6);
+    for (Int done = 0, piece = WORDS; done < words; done += piece) {
+      while (piece > words - done) piece /= 2;
+      for (Int i = 0; i < padded; i++) std::memcpy(left + i * STRIDE, a + (top + std::min(i, height - 1)) * a_stride + done, 4 * piece);
+      generated_product(half, padded, columns, piece, left, STRIDE, b + done * PANEL, sums, PANEL, done > 0);
+    }
+    for (Int i = 0; i < height; i++) {
+      float* row = c + (top + i) * c_stride;
+      for (Int j = 0; j < columns; j++) row[j] = accumulate ? row[j] + sums[i * PANEL + j] : sums[i * PANEL + j];
+    }
+  }
+}
+
 // c (+)= a * b, for a row-major `a` and one panel `b`. oneDNN uses AMX here where there is one.
 inline void tile_product(bool half, Int rows, Int columns, Int words, const Word* a, Int a_stride,
                          const Word* b, float* c, Int c_stride, bool accumulate) {
-  using at::native::cpublas::brgemm;
-  using Half = const c10::BFloat16*;
-  if (half)
-    brgemm(rows, columns, 2 * padded_words(words, half), 2 * a_stride, PANEL, c_stride, accumulate,
-           Half(a), Half(b), c, true);
-  else
-    brgemm(rows, columns, words, a_stride, PANEL, c_stride, accumulate, (const float*)a,
-           (const float*)b, c, false);
+  words = padded_words(words, half);
+  const bool is_own = !words || has_own_kernel({half + 2 * accumulate, rows, columns, words, a_stride, c_stride});
+  (is_own ? generated_product : standard_product)(half, rows, columns, words, a, a_stride, b, c, c_stride, accumulate);
 }
 
 // Memory that a thread reuses from call to call. Its contents do not survive `take`.
@@ -131,6 +173,17 @@ inline void fault_in(Int threads, char* data, Int bytes) {
 }
 
 constexpr float INF = __builtin_inff(), LOG2E = 1.44269504088896341f;
+
+// The vector whose lanes are those of `x` at these places.
+template <int... Place, class Vector>
+INLINE Vector shuffled(Vector x) {
+#ifdef __clang__
+  return __builtin_shufflevector(x, x, Place...);
+#else
+  typedef int32_t Places __attribute__((vector_size(4 * sizeof...(Place))));
+  return __builtin_shuffle(x, Places{Place...});
+#endif
+}
 
 INLINE uint32_t first(Int count) { return count >= 32 ? ~0u : count <= 0 ? 0 : (1u << count) - 1; }
 

@@ -26,8 +26,8 @@ void widening_dots(const float* a, Int stride, const char* (&b)[4], Int depth, f
 #pragma GCC unroll 4
     for (int j = 0; j < 4; j++) {
       Vec sum = sums[i][j];
-      sum += __builtin_shufflevector(sum, sum, 4, 5, 6, 7, 0, 1, 2, 3);
-      sum += __builtin_shufflevector(sum, sum, 2, 3, 0, 1, 2, 3, 0, 1);
+      sum += shuffled<4, 5, 6, 7, 0, 1, 2, 3>(sum);
+      sum += shuffled<2, 3, 0, 1, 2, 3, 0, 1>(sum);
       tile[i * PANEL + j] = sum[0] + sum[1];
     }
 }

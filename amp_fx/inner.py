@@ -43,9 +43,9 @@ class Inner:
             frozenset(t.device for t in inputs if isinstance(t, torch.Tensor)),
             tuple(i for i, t in enumerate(inputs) if isinstance(t, torch.nn.Parameter)),
         )
-        self.settings = self._settings(self._lowering)
+        settings = self._settings(self._lowering)
         try:
-            self.compiler = compat.inductor_backend(options.mode, self.settings)
+            self.compiler = compat.inductor_backend(options.mode, settings)
         except RuntimeError as error:  # a value of the wrong type
             raise OptionError(f"Inductor refuses an option: {error}.") from None
 

@@ -45,6 +45,7 @@ def package(
         plan = pipeline.run(gm, parsed)
         for message in plan.warnings:
             warnings.warn(f"amp_fx: {message}", AmpFxWarning, stacklevel=2)
-        settings = Inner(gm, compat.pytree.tree_leaves(args), parsed, plan).settings
+        inner = Inner(gm, compat.pytree.tree_leaves(args), parsed, plan)
+        settings = compat.settings_of(inner.compiler)
         lowered = torch.export.export(gm, args, dynamic_shapes=dynamic_shapes)
         return exporting.write_package(lowered, os.fspath(path), settings)

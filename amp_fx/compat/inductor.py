@@ -38,6 +38,11 @@ def inductor_backend(mode: str | None, options: Mapping[str, Any]) -> Any:
     return torch._TorchCompileInductorWrapper(mode, dict(options), None)
 
 
+def settings_of(backend: Any) -> dict[str, Any]:
+    """The options of an `inductor_backend` and those of its mode. A package has no CUDA graphs."""
+    return {key: value for key, value in backend.config.items() if key != "triton.cudagraphs"}
+
+
 @contextlib.contextmanager
 def real_tensors() -> Iterator[None]:
     """Leave the fake mode, the tracers, the dispatch modes and the hooks of a compile."""

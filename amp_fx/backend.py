@@ -13,7 +13,6 @@ from amp_fx.inner import Inner
 from amp_fx.observe import record
 from amp_fx.options import Options
 from amp_fx.passes import pipeline
-from amp_fx.passes.graph import autocast
 
 _FREEZING = (
     "options={'freezing': True} alone freezes nothing, because Dynamo reads the global setting "
@@ -57,7 +56,6 @@ class Backend:
     def reset(self) -> None:
         """Called by ``torch.compiler.reset()``."""
         self._warned.clear()
-        autocast.CALLED_BARE.clear()
         while self._resettable:
             self._resettable.pop().reset()
 

@@ -15,6 +15,7 @@ from amp_fx.backend import amp_fx
 from amp_fx.compat import cpu as compat_cpu
 from amp_fx.compat import graph_passes
 from amp_fx.passes import pipeline
+from amp_fx.policy.hardware import Target
 from benchmarks import openvino_runner
 from benchmarks.workloads import Workload
 
@@ -29,7 +30,7 @@ def make_steps(
     workload: Workload, device: torch.device, options: Mapping[str, Any], peer: str = PEER
 ) -> dict[str, Step]:
     """One callable for each contender. It returns the output or, in training, the gradients."""
-    dtype = options.get("dtype") or torch.get_autocast_dtype(device.type)
+    dtype = options.get("dtype") or Target.of(device).current_dtype()
     weights = list(workload.model.parameters())
 
     def step(program: Callable[..., torch.Tensor], autocast: bool) -> Step:
@@ -157,7 +158,7 @@ def measure(
     """`twin` is a second copy of an inference workload, to be run with 16-bit weights."""
     steps = make_steps(workload, device, options, peer)
     if twin is not None:
-        dtype = options.get("dtype") or torch.get_autocast_dtype(device.type)
+        dtype = options.get("dtype") or Target.of(device).current_dtype()
         steps[BF16_PEER] = in_16_bits(twin, dtype)
     if openvino and not workload.model.training:
         steps[OPENVINO] = openvino_runner.make_step(workload)

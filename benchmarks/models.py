@@ -111,7 +111,7 @@ def run(arguments: argparse.Namespace) -> None:
     options: dict[str, Any] = {"cost_model": False} if arguments.no_cost_model else {}
     if arguments.dtype:
         options["dtype"] = formats.parse(arguments.dtype, OptionError)
-    dtype = formats.name_of(options.get("dtype") or torch.get_autocast_dtype(device.type))
+    dtype = formats.name_of(options.get("dtype") or Target.of(device).current_dtype())
     settings = {"dtype": dtype, "layers": layers, "cost_model": not arguments.no_cost_model}
     peer = FP32_PEER if arguments.fp32_peer else PEER
     flags = ("offline", "rounds", "warm_cache", "freezing")

@@ -12,7 +12,8 @@ import amp_fx
 
 STEPS = 30
 device = "cuda" if torch.cuda.is_available() else "cpu"
-dtype = torch.get_autocast_dtype(device)
+has_bf16 = device == "cpu" or torch.cuda.is_bf16_supported(including_emulation=False)
+dtype = torch.bfloat16 if has_bf16 else torch.float16
 
 
 class Trainer:
@@ -28,7 +29,7 @@ class Trainer:
     def logits(self, batch: torch.Tensor) -> torch.Tensor:
         if not self.autocast:
             return self.compiled(batch[:, :-1])
-        with torch.autocast(device):
+        with torch.autocast(device, dtype):
             return self.compiled(batch[:, :-1])
 
     def step(self, batch: torch.Tensor) -> float:

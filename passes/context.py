@@ -9,6 +9,7 @@ from amp_fx import compat
 from amp_fx.options import Options
 from amp_fx.passes.device import Device
 from amp_fx.passes.graph.autocast import AutocastScope
+from amp_fx.passes.graph.exits import Exit
 from amp_fx.passes.graph.module_names import (
     ModuleNames,
     ModulePath,
@@ -28,8 +29,10 @@ class Context:
     scope: AutocastScope  # at the start of the graph
     modules: ModuleNames
     devices: Mapping[str, Device]  # by type
+    exit: Exit | None = None  # of a graph from Dynamo
     renames: Renames = ()  # for a body that was traced for another call site's modules
     is_subgraph: bool = False
+    is_training: bool = False  # some value of the outermost graph needs a gradient
     warnings: dict[str, None] = dataclasses.field(default_factory=dict)  # shared by subgraphs
     partial_rules: set[Rule] = dataclasses.field(default_factory=set)
     targets: dict[torch.device, Target] = dataclasses.field(default_factory=dict)

@@ -24,8 +24,6 @@ class Device:
     Its fast formats and its rates are data, in ``policy/data/hardware.toml``.
     """
 
-    headroom = 1  # what a float16 product's result can be divided by, inside the kernel
-
     def writes_float32(self, info: NodeInfo, dtype: torch.dtype | None, context: "Context") -> bool:
         """Whether a product in `dtype` with a float32 result has a kernel at full speed."""
         return False

@@ -15,9 +15,9 @@ from amp_fx.passes.canonical.inline import inline
 from amp_fx.passes.context import Context
 from amp_fx.passes.cpu import CPU
 from amp_fx.passes.gpu import GPU
-from amp_fx.passes.graph import autocast
+from amp_fx.passes.graph import aliasing, autocast, exits
 from amp_fx.passes.graph.module_names import ModuleNames
-from amp_fx.passes.plan import Plan, planner
+from amp_fx.passes.plan import Plan, planner, surroundings
 
 DEVICES = {"cpu": CPU, "cuda": GPU}
 
@@ -27,7 +27,7 @@ PLANS: weakref.WeakKeyDictionary[fx.GraphModule, Plan] = weakref.WeakKeyDictiona
 
 def run(gm: fx.GraphModule, options: Options) -> Plan:
     """Rewrite `gm` in place. Its nodes must have example values."""
-    context = Context(options, autocast.ambient(), ModuleNames(gm), DEVICES)
+    context = Context(options, autocast.ambient(), ModuleNames(gm), DEVICES, exits.of(gm))
     PLANS[gm] = plan = dataclasses.replace(
         rewrite(Subgraphs(), gm, context),
         warnings=tuple(context.warnings),
@@ -40,6 +40,10 @@ def rewrite(subgraphs: Subgraphs, gm: fx.GraphModule, context: Context) -> Plan:
     """Dynamo's graph, or the body of a higher-order op in it."""
     # Canonicalize.
     infos = inline(gm, context)
+    if any(i.differentiable and i.floats and not aliasing.is_view(i) for i in infos.values()):
+        context = dataclasses.replace(context, is_training=True)
+    if not context.is_subgraph:
+        surroundings.note_rules(gm, context.exit or exits.Exit())
     changed, unfused = fusing.fuse(gm, infos, context)
     infos = inline(gm, context) if changed else infos
     # Plan. No later step changes a precision.

@@ -69,7 +69,7 @@ def _describe(device: torch.device) -> str:
         f"{formats.name_of(dtype)} is {'fast' if dtype in target.fast_dtypes() else 'not fast'}"
         for dtype in formats.HALF
     ]
-    default = formats.name_of(torch.get_autocast_dtype(device.type))
+    default = formats.name_of(target.current_dtype())
     scaled = " and ".join(formats.FORMATS[dtype].name for dtype in target.scaled_rates()) or "none"
     facts = f"{', '.join(speeds)}; the default is {default}; 8 bits: {scaled}"
     return f"{device}{name} (target {target}): {facts}"
@@ -118,7 +118,7 @@ def _missing() -> Iterator[str]:
         yield "A GPU. This torch is built for one, but finds no device or no driver."
     for device in _devices():
         target = Target.of(device)
-        if (dtype := torch.get_autocast_dtype(device.type)) not in target.fast_dtypes():
+        if (dtype := target.current_dtype()) not in target.fast_dtypes():
             name = formats.name_of(dtype)
             yield f"Fast {name} on {device}. With default options, matrix work there stays float32."
     folder = sources.cache_folder().absolute()

@@ -70,10 +70,9 @@ def compare(
 
 
 def _contenders(call: Call, parsed: Options, options: dict[str, Any]) -> list[Contender]:
-    dtype = parsed.dtype
-    if parsed.scaled and torch.bfloat16 in Target.of(call.device).fast_dtypes():
-        dtype = torch.bfloat16  # as the work around 8-bit layers is
-    low = dtype or torch.get_autocast_dtype(call.device.type)
+    target = parsed.target or Target.of(call.device)
+    own = torch.get_autocast_dtype(target.device)
+    low = parsed.dtype or (own if parsed.policy.mimics_autocast else target.current_dtype())
     call.loss_scale = _LOSS_SCALE if formats.is_narrow(low) else 1.0
     is_half = any(tensor.dtype in formats.HALF for tensor in call.saved.tensors)
     ways = [

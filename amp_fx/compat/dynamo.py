@@ -1,6 +1,7 @@
 """Dynamo: the frame in hand, compiled functions, and what it did not capture."""
 
 import dataclasses
+import dis
 import inspect
 import traceback
 from collections.abc import Callable, Mapping
@@ -74,6 +75,25 @@ def resumes(code: CodeType) -> bool:
     After some, such as reading an ``nn.LSTM``, the rest of the function follows as it was written.
     """
     return any(name.startswith("__resume_at_") for name in code.co_names)
+
+
+def is_resumed(code: CodeType) -> bool:
+    """Whether this is the part of a function that follows a graph break."""
+    return code.co_name.startswith("torch_dynamo_resume_in_")
+
+
+def in_resumed_frame() -> bool:
+    frame = frame_being_compiled()
+    return frame is not None and is_resumed(frame[0])
+
+
+def names_ahead() -> set[str]:
+    """The globals and attributes that the frame being compiled reads after its graph ends."""
+    from torch._dynamo.symbolic_convert import tls
+
+    tx: Any = tls.current_tx  # type: ignore[attr-defined]
+    ahead = tx.instructions[max((tx.instruction_pointer or 0) - 1, 0) :]
+    return {each.argval for each in ahead if each.opcode in dis.hasname}
 
 
 def is_compiling() -> bool:

@@ -61,10 +61,7 @@ class Settings:
         target = options.target or Target.of(device)
         if not {device.type, target.device}.issubset(compat.autocast_devices()):
             return None
-        fast, dtype = target.fast_dtypes(), options.dtype
-        if dtype is None and options.scaled is not None and torch.bfloat16 in fast:
-            dtype = torch.bfloat16
-        dtype = dtype or torch.get_autocast_dtype(target.device)
+        fast, dtype = target.fast_dtypes(), options.dtype or target.current_dtype()
         is_weighed = options.cost_model and not options.policy.mimics_autocast
         return dtype if dtype in (fast if is_weighed else formats.HALF) else None
 

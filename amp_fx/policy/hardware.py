@@ -82,6 +82,19 @@ class Target:
             names = _TABLE["exceptions"].get(self.arch or self.device, ["bf16", "fp16"])
         return [formats.parse(name, OptionError) for name in names]
 
+    def named_dtype(self, autocast_dtype: torch.dtype) -> torch.dtype | None:
+        """`autocast_dtype`, if ``torch.set_autocast_dtype`` has changed it from PyTorch's own."""
+        own = torch.bfloat16 if self.device in _TABLE["autocast"]["bf16"] else torch.float16
+        return None if autocast_dtype == own else autocast_dtype
+
+    def default_dtype(self) -> torch.dtype:
+        """The 16-bit type where nothing names one. Only bfloat16 has float32's range."""
+        return torch.float16 if self.fast_dtypes() == [torch.float16] else torch.bfloat16
+
+    def current_dtype(self) -> torch.dtype:
+        """The 16-bit type of inference on this thread, with no option, rule or block."""
+        return self.named_dtype(torch.get_autocast_dtype(self.device)) or self.default_dtype()
+
     def rates(self) -> Rates | None:
         """None where the table does not know the hardware."""
         row = self._row("rates")

@@ -111,10 +111,12 @@ class _Builder:
     def _nearest(self, name: str, edges: Mapping[str, Iterable[str]]) -> tuple[str, ...]:
         """The planned nodes that are next along `edges`, past those that the rewrite added."""
         found: dict[str, None] = {}
-        for other in edges.get(name, ()):
-            reached = (other,) if other in self._planned else self._nearest(other, edges)
-            found |= dict.fromkeys(reached)
-        return tuple(found)
+        pending = [*edges.get(name, ())][::-1]
+        while pending:
+            if (other := pending.pop()) not in found:
+                found[other] = None
+                pending += [] if other in self._planned else [*edges.get(other, ())][::-1]
+        return tuple(other for other in found if other in self._planned)
 
     def casts(self) -> Iterator[Cast]:
         for name, entry in self._after.items():

@@ -20,7 +20,7 @@ from amp_fx.options import Options
 from amp_fx.passes import pipeline
 from amp_fx.passes.apply.subgraphs import Subgraphs
 from amp_fx.passes.context import Context
-from amp_fx.passes.graph import autocast, examples, stack
+from amp_fx.passes.graph import autocast, examples, exits, stack
 from amp_fx.passes.graph.module_names import ModuleNames
 from amp_fx.policy import Policy, Rule
 from amp_fx.report import build, culprits, kernels, numerics
@@ -153,7 +153,11 @@ class _Session:
             if node.name in mutable or any(map(compat.was_written, examples.tensors_of(node)))
         )
         context = functools.partial(
-            Context, scope=autocast.ambient(), modules=ModuleNames(gm), devices=pipeline.DEVICES
+            Context,
+            scope=autocast.ambient(),
+            modules=ModuleNames(gm),
+            devices=pipeline.DEVICES,
+            exit=exits.of(gm),
         )
         self._traced[made] = _Traced((before, after), programs, written, context)
         return made

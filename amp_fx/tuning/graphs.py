@@ -17,7 +17,7 @@ from amp_fx.passes import pipeline
 from amp_fx.passes.apply.subgraphs import Subgraphs
 from amp_fx.passes.canonical.inline import inline
 from amp_fx.passes.context import Context
-from amp_fx.passes.graph import autocast, examples, module_names
+from amp_fx.passes.graph import autocast, examples, exits, module_names
 from amp_fx.passes.graph.nodes import ORIGINS_KEY
 from amp_fx.passes.plan import Decision, Plan
 from amp_fx.policy import Policy, Role, Rule, ops
@@ -48,7 +48,7 @@ class Graph:
     def __init__(self, gm: fx.GraphModule, model: Any, options: Options) -> None:
         self.calls = 0  # as traced, over all batches
         self._module_names, self._scope = _ModuleNames(gm, model), autocast.ambient()
-        self._grad_mode = torch.is_grad_enabled()
+        self._grad_mode, self._exit = torch.is_grad_enabled(), exits.of(gm)
         self._globs: dict[str, str] = {}
         self.traced = compat.clone_graph_module(gm)
         self._inlined = compat.clone_graph_module(gm)
@@ -56,7 +56,7 @@ class Graph:
 
     def rewritten(self, options: Options) -> tuple[fx.GraphModule, Plan]:
         gm = compat.clone_graph_module(self._inlined)
-        context = Context(options, self._scope, self._module_names, pipeline.DEVICES)
+        context = Context(options, self._scope, self._module_names, pipeline.DEVICES, self._exit)
         with compat.without_modes(), torch.set_grad_enabled(self._grad_mode):
             return gm, _with_attention_named(gm, pipeline.rewrite(Subgraphs(), gm, context))
 

@@ -100,29 +100,37 @@ class _Rewriter:
 
         The cast goes where the value is made, in the same grad mode, unless a write may follow.
         """
-        value, traced, decision = self._value[arg], self._infos[arg].dtype, self._plan[arg]
-        if traced is None or self._dtype.get(value, traced) == traced:
-            return value
-        if (same := self._same_tensor.get(arg)) is not None:
-            return self._as_traced(same, reader)
-        base = self._first[arg]
-        place = reader if decision.mutable else None
-
-        def build() -> fx.Node:
-            if not decision.view or value is not arg:
+        views: list[tuple[fx.Node, fx.Node | None]] = []  # to take again, last first
+        while True:
+            value, traced, decision = self._value[arg], self._infos[arg].dtype, self._plan[arg]
+            place = reader if decision.mutable else None
+            if traced is None or self._dtype.get(value, traced) == traced:
+                break
+            if (same := self._same_tensor.get(arg)) is not None:
+                arg = same
+            elif (arg, place) in self._shared:
+                value = self._shared[arg, place]
+                break
+            elif decision.view and value is arg and (base := self._first[arg]) is not None:
+                views.append((arg, place))
+                arg = base
+            else:
                 cast = self._emit_cast(value, traced, arg, before=place or value.next)
                 if traced == torch.float32 and not decision.mutable:
                     self._widened_from[cast] = value
-                return cast
-            args, kwargs = fx.map_arg(
-                self._traced_args[arg],
-                lambda n: self._as_traced(n, reader) if n is base else self._value[n],
-            )
-            with self._graph.inserting_before(place or value.next):
-                view = self._graph.create_node(arg.op, arg.target, args, kwargs, arg.name)
-            return self._note(view, traced, arg)
+                value = self._shared[arg, place] = cast
+                break
+        for view, place in reversed(views):
+            value = self._shared[view, place] = self._view_again(view, value, place or view.next)
+        return value
 
-        return self._once((arg, place), build)
+    def _view_again(self, view: fx.Node, base: fx.Node, before: fx.Node) -> fx.Node:
+        args, kwargs = fx.map_arg(
+            self._traced_args[view], lambda n: base if n is self._first[view] else self._value[n]
+        )
+        with self._graph.inserting_before(before):
+            again = self._graph.create_node(view.op, view.target, args, kwargs, view.name)
+        return self._note(again, self._infos[view].dtype, view)
 
     def _fit_mask(self, info: NodeInfo, dtype: torch.dtype, averages: bool) -> None:
         node, mask = info.node, info.argument(3, "attn_mask")

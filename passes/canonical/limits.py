@@ -60,9 +60,9 @@ class Judge:
             return "its products are in two modules, whose rules may differ"
         if first.dtype != last.dtype:
             return "its products differ in dtype"
-        for holds, reason in dataflow.RULES.items():
-            if holds(first, self._flow) or holds(last, self._flow):
-                return reason
+        for product in (first, last):
+            if holds := dataflow.first_to_hold(dataflow.RULES, product, self._flow):
+                return dataflow.RULES[holds]
         return None
 
     def _unfit(self, found: Written) -> str | None:

@@ -58,6 +58,7 @@ def in_chunks(x: Any, weight: Any, target: Any, bias: Any, *rest: Any) -> tuple[
     )
     for wanted, leaf, gradient in given:
         if wanted:  # a term that is zero, and whose derivative is the gradient
-            term = ((leaf - leaf.detach()) * gradient).sum()
+            term = (leaf * gradient).sum()
+            term.detach().zero_()  # a difference would be NaN where the leaf is infinite
             loss = loss + (term if counted is None else term / counted.clamp(min=1))
     return loss, None, None, None

@@ -29,8 +29,6 @@ def why_not(info: NodeInfo, context: Context) -> str | None:
             "Call it under torch.no_grad()."
         )
         return "it needs a gradient, and int8 on a CPU is for inference"
-    if not all(tensor(node).dtype in library.DTYPES for node in (*found, info.node) if node):
-        return "its kernel takes float32 and bfloat16"
     if tensor(found.left).shape[-1] > int8.MOST_DEPTH:
         return "its sums could overflow 32 bits"
     if not (tensor(info.node).is_cpu and library.available(whole=False)):
@@ -56,16 +54,22 @@ def _use_kernel(gm: fx.GraphModule, info: NodeInfo, result: torch.dtype | None) 
     columns, depth = tensor(found.right).shape[:: 1 if info.op == "linear" else -1]
     with editing.inserting(gm, info.node) as new:
         x, weight, bias = (new.proxy(node).detach() if node else new.proxy(None) for node in found)
+        x, weight, bias = (
+            each.float() if node and tensor(node).dtype not in library.DTYPES else each
+            for node, each in zip(found, (x, weight, bias), strict=True)
+        )
+        written = result if result in library.DTYPES else torch.float32
         packed = new.call(int8.pack, weight if info.op == "linear" else weight.t())
-        out = new.call(int8.matmul, x.reshape(-1, depth), packed, bias, result, "none", columns)
+        out = new.call(int8.matmul, x.reshape(-1, depth), packed, bias, written, "none", columns)
         out = out.view(*(x.size(dim) for dim in range(tensor(found.left).dim() - 1)), columns)
+        out = out if written == result else out.to(result)
     editing.become(info.node, out.node)
 
 
 def fuse_activations(graph: fx.Graph, _: Lowering) -> None:
     for node in graph.find_nodes(op="call_function", target=int8.matmul):
         tail = activations.after(node)
-        if tail.last is not node:
+        if tail.last is not node and value(tail.last).dtype in library.DTYPES:
             given = (*node.args[:3], value(tail.last).dtype, tail.activation, node.args[5])
             new = g.call(tail.last, int8.matmul, *given)
             if tail.reshape is not None:

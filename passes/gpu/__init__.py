@@ -10,7 +10,7 @@ from amp_fx.passes.gpu import (
     eight_bit,
     kernels,
     low_inputs,
-    scaled_matmul,
+    stored_ops,  # noqa: F401  (defines its ops)
     weight_casts,
     weight_gradients,
     wide_matmul,
@@ -40,7 +40,6 @@ def _key_of_gradients(lowering: Lowering) -> str | None:
 
 
 class Gpu(Device):
-    headroom = scaled_matmul.HEADROOM
     products_with_float32_results = staticmethod(low_inputs.lower)
     eight_bit_layers = staticmethod(eight_bit.lower)
     triton_kernels = staticmethod(kernels.choose)

@@ -9,10 +9,10 @@ from typing import Any
 
 from torch import fx
 
-from amp_fx import compat, sources
+from amp_fx import sources
 from amp_fx.passes.context import Context
-from amp_fx.passes.gpu import scaled_matmul, wide_matmul
-from amp_fx.passes.graph import examples, products
+from amp_fx.passes.gpu import wide_matmul
+from amp_fx.passes.graph import products
 from amp_fx.passes.graph.nodes import NodeInfo, NodeInfos
 from amp_fx.passes.plan import Plan
 from amp_fx.policy import Role
@@ -22,39 +22,28 @@ _ON_TENSOR_CORES = {
     "kernel": KERNEL,
     "kernel_reason": "cuBLAS multiplies the 16-bit operands and writes float32, through out_dtype",
 }
-_SCALED = {
-    "kernel": "scaled_matmul",
-    "kernel_reason": "cuBLAS scales its float32 sum before it rounds, and the reader undoes that",
-}
 
 
 def lower(gm: fx.GraphModule, infos: NodeInfos, plan: Plan, context: Context) -> Plan:
     changes = {}
     for info, decision in zip(infos.values(), plan.decisions, strict=True):
         if decision.role is Role.LOW_INPUTS and wide_matmul.serves(info, decision.dtype, context):
-            is_scaled = decision.headroom > 1
-            _use_op(gm.graph, info, is_scaled)
-            changes[decision.name] = _SCALED if is_scaled else _ON_TENSOR_CORES
+            _use_op(gm.graph, info)
+            changes[decision.name] = _ON_TENSOR_CORES
     return plan.changed(changes) if changes else plan
 
 
-def _use_op(graph: fx.Graph, info: NodeInfo, is_scaled: bool) -> None:
+def _use_op(graph: fx.Graph, info: NodeInfo) -> None:
     """The node itself stays, as the last of the new calls, so that the plan still names it."""
     node, found = info.node, products.operands(info)
     assert found is not None
-    target: Any = scaled_matmul.OP if is_scaled else wide_matmul.OP
+    target: Any = wide_matmul.OP
     args: Any = (found.left.args[0], found.right.args[0], info.op == "linear", sources.digest())
-    addend = found.addend
-    if is_scaled:
-        shape: Any = examples.value_of(addend).shape if addend else ()
-        is_bias = len(shape) == 1 and compat.known_equal(shape[0], info.results[0].shape[-1])
-        is_bias = is_bias and examples.value_of(found.right).dim() == 2
-        args, addend = (*args, addend if is_bias else None), None if is_bias else addend
-    if addend is not None:  # Inductor fuses the sum into whatever reads it
+    if found.addend is not None:  # Inductor fuses the sum into whatever reads it
         with graph.inserting_before(node):
             product = graph.create_node("call_function", target, args, name=f"{node.name}_product")
         product.meta.update(node.meta)
-        target, args = operator.add, (product, addend)
+        target, args = operator.add, (product, found.addend)
     node.op, node.target, node.args, node.kwargs = "call_function", target, args, {}
     for widened in {found.left, found.right}:
         if not widened.users:

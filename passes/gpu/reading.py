@@ -9,13 +9,14 @@ import torch
 from torch import fx
 
 from amp_fx import compat
-from amp_fx.passes.graph import aliasing, examples
+from amp_fx.passes.graph import aliasing, examples, walks
 from amp_fx.passes.graph.examples import is_float, tensor
 from amp_fx.passes.graph.nodes import ITEM, NodeInfos
 from amp_fx.passes.plan import Decision, Plan
 from amp_fx.policy import ops
 
 ATTENTION, LAYER_NORM, RMS_NORM = "attention", "layer_norm", "rms_norm"
+_EXPORT_CHECK = "_assert_tensor_metadata"
 
 
 @dataclasses.dataclass
@@ -72,7 +73,7 @@ class Reader:
 
     def readers(self, node: fx.Node) -> list[fx.Node]:
         """Its users, without the checks that torch.export puts before each cast."""
-        return [user for user in node.users if self.op(user) != "_assert_tensor_metadata"]
+        return [user for user in node.users if self.op(user) != _EXPORT_CHECK]
 
     def is_cast(self, node: Any) -> bool:
         if self.op(node) not in ops.CAST or not is_float(self.source(node)):
@@ -120,13 +121,8 @@ class Reader:
 
     def final_readers(self, node: fx.Node) -> list[fx.Node]:
         """The nodes that read its memory, directly or through views."""
-        found = []
-        for user in self.readers(node):
-            if self.op(user) in ops.ANY_VIEW | {ITEM}:
-                found += self.final_readers(user)
-            elif self.op(user) not in ops.METADATA:
-                found.append(user)
-        return found
+        ends = walks.ends(node, lambda user: self.op(user) in ops.ANY_VIEW | {ITEM})
+        return [end for end in ends if self.op(end) not in ops.METADATA | {_EXPORT_CHECK}]
 
     def is_undisturbed(self, nodes: Collection[fx.Node]) -> bool:
         """Whether no other node between these writes memory or changes grad mode."""

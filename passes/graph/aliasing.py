@@ -25,18 +25,21 @@ def shares_input(info: NodeInfo) -> bool:
 
 def may_be_written(node: fx.Node) -> bool:
     """Whether the graph, or its caller afterwards, could write to the memory of this value."""
-    own = examples.tensors_of(node)
-    if any(map(compat.was_written, own)):
-        return True
-    memory = set(map(compat.storage_id, own))
-    for user in node.users:
-        op = nodes.of(user) if user.op != "output" else None
-        if op is None or node in op.written:
+    pending, seen = [node], {node}
+    while pending:
+        own = examples.tensors_of(node := pending.pop())
+        if any(map(compat.was_written, own)):
             return True
-        shares = not memory.isdisjoint(map(compat.storage_id, op.results))
-        # A copy that only changes strides becomes a view once the strides are the wanted ones.
-        if (shares or op.op in ops.ANY_VIEW) and may_be_written(user):
-            return True
+        memory = set(map(compat.storage_id, own))
+        for user in node.users:
+            op = nodes.of(user) if user.op != "output" else None
+            if op is None or node in op.written:
+                return True
+            shares = not memory.isdisjoint(map(compat.storage_id, op.results))
+            # A copy that only changes strides becomes a view once the strides are the wanted ones.
+            if (shares or op.op in ops.ANY_VIEW) and user not in seen:
+                seen.add(user)
+                pending.append(user)
     return False
 
 

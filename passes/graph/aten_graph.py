@@ -9,6 +9,7 @@ from torch import fx
 
 from amp_fx import compat
 from amp_fx.compat.sizes import served
+from amp_fx.passes.graph import walks
 
 aten = torch.ops.aten
 CONVERT = torch.ops.prims.convert_element_type.default
@@ -80,25 +81,20 @@ def past_views(node: fx.Node, *, whole: bool = False) -> tuple[fx.Node, list[fx.
 
 def readers(node: fx.Node) -> list[fx.Node]:
     """The nodes that read this memory, directly or through views."""
-    found = []
-    for user in node.users:
-        found += readers(user) if is_view(user) else [user]
-    return found
+    return list(walks.ends(node, is_view))
 
 
 def viewed(node: fx.Node) -> fx.Node | None:
     """The node whose memory this one shares, by any view, a split included."""
-    if node.target is operator.getitem:
-        return viewed(source(node))
+    while node.target is operator.getitem:
+        node = source(node)
     is_alias = isinstance(node.target, compat.OpOverload) and node.target.is_view
     return source(node) if is_alias or node.target in _UNDECLARED_VIEWS else None
 
 
 def escapes(node: fx.Node) -> bool:
     """Whether the graph returns any part of this memory, which its caller may then write to."""
-    return any(
-        user.op == "output" or (viewed(user) is not None and escapes(user)) for user in node.users
-    )
+    return any(end.op == "output" for end in walks.ends(node, lambda n: viewed(n) is not None))
 
 
 def is_library_call(node: fx.Node) -> bool:

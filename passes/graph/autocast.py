@@ -1,14 +1,16 @@
 """The autocast state in which each node was traced, for each device."""
 
+import contextlib
+import contextvars
 import dataclasses
 import functools
-import weakref
-from types import CodeType
+from collections.abc import Iterator
 
 import torch
 from torch import fx
 
 from amp_fx import compat
+from amp_fx.compat import checkpoints
 from amp_fx.passes.graph import nodes, stack
 from amp_fx.policy import formats
 
@@ -19,9 +21,6 @@ _STATE_CHANGES = (
     torch.set_autocast_enabled,
     torch.set_autocast_dtype,
 )
-_REPLAYED_BLOCKS = 2  # that torch.utils.checkpoint opens to recompute: the device's and the CPU's
-# The functions that have been compiled for a call with no autocast block around it.
-CALLED_BARE: weakref.WeakSet[CodeType] = weakref.WeakSet()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,12 +81,8 @@ def outside_blocks() -> AutocastScope:
 
 def ambient() -> AutocastScope:
     """The state around this call. Dynamo is told to compile again where the state differs."""
-    frame = compat.frame_being_compiled()
-    if frame and not compat.autocast_depth():
-        CALLED_BARE.add(frame[0])
-    probe = functools.partial(_inside_disabled_block, frame and weakref.ref(frame[0]))
-    compat.guard_on(probe, "inside autocast(enabled=False)")
-    blocked = probe()
+    compat.guard_on(inside_disabled_block, "inside autocast(enabled=False)")
+    blocked = inside_disabled_block()
     states = []
     for device in compat.autocast_devices():
         dtype, enabled = torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
@@ -103,19 +98,36 @@ def ambient() -> AutocastScope:
     )
 
 
-def _inside_disabled_block(code: weakref.ref[CodeType] | None) -> bool:
-    """A disabled block leaves no trace but in the nesting depth, which the enabled ones explain.
+@dataclasses.dataclass
+class _Replay:
+    """A checkpoint recomputes inside blocks of its own, whatever was open in forward."""
 
-    A checkpoint must recompute what it computed, but it replays "no block" as disabled blocks. So
-    those do not count, unless this function has only ever run inside a block.
-    """
-    if not (depth := compat.autocast_depth()):
-        return False
-    enabled = sum(map(torch.is_autocast_enabled, compat.autocast_devices()))
-    is_replay = depth >= _REPLAYED_BLOCKS and compat.in_backward()
-    if is_replay and (enabled or (code is not None and code() in CALLED_BARE)):
-        depth -= _REPLAYED_BLOCKS
-    return depth > enabled
+    first: int  # the disabled blocks that were open at the first compiled call in forward
+    offset: int | None = None  # from those of the same call in this replay
+
+
+_REPLAY: contextvars.ContextVar[_Replay | None] = contextvars.ContextVar("replay", default=None)
+
+
+@contextlib.contextmanager
+def _replaying(first: int) -> Iterator[None]:
+    token = _REPLAY.set(_Replay(first))
+    try:
+        yield
+    finally:
+        _REPLAY.reset(token)
+
+
+def inside_disabled_block() -> bool:
+    """A disabled block leaves no trace but in the nesting depth, which the enabled ones explain."""
+    if blocks := compat.autocast_depth():
+        blocks -= sum(map(torch.is_autocast_enabled, compat.autocast_devices()))
+    if (replay := _REPLAY.get()) is not None:
+        if replay.offset is None:
+            replay.offset = replay.first - blocks
+        blocks += replay.offset
+    checkpoints.on_replay("autocast", functools.partial(_replaying, blocks))
+    return blocks > 0
 
 
 def changes_state(node: fx.Node) -> bool:
@@ -150,8 +162,8 @@ def _custom_fwd(scope: AutocastScope) -> AutocastScope:
 
 
 def _in_custom_fwd(node: fx.Node) -> bool:
-    trace = node.stack_trace or ""
-    return node.op != "placeholder" and any(f", in {name}\n" in trace for name in _CUSTOM_WRAPPERS)
+    functions = (function for _, _, function in nodes.frames_of(node))
+    return node.op != "placeholder" and any(name in _CUSTOM_WRAPPERS for name in functions)
 
 
 def _after(

@@ -100,7 +100,7 @@ class ModuleNames:
     ) -> None:
         self._scopes = {"L[]": local, "G[]": globals_}
         # A resumed frame may have dropped `self`, but the frame that it resumes still has it.
-        resumed = code.co_name.startswith("torch_dynamo_resume_in_")
+        resumed = compat.is_resumed(code)
         self._own = None if resumed else stack.receiver(code, local)
         for frame in stack.frames():
             if not frame.f_code.co_argcount:

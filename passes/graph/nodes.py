@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import operator
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,6 +16,8 @@ from amp_fx.policy import ops
 
 ORIGINS_KEY = "amp_fx_origins"  # on an inlined node: the composite ops that it came from
 ITEM = "tuple_item"
+# The quoted lines of a stack trace are indented further.
+_FRAME = re.compile(r'^ {0,2}File "(.*)", line (\d+), in (.*)$', re.MULTILINE)
 _WITH_RUNNING_STATISTICS = ("batch_norm", "instance_norm")
 
 
@@ -182,12 +185,13 @@ def is_pure_cast(info: NodeInfo) -> bool:
     return all(value is False or isinstance(value, named) for value in info.constants())
 
 
-def source_line(node: fx.Node) -> tuple[str, str]:
-    """The innermost ``file:line`` of the user's code behind a node, and the text of that line."""
-    frames = (node.stack_trace or "").split('File "')[1:]
-    users = [frame for frame in frames if not frame.startswith(torch.__path__[0])] or frames
-    if not users:
-        return "", ""
-    where, _, text = users[-1].partition("\n")
-    file, _, rest = where.partition('", line ')
-    return f"{file}:{rest.partition(',')[0]}", text.partition("\n")[0].strip()
+def frames_of(node: fx.Node) -> list[tuple[str, str, str]]:
+    """The file, line and function of each call that led to a node, outermost first."""
+    return _FRAME.findall(node.stack_trace or "")
+
+
+def source_line(node: fx.Node) -> str:
+    """The innermost ``file:line`` of the user's code behind a node."""
+    frames = frames_of(node)
+    users = [frame for frame in frames if not frame[0].startswith(torch.__path__[0])] or frames
+    return ":".join(users[-1][:2]) if users else ""

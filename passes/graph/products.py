@@ -1,14 +1,16 @@
 """The operands of a matrix product, however the program spells it."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
+from amp_fx import compat
 from amp_fx.passes.graph import examples, module_names, nodes
 from amp_fx.passes.graph.nodes import ITEM, NodeInfo
 from amp_fx.policy import ops
 
+FEW_COLUMNS = 16
 _ARGUMENTS = {
     "linear": ("input", "weight", "bias"),
     "matmul": ("input", "other"),
@@ -39,6 +41,24 @@ def operands(info: NodeInfo) -> Operands | None:
     if isinstance(left, fx.Node) and isinstance(right, fx.Node):
         return Operands(left, right, addend) if isinstance(addend, fx.Node | None) else None
     return None
+
+
+def has_few_columns(info: NodeInfo) -> bool:
+    """Whether a product or a convolution gives only a few values for each row or pixel."""
+    if info.op not in ops.MATRIX - ops.ATTENTION or not info.results:
+        return False
+    shape, dim = info.results[0].shape, -1
+    if info.op in ops.CONVOLUTION:
+        weight = examples.tensor(info.argument(1, "weight"))
+        dim = -1 if weight is None or info.op == "conv_tbc" else 1 - weight.dim()
+    elif info.op != "einsum" and (right := examples.tensor(_right_of(info))) is not None:
+        shape = shape if right.dim() > 1 else torch.Size()
+    return not shape or compat.known_true(shape[dim] <= FEW_COLUMNS)
+
+
+def _right_of(info: NodeInfo) -> Any:
+    found = operands(info)
+    return found.right if found else info.floats[-1] if info.op in ("mv", "addmv") else None
 
 
 def is_weight(node: fx.Node) -> bool:

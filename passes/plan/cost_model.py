@@ -19,6 +19,7 @@ from amp_fx.passes.graph.autocast import AutocastScope
 from amp_fx.passes.graph.examples import tensor
 from amp_fx.passes.graph.nodes import ITEM, NodeInfo, NodeInfos
 from amp_fx.passes.plan import costs
+from amp_fx.passes.plan.heads import Heads
 from amp_fx.passes.plan.roles import Choice
 from amp_fx.policy import Role, formats, ops
 from amp_fx.policy.hardware import NOMINAL_RATES, Rates
@@ -28,6 +29,7 @@ Evaluate = Callable[[sympy.Expr], int | None]
 # The bytes that a cast moves for each element.
 _OWN_KERNEL, _EXTRA_OUTPUT = 6, 2
 _EMULATED = 4  # a 16-bit type with no instructions is at least this much slower than float32
+_SMALL_HEAD = "it is a head of a few columns, which gains nothing from 16 bits"
 _BACKWARD = 2  # the backward of a product is two more
 
 
@@ -63,20 +65,27 @@ class CostModel:
         self._before: dict[fx.Node, Choice] = {}
 
     def weigh(
-        self, choices: dict[fx.Node, Choice], scopes: dict[fx.Node, AutocastScope]
+        self, choices: dict[fx.Node, Choice], scopes: dict[fx.Node, AutocastScope], heads: Heads
     ) -> dict[fx.Node, Choice]:
         """`choices`, with float32 for each node that the table lowers at a loss."""
         self._before, self._choices = choices, dict(choices)
         for node, info in self._infos.items():
             flops = self._sizes.hint(costs.flops(info, self._sizes))
+            choice = choices[node]
+            is_weighed = self._is_weighed(info, choice, scopes[node])
+            is_head = is_weighed and heads.is_small(info)
+            if is_head:
+                self._choices[node] = Choice(Role.FP32, Authority.COST_MODEL, _SMALL_HEAD)
             if not flops or info.device is None:  # a size that depends on data is taken to be large
                 continue
-            rates, choice = self._context.target(info.device).rates(), choices[node]
+            rates = self._context.target(info.device).rates()
             self._flops[node] = flops
             self._estimates[node] = self._estimate(info, rates or NOMINAL_RATES, self._sizes.hint)
-            if rates is not None and choice.is_stored_low:
+            if rates is None or is_head:
+                continue
+            if choice.is_stored_low:
                 self._weigh_widening(info, choice, rates)
-            elif rates is not None and self._may_veto(info, choice, scopes[node]):
+            elif is_weighed and not self._casts_in_registers(info):
                 assert choice.dtype is not None
                 estimate = self._estimate(info, rates, self._sizes.largest)
                 numbers = estimate.describe(choice.dtype)
@@ -156,15 +165,20 @@ class CostModel:
         )
         return (estimate.fp32 if emulated else estimate.half) + estimate.casts
 
-    def _may_veto(self, info: NodeInfo, choice: Choice, scope: AutocastScope) -> bool:
+    def _casts_in_registers(self, info: NodeInfo) -> bool:
         assert info.device is not None
+        devices = (info.device.type, self._context.target(info.device).device)
+        return self._context.options.planned.forces_triton and "cuda" in devices
+
+    def _is_weighed(self, info: NodeInfo, choice: Choice, scope: AutocastScope) -> bool:
+        if info.device is None:
+            return False
         options = self._context.options
         devices = {info.device.type, self._context.target(info.device).device}
         states = (scope.on(device) for device in devices)
         return (
             options.cost_model
             and not options.policy.mimics_autocast
-            and not (options.planned.forces_triton and "cuda" in devices)  # they cast in registers
             and choice.role in LOW_ROLES
             and choice.by in (Authority.TABLE, Authority.DATAFLOW)
             and not any(state is not None and state.dtype_is_chosen for state in states)

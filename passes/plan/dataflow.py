@@ -5,44 +5,34 @@ Each rule is a function that says whether it holds for a node that the table mar
 The rules read `Flow`: the facts about each value (facts.py) and the uses that it reaches (uses.py).
 """
 
-import re
 from collections.abc import Callable
 
 import torch
 
 from amp_fx import compat
 from amp_fx.passes.graph import nodes
-from amp_fx.passes.graph.nodes import ITEM, NodeInfo, source_line
+from amp_fx.passes.graph.nodes import ITEM, NodeInfo
 from amp_fx.passes.plan import arithmetic, facts, leaves, ranges
 from amp_fx.passes.plan.arithmetic import ONE
 from amp_fx.passes.plan.facts import Form
 from amp_fx.passes.plan.flow import Flow as Flow
 from amp_fx.passes.plan.uses import COORDINATES, is_magnitude
-from amp_fx.policy import ops
+from amp_fx.policy import formats, ops
 
 RULE_KEY = "amp_fx_rule"  # on a rewritten node: the dataflow rule that decided it
+NOTED_KEY = "amp_fx_rules"  # the rules that hold for it in the whole program (surroundings.py)
+_VOCABULARY = 4096
 _MOST_EXPERTS = 512  # above this, the scores are a vocabulary's, and the matmul is too dear
 _LARGE_GAIN = 16  # above this, the rounding of a value near 1 is an error of 3% and more
 _COSINE_GAIN = 8  # cosines crowd together, so a smaller scale already shows their rounding
 _MANY_POINTS = 16
-_CAST_CALL = re.compile(r"\.(?:to|type|type_as)\(|\.float\(\)")
-_FLOAT32_CALL = re.compile(r"\.(?:to|type)\([^()]*\btorch\.float(?:32)?\b|\.float\(\)")
+Holds = Callable[[NodeInfo, Flow], bool]
+Rules = dict[Holds, str]  # each with the reason that a plan quotes
 
 
-def states_float32(info: NodeInfo) -> bool:
-    """Whether a cast asks for float32 in so many words.
-
-    A float32 trace shows ``x.to(y.dtype)`` as a cast to float32 too, so the graph alone tells only
-    for ``.float()``. For the other spellings, every cast on the source line must name float32.
-    """
-    op = info.op or nodes.op_before_split(info.node)
-    casts_a_float = info.first in info.floats or info.node.op == "placeholder"
-    if op not in ops.CAST or info.dtype != torch.float32 or not casts_a_float:
-        return False
-    if op == "float":
-        return True
-    _, line = source_line(info.node)
-    return 0 < len(_CAST_CALL.findall(line)) == len(_FLOAT32_CALL.findall(line))
+def first_to_hold(rules: Rules, info: NodeInfo, flow: Flow) -> Holds | None:
+    noted = info.node.meta.get(NOTED_KEY, ())
+    return next((holds for holds in rules if holds.__name__ in noted or holds(info, flow)), None)
 
 
 def angles(info: NodeInfo, flow: Flow) -> bool:
@@ -51,6 +41,20 @@ def angles(info: NodeInfo, flow: Flow) -> bool:
         return False
     gain = flow.uses.angles[value].then(value.scale)
     return info.op not in ops.CONVOLUTION or gain.size >= facts.FREQUENCY or not gain.is_known
+
+
+def angles_ahead(info: NodeInfo, flow: Flow) -> bool:
+    """Beyond a graph break no use is seen, so this goes by the signs of Fourier features."""
+    value = flow.values[info.node]
+    if not flow.exit.goes_on or info.op in ops.ATTENTION | ops.CONVOLUTION:
+        return False
+    if value not in flow.uses.returned or arithmetic.elements(value.shape[-1:]) >= _VOCABULARY:
+        return False
+    is_fast = flow.uses.returned[value].then(value.scale).size >= facts.FREQUENCY
+    is_frozen = any(leaves.is_frozen(operand.base.info) for operand in value.operands)
+    is_projection = is_frozen and info.op != "linear" and not value.parts
+    is_fixed = any(operand.is_fixed for operand in value.operands)
+    return flow.exit.to_sine or is_fast or is_fixed or is_projection
 
 
 def router_scores(info: NodeInfo, flow: Flow) -> bool:
@@ -165,14 +169,28 @@ def factorized(info: NodeInfo, flow: Flow) -> bool:
 def widened_operand(info: NodeInfo, flow: Flow) -> bool:
     if info.node.meta.get(RULE_KEY) == widened_operand.__name__:
         return True  # an earlier rewrite removed the cast, which did nothing
-    mask = info.argument(3, "attn_mask") if info.op in ops.ATTENTION else None
-    for operand in info.floats:
+    sources = []
+    for operand in arithmetic.operands(info)[0]:
         source = flow.infos[operand]
         while (source.op in ops.ANY_VIEW or source.op == ITEM) and source.first is not None:
             source = flow.infos[source.first]
-        if operand is not mask and states_float32(source):
-            return True
-    return False
+        sources.append(source)
+    is_widened = [
+        source.op in ops.CAST
+        and source.dtype == torch.float32
+        and source.first in source.floats
+        and flow.infos[source.first].dtype in formats.HALF
+        for source in sources
+    ]
+    return any(map(_calls_float, sources)) or (bool(sources) and all(is_widened))
+
+
+def _calls_float(info: NodeInfo) -> bool:
+    """``x.to(y.dtype)`` is traced as ``x.to(torch.float32)`` is, so only this shows an intent."""
+    casts_a_float = info.first in info.floats or info.node.op == "placeholder"
+    exported = str(info.node.meta.get("torch_fn", ("", ""))[1]).rpartition(".")[2]
+    names = (info.op or nodes.op_before_split(info.node), info.op in ops.CAST and exported)
+    return casts_a_float and info.dtype == torch.float32 and "float" in names
 
 
 def no_contraction(info: NodeInfo, flow: Flow) -> bool:
@@ -213,8 +231,7 @@ def residual_write(info: NodeInfo, flow: Flow) -> bool:
 
 RESIDUAL_WRITE = "the result is added to a residual stream, whose values can pass float16's range"
 
-# Each rule, with the reason that a plan quotes.
-RULES: dict[Callable[[NodeInfo, Flow], bool], str] = {
+RULES: Rules = {
     angles: "the result is an angle on its way to sin or cos, and 16 bits would lose its phase",
     router_scores: "the result ranks a few choices, and rounding would flip a near tie",
     factorized: "the result is factorized or inverted, and rounding could change its rank",
@@ -231,9 +248,10 @@ RULES: dict[Callable[[NodeInfo, Flow], bool], str] = {
     stencil: "it applies a fixed filter, which can cancel all of its input but the rounding",
     logarithm: "the result goes into a logarithm, which magnifies its rounding near zero",
     divisor: "the result is a divisor, whose rounding is magnified near zero",
+    angles_ahead: "the result leaves at a graph break, and looks like an angle for sin or cos",
 }
 # These hold only for a dtype with less range than float32's.
-RANGE_RULES: dict[Callable[[NodeInfo, Flow], bool], str] = {
+RANGE_RULES: Rules = {
     long_sum: "it sums many terms that may not cancel, and the sum can pass float16's 65504",
     late_scale: "the result is scaled down only afterwards, and can pass float16's 65504 first",
     large_operand: "an operand is a long sum that was not scaled down, and can pass 65504",

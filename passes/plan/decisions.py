@@ -31,7 +31,6 @@ class Decision:
     inputs: tuple[tuple[str, torch.dtype], ...] = ()  # an input that is not here arrives as traced
     mask: torch.dtype | None = None  # the dtype that attention's mask is fitted to
     averages: bool = False  # a row that the fitted mask hides everywhere averages the values
-    headroom: int = 1  # a float32 result is rounded to 16 bits after a division by this, if above 1
     result: torch.dtype | None = None  # what the op returns, if that is known
     stored: torch.dtype | None = None  # what its readers get
     view: bool = False  # it shares the memory of its first argument

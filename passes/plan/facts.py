@@ -6,13 +6,16 @@ They guide the choice of a precision and prove nothing, so a likely fact counts 
 
 import dataclasses
 import enum
+import itertools
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import fx
 
 from amp_fx import compat
+from amp_fx.passes.graph import products
 from amp_fx.passes.graph.nodes import NodeInfo, NodeInfos
 from amp_fx.passes.plan import arithmetic, leaves
 from amp_fx.passes.plan.arithmetic import MOVES, ONE, PICKS, SUMS, Gain
@@ -74,6 +77,7 @@ class Value:
     sources: frozenset["Value"] = frozenset()
     filters: tuple["Value", ...] = ()
     square_of: frozenset["Value"] = frozenset()  # the sources, if it is a sum of their squares
+    is_stream: bool = False  # it adds to a sum of activations what a layer made of that sum
 
     def __post_init__(self) -> None:
         self.base = self.origin = self
@@ -189,7 +193,38 @@ def gather(infos: NodeInfos) -> dict[fx.Node, Value]:
                 value.info = dataclasses.replace(info, results=infos[whole or info.first].results)
         elif info.results:
             latest[node] = value
+    _mark_streams(values.values())
     return values
+
+
+def _mark_streams(values: Iterable[Value]) -> None:
+    """Each sum of activations gets a bit, and each value the bits of the sums before it."""
+    bits: dict[Value, int] = {}
+    before: dict[Value, int] = {}
+    before_a_layer: dict[Value, int] = {}
+    for value in values:
+        before[value] = before_a_layer[value] = 0
+        for each in value.inputs.values():
+            before[value] |= before.get(each, 0)
+            before_a_layer[value] |= (before if value.operands else before_a_layer).get(each, 0)
+        parts = value.parts if value.op in (*SUMS, "addcmul") and value.info.results else ()
+        whole = [part for part, _ in parts if is_whole(part, value)]
+        if len(whole) < 2:
+            continue
+        value.is_stream = any(
+            skip.base.is_stream
+            or (bits.get(skip.base, 0) & before_a_layer.get(branch, 0) and not _is_narrow(branch))
+            for skip, branch in itertools.permutations(whole, 2)
+        )
+        bits[value] = 1 << len(bits)
+        before[value] |= bits[value]
+
+
+def _is_narrow(branch: Value) -> bool:
+    """As a step that refines coordinates is."""
+    if branch.base.operands:
+        return products.has_few_columns(branch.base.info)
+    return arithmetic.elements(branch.shape[-1:]) <= products.FEW_COLUMNS
 
 
 def _viewed(info: NodeInfo, infos: NodeInfos) -> Any:

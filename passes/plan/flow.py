@@ -8,6 +8,7 @@ from torch import fx
 
 from amp_fx import compat
 from amp_fx.passes.graph import autocast, examples
+from amp_fx.passes.graph.exits import Exit
 from amp_fx.passes.graph.nodes import ITEM, NodeInfo, NodeInfos
 from amp_fx.passes.plan import differences, facts, ranges
 from amp_fx.passes.plan.uses import Uses
@@ -26,8 +27,8 @@ _NORMALIZES |= {"norm", "linalg_vector_norm", "normalize"}
 class Flow:
     """Each question costs one sweep over the graph, when it is first asked."""
 
-    def __init__(self, infos: NodeInfos) -> None:
-        self.infos = infos
+    def __init__(self, infos: NodeInfos, exit: Exit | None = None) -> None:
+        self.infos, self.exit = infos, exit or Exit()
 
     def _reaching(
         self, is_goal: Callable[[NodeInfo], bool], through: frozenset[str]
@@ -36,7 +37,8 @@ class Flow:
         for info in reversed(self.infos.values()):
             if info.in_place and info.first in found:  # later readers may name the written tensor
                 found.add(info.node)
-            if is_goal(info) or (info.node in found and info.op in through):
+            passes = info.node in found and info.op in through
+            if is_goal(info) or (passes and not self.values[info.node].is_stream):
                 found.update(info.floats)
         return found
 

@@ -70,9 +70,8 @@ def find(infos: NodeInfos, choices: dict[fx.Node, Choice]) -> Groups:
 
 
 def _is_planned(node: fx.Node, infos: NodeInfos, choices: dict[fx.Node, Choice]) -> bool:
-    first = infos[node].first
-    if infos[node].op == ITEM and first is not None:
-        return _is_planned(first, infos, choices)
+    while infos[node].op == ITEM and (first := infos[node].first) is not None:
+        node = first
     return choices[node].role is not Role.KEEP
 
 

@@ -9,6 +9,7 @@ from amp_fx.passes.graph.autocast import AutocastScope
 from amp_fx.passes.graph.nodes import ITEM, NodeInfo, NodeInfos, is_pure_cast, source_line
 from amp_fx.passes.plan import cost_model, groups, layouts, narrow, roles, widths
 from amp_fx.passes.plan.decisions import Decision, Plan
+from amp_fx.passes.plan.heads import Heads
 from amp_fx.passes.plan.narrow import FP32, Typing
 from amp_fx.passes.plan.roles import Choice
 from amp_fx.policy import Role, formats, ops
@@ -27,9 +28,9 @@ class _Planner:
     ) -> None:
         self._infos, self._context = infos, context
         self._choices = roles.assign(infos, scopes, context)
-        self._costs = cost_model.CostModel(infos, context)
-        self._choices = self._costs.weigh(self._choices, scopes)
-        self._choices = widths.choose(infos, self._choices, self._costs, context)
+        self._costs, heads = cost_model.CostModel(infos, context), Heads(infos, context)
+        self._choices = self._costs.weigh(self._choices, scopes, heads)
+        self._choices = widths.choose(infos, self._choices, self._costs, heads, context)
         self._groups = groups.find(infos, self._choices)
         for node, info in infos.items():
             self._choices[node] = self._with_aliasing(info, self._choices[node])
@@ -71,7 +72,7 @@ class _Planner:
             module=context.modules.name(context.module_of(info))
             if node.op.startswith("call")
             else "",
-            source=source_line(node)[0],
+            source=source_line(node),
             role=choice.role,
             dtype=choice.scaled or typing.compute or typing.result,
             rule=f"{choice.by}: {choice.rule}"
@@ -85,7 +86,6 @@ class _Planner:
             inputs=tuple((arg.name, dtype) for arg, dtype in inputs.items()),
             mask=mask,
             averages=not context.options.cost_model,  # in float16 that takes a pass over the query
-            headroom=choice.headroom,
             result=typing.result,
             stored=typing.stored,
             view=planned_view and node is not group.root,

@@ -10,6 +10,7 @@ from amp_fx.passes.plan.uses import Uses
 from amp_fx.policy import ops
 
 _LONG = 512  # so many terms pass 65504 if each is the product of two values near 11
+_VERY_LONG = 16384  # so many pass it if their mean is 4, and need no further sign
 _AVERAGED = 128  # fewer are enough where a later division shows that the sum is large
 _WIDEST_HEAD = 256  # some attention divides its scores by the width of a head
 _SHRINKS = 8  # a division by this much is meant to bring a sum back
@@ -26,6 +27,8 @@ def is_long_sum(value: Value, uses: Uses) -> bool:
         return value.is_gram and all(isinstance(n, int) for n in value.operands[0].shape[-2:])
     is_computed = all(operand.has_parameter for operand in value.operands)
     grows = any(v.least >= 0 and v.form is not Form.FRACTION for v in value.operands)
+    if terms >= _VERY_LONG and all(isinstance(n, int) for v in value.operands for n in v.shape):
+        return True
     return value.is_gram or value in uses.averaged or (grows and (is_computed or value.least >= 0))
 
 

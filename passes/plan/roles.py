@@ -17,13 +17,12 @@ from amp_fx.passes.graph.nodes import ITEM, NodeInfo, NodeInfos
 from amp_fx.passes.plan import dataflow
 from amp_fx.passes.plan.provenance import Provenance
 from amp_fx.policy import Role, Rule, formats, ops, tables
-from amp_fx.policy.hardware import onednn_is_on
+from amp_fx.policy.hardware import Target, onednn_is_on
 from amp_fx.policy.tables import LOW_ROLES, Authority
 
-_LOSS_SCALING = (
-    "this training graph runs in float16, the default on {device}, where small gradients underflow "
-    "to zero. Use loss scaling (torch.amp.GradScaler) or options={{'dtype': 'bf16'}}. "
-    "Passing options={{'dtype': 'fp16'}} silences this warning."
+_NEEDS_LOSS_SCALING = (
+    "{target} has only float16, in which small gradients underflow to zero, so this training graph "
+    "stays in float32. Pass options={{'dtype': 'fp16'}} and use a torch.amp.GradScaler."
 )
 
 
@@ -34,7 +33,6 @@ class Choice:
     reason: str
     dtype: torch.dtype | None = None  # the 16-bit type of a low role
     greedy: bool = False  # a follow node that takes its widest input's dtype, whatever comes next
-    headroom: int = 1  # as in a Decision
     rule: Rule | str | None = None  # a user's rule, or the name of a dataflow rule
     scaled: torch.dtype | None = None  # the 8-bit format of its operands. `dtype` is its result's.
     is_stored_low: bool = False  # it needs casts to run in float32, and none to run in `dtype`
@@ -104,7 +102,7 @@ def user_rule(info: NodeInfo, context: Context, listed: Role | None) -> Rule | N
             continue
         if rule.device not in (None, context.target(info.device).device):
             continue
-        if rule.source and not rule.matches_source(nodes.source_line(info.node)[0]):
+        if rule.source and not rule.matches_source(nodes.source_line(info.node)):
             continue
         if rule.role in LOW_ROLES and rule.op != info.op and listed is not Role.LOW:
             continue
@@ -161,21 +159,19 @@ class Chooser:
         if protected := self._for_range(info, choice):
             return protected
         if self._needs_wide_result(info, choice):
-            reason, headroom = dataflow.RESIDUAL_WRITE, 1
-            if self._context.options.cost_model:  # a float32 result has twice the bytes
-                headroom = self._context.device(info).headroom
-                reason += f", so it is stored in float16 at 1/{headroom} of its size"
             by, name = Authority.DATAFLOW, dataflow.residual_write.__name__
-            return Choice(Role.LOW_INPUTS, by, reason, choice.dtype, headroom=headroom, rule=name)
+            return Choice(Role.LOW_INPUTS, by, dataflow.RESIDUAL_WRITE, choice.dtype, rule=name)
         return choice
 
     def _for_range(self, info: NodeInfo, choice: Choice) -> Choice | None:
         is_ours = choice.by is Authority.TABLE and not self._policy.mimics_autocast
         if is_ours and choice.role is Role.LOW and formats.is_narrow(choice.dtype):
-            for holds, reason in dataflow.RANGE_RULES.items():
-                if holds(info, self._flow):
-                    return Choice(Role.FP32, Authority.DATAFLOW, reason, rule=holds.__name__)
+            return self._protected(info, dataflow.RANGE_RULES)
         return None
+
+    def _protected(self, info: NodeInfo, rules: dataflow.Rules) -> Choice | None:
+        holds = dataflow.first_to_hold(rules, info, self._flow)
+        return holds and Choice(Role.FP32, Authority.DATAFLOW, rules[holds], rule=holds.__name__)
 
     def _needs_wide_result(self, info: NodeInfo, choice: Choice) -> bool:
         """Whether a float32 result prevents an overflow, and keeps the node on tensor cores."""
@@ -204,10 +200,8 @@ class Chooser:
                 return keep(Authority.PROGRAM, f"the program already runs it in {name}")
             if info.op in ops.EXACT - ops.ANY_VIEW:  # such as the cat of a cache
                 return keep(Authority.PROGRAM, f"it only moves values of a {name} model")
-        if listed is Role.LOW:
-            for holds, reason in dataflow.RULES.items():
-                if holds(info, self._flow):
-                    return Choice(Role.FP32, Authority.DATAFLOW, reason, rule=holds.__name__)
+        if listed is Role.LOW and (protected := self._protected(info, dataflow.RULES)):
+            return protected
         return Choice(listed, Authority.TABLE, f"the {table} table lists {info.op} as {listed}")
 
     def _refusal(
@@ -277,13 +271,14 @@ class Chooser:
         if state.dtype_is_chosen:
             reason = f"{choice.reason}, and the program's autocast block picks the dtype"
             return dataclasses.replace(choice, dtype=state.dtype, reason=reason)
-        asked = choice.dtype if choice.dtype in formats.HALF else options.dtype
-        if not asked and not state.enabled:  # as for float32 adapters on a 16-bit model
-            asked = self._why.checkpoint_dtype
+        dtype = choice.dtype if choice.dtype in formats.HALF else self._named_dtype(state, target)
+        if dtype is None:
+            dtype = target.default_dtype()
+            if formats.is_narrow(dtype) and self._context.is_training:
+                self._context.warn(_NEEDS_LOSS_SCALING.format(target=target))
+                reason = f"{target} has only float16, which is not safe without a loss scale"
+                return Choice(Role.FP32, Authority.CONTRACT, reason)
         is_scaled = choice.dtype in formats.SCALED or options.scaled is not None
-        if is_scaled and not asked and not state.enabled and torch.bfloat16 in target.fast_dtypes():
-            asked = torch.bfloat16
-        dtype = asked or state.dtype
         weighed = options.cost_model and not self._policy.mimics_autocast
         weighed = weighed and (not by_rule or choice.dtype in formats.SCALED)
         if weighed and dtype not in (fast := target.fast_dtypes()):
@@ -301,9 +296,17 @@ class Chooser:
                     f"Passing {other}options={{'cost_model': False}} lowers it regardless."
                 )
             return Choice(Role.FP32, Authority.COST_MODEL, cause, rule=choice.rule)
-        if formats.is_narrow(dtype) and not asked and not state.enabled and info.differentiable:
-            self._context.warn(_LOSS_SCALING.format(device=target.device))
         return dataclasses.replace(choice, dtype=dtype)
+
+    def _named_dtype(self, state: Autocast, target: Target) -> torch.dtype | None:
+        """The 16-bit type that the options, the program or the model's weights ask for."""
+        if self._context.options.dtype is not None:
+            return self._context.options.dtype
+        if state.enabled:
+            return state.dtype
+        if self._why.checkpoint_dtype is not None:  # as for float32 adapters on a 16-bit model
+            return self._why.checkpoint_dtype
+        return state.dtype if self._policy.mimics_autocast else target.named_dtype(state.dtype)
 
 
 def _results_can_change(info: NodeInfo, infos: NodeInfos) -> bool:

@@ -19,6 +19,7 @@ COORDINATES = 4  # of a point, at the most
 _FLOOR = 1e-2  # with this much added, a value is too far from zero for its rounding to matter
 _AVERAGING = 32  # a divisor of this size brings a sum back from beyond its terms' range
 _EXPONENTIAL = ops.SOFTMAX | {"log_softmax", "cross_entropy_loss", "logsumexp", "exp", "exp2"}
+_READS_LOGITS = (_EXPONENTIAL - {"exp", "exp2"}) | {"argmax", "topk"}
 _INTEGRAL = ("round", "floor", "ceil", "trunc", "remainder", "fmod", "floor_divide", "sum")
 _SAMPLERS = ("grid_sampler", "grid_sampler_2d", "grid_sampler_3d")
 _REDUCTIONS = ("sum", "mean", "norm", "linalg_norm", "linalg_vector_norm")
@@ -45,12 +46,13 @@ class Uses:
     ) -> Gains:
         """The values that a use `reads`, and those that `passes` leads to from there.
 
-        Each gets the largest gain on its way to such a use.
+        Each gets the largest gain on its way to such a use. None leads through a residual stream,
+        which holds the error of every layer before it.
         """
         found: Gains = {}
         for value in self._backward:
             edges = list(reads(value))
-            if (later := found.get(value)) is not None:
+            if (later := found.get(value)) is not None and not value.is_stream:
                 edges += [(part, gain.then(later)) for part, gain in passes(value, later)]
             for part, gain in edges:
                 if part is not None:
@@ -129,6 +131,18 @@ class Uses:
         return self._sweep(_first_of(_EXPONENTIAL))
 
     @functools.cached_property
+    def logits(self) -> Gains:
+        """What becomes probabilities, a loss or a choice."""
+        return self._sweep(_first_of(_READS_LOGITS), _also("tanh"))
+
+    @functools.cached_property
+    def returned(self) -> Gains:
+        def reads(value: Value) -> Edges:
+            return [(each, ONE) for each in value.inputs.values() if value.info.node.op == "output"]
+
+        return self._sweep(reads)
+
+    @functools.cached_property
     def scores(self) -> Gains:
         """Those of attention: they become shares, which weigh the values in a product."""
         weights = self._sweep(lambda value: [(each, ONE) for each in value.operands])
@@ -180,11 +194,12 @@ def is_magnitude(value: Value) -> bool:
 
 
 def _scales(value: Value, gain: Gain) -> Edges:
-    """The parts, unless two whole activations are added, as in a residual stream."""
+    """The parts, unless two whole activations are added that are not both pieces of one sum."""
     if value.op == "tanh":  # a soft cap divides before it and multiplies after it
         return [(value.first, ONE)]
     if value.op in SUMS and sum(facts.is_whole(part, value) for part, _ in value.parts) > 1:
-        return []
+        pieces = (t.terms or (t.operands and not t.is_layer) for t, _ in value.terms)
+        return value.parts if all(pieces) and not value.is_stream else []
     return value.parts
 
 

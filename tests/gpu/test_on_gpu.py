@@ -114,17 +114,11 @@ def test_fused_kernels_keep_the_hidden_rows_of_written_out_attention(dtype, back
 
 
 @pytest.mark.parametrize("rows", [2, 64, 4096])
-@pytest.mark.parametrize("has_bias", [False, True])
-def test_cublas_scales_a_float16_product_before_it_rounds(rows, has_bias):
+def test_cublas_writes_a_float16_product_in_float32(rows):
     x, weight = (torch.rand(n, 16384, device="cuda").mul(16).half() for n in (rows, 256))
-    bias = torch.randn(256, device="cuda") * 1e4 if has_bias else None
-    want = F.linear(x.float(), weight.float(), bias)
+    want = F.linear(x.float(), weight.float())
     assert want.min() > 10 * torch.finfo(torch.float16).max
-    assert error(torch.ops.amp_fx.scaled_matmul(x, weight, True, "", bias), want) < 1e-3
-    assert (
-        error(torch.ops.amp_fx.wide_matmul(x, weight, True, ""), x.float() @ weight.float().T)
-        < 1e-4
-    )
+    assert error(torch.ops.amp_fx.wide_matmul(x, weight, True, ""), want) < 1e-4
 
 
 def test_a_float16_residual_stream_trains_past_float16s_range():
@@ -132,7 +126,7 @@ def test_a_float16_residual_stream_trains_past_float16s_range():
     model, x = model.cuda(), x.repeat(64, 1).cuda()
     with amp_fx.collect() as collected:
         got = torch.compile(model, backend="amp_fx", options={"dtype": "fp16"})(x)
-    assert "scaled_matmul" in {node.kernel for node in collected.report.nodes}
+    assert "wide_matmul" in {node.kernel for node in collected.report.nodes}
     want, weights, probe = model(x), list(model.parameters()), torch.randn_like(got) * 2**12
     assert 1e-5 < error(got, want) < 2e-3
     assert error(*(torch.autograd.grad(out, weights, probe) for out in (got, want))) < 2e-2

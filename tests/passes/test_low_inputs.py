@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import amp_fx
 from amp_fx import Policy, Role
-from amp_fx.passes.gpu import scaled_matmul, wide_matmul
+from amp_fx.passes.gpu import wide_matmul
 from tests.support import (
     BF16,
     FP16,
@@ -138,7 +138,7 @@ def test_the_default_policy_keeps_an_fp16_residual_write_finite_on_cuda():
 @pytest.mark.parametrize(
     "name", sliced(["linear", "addmm", "method", "heads", "baddbmm"], {"linear"})
 )
-def test_the_cost_model_gives_a_residual_write_its_range_by_a_scale(name, inner):
+def test_the_cost_model_gives_a_residual_write_its_range(name, inner):
     product, shapes = SERVED[name]
     args = [torch.randn(shape).mul(250).requires_grad_() for shape in shapes]
 
@@ -152,26 +152,29 @@ def test_the_cost_model_gives_a_residual_write_its_range_by_a_scale(name, inner)
     assert want.abs().max() > torch.finfo(FP16).max
     with amp_fx.collect() as collected:
         got = compiled(program, inner=inner, **options)(*args)
-    assert "scaled_matmul" in {node.kernel for node in collected.report.nodes}
+    assert "wide_matmul" in {node.kernel for node in collected.report.nodes}
     assert 1e-5 < error(got, want) < 2e-3
     probe = torch.randn_like(want) / 64
     assert max(map(error, *(torch.autograd.grad(out, args, probe) for out in (got, want)))) < 2e-3
 
 
-def test_cublas_may_not_round_parts_of_a_scaled_sum_and_may_again_afterwards(monkeypatch):
-    settings, seen, product = torch.backends.cuda.matmul, [], scaled_matmul._by_cublas
+def test_a_small_residual_write_is_no_worse_than_under_autocast():
+    def block(stream, x, weight):
+        return F.rms_norm(stream + F.linear(x, weight), (256,), eps=1e-14)
 
-    def watched(*args):
-        seen.append(settings.allow_fp16_reduced_precision_reduction)
-        return product(*args)
+    args = 2e-6 * torch.randn(512, 256), 3e-4 * torch.randn(512, 512), 3e-4 * torch.randn(256, 512)
+    with torch.autocast("cpu", FP16):
+        theirs = block(*args)
+    got = compiled(block, target=H100, dtype="fp16", cost_model=True)(*args)
+    assert 1e-5 < error(got, block(*args)) < error(theirs, block(*args))
 
-    monkeypatch.setattr(wide_matmul, "has_kernel", lambda a, b: True)
-    monkeypatch.setattr(scaled_matmul, "_by_cublas", watched)
-    a, b, bias = torch.randn(5, 8).half(), torch.randn(8, 4).half(), torch.randn(4)
-    for given in (None, bias):
-        want = F.linear(a.float(), b.float().T, given)
-        assert error(scaled_matmul.OP(a, b, False, "", given), want) < 2e-3
-    assert seen == [False, False] and settings.allow_fp16_reduced_precision_reduction
+
+@pytest.mark.parametrize("bias", [None, torch.ones(4)])
+def test_the_ops_that_stored_graphs_name_still_run(bias):
+    a, b = torch.randn(5, 8).half(), torch.randn(8, 4).half()
+    product, shift = a.float() @ b.float(), 0 if bias is None else bias
+    assert error(torch.ops.amp_fx.scaled_matmul(a, b, False, "", bias), product + shift) < 1e-5
+    assert error(torch.ops.amp_fx.shrunk_matmul(a, b, bias), product / 32 + shift) < 1e-3
 
 
 @pytest.mark.parametrize("trace", [torch.fx.symbolic_trace, None], ids=["symbolic", "export"])

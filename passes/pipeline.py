@@ -59,6 +59,7 @@ def rewrite(subgraphs: Subgraphs, gm: fx.GraphModule, context: Context) -> Plan:
     plan = GPU.products_with_float32_results(gm, infos, plan, context)
     plan = GPU.eight_bit_layers(gm, infos, plan, context)
     plan = GPU.triton_kernels(gm, infos, plan, context)
+    GPU.gradients_of_lost_rows(gm, infos, plan)
     plan = CPU.eight_bit_layers(gm, infos, plan, context)
     plan = CPU.attention_with_dropout(gm, infos, plan, context)
     verify(gm, infos, plan, dtypes)

@@ -19,8 +19,8 @@ MUTATIONS = [
     ),
     (
         "passes/apply/masks.py",
-        "(mask - shift).to(dtype)",
-        "mask.to(dtype)",
+        "fitted = shifted if by_query",
+        "fitted = mask if by_query",
         "passes/test_attention.py",
     ),
     (

@@ -8,7 +8,7 @@ from torch import fx
 
 from amp_fx import compat
 from amp_fx.passes.apply import masks
-from amp_fx.passes.graph import aliasing, editing, examples, strides
+from amp_fx.passes.graph import aliasing, editing, examples, mask_sizes, strides
 from amp_fx.passes.graph.nodes import NodeInfo, NodeInfos, is_pure_cast
 from amp_fx.passes.plan import Decision, Plan, dataflow
 from amp_fx.policy import Role, formats
@@ -65,6 +65,8 @@ class _Rewriter:
             if decision.role is Role.LOW_INPUTS and wanted[arg.name] != torch.float32:
                 given[arg] = self._widened(given[arg], arg, node)
         node.args, node.kwargs = fx.map_arg((node.args, node.kwargs), given.__getitem__)
+        if node.meta.pop(mask_sizes.REPLACES_KEY, False):
+            self._stop_leaks(info)
         if decision.mask is not None:
             self._fit_mask(info, decision.mask, decision.averages)
         if decision.fold:
@@ -132,26 +134,40 @@ class _Rewriter:
             again = self._graph.create_node(view.op, view.target, args, kwargs, view.name)
         return self._note(again, self._infos[view].dtype, view)
 
-    def _fit_mask(self, info: NodeInfo, dtype: torch.dtype, averages: bool) -> None:
+    def _stop_leaks(self, info: NodeInfo) -> None:
+        node, (query, key, _, mask) = info.node, tuple[Any, ...](info.node.args[:4])
+        dtype = self._dtype[key]
+        sees = self._of_mask(lambda m: masks.visible(m, dtype), mask, node, "visible", dtype)
+        operands = self._emit(
+            lambda *given: masks.without_leaks(*given, dtype=dtype),
+            *(query, key, sees),
+            source=node,
+            before=node,
+        )
+        self._dtype |= dict.fromkeys(operands, dtype)
+        node.args = (*operands, *node.args[2:])
+
+    def _fit_mask(self, info: NodeInfo, dtype: torch.dtype, by_query: bool) -> None:
         node, mask = info.node, info.argument(3, "attn_mask")
-
-        def build() -> Any:
-            return self._emit(
-                lambda m: masks.fit(m, dtype, averages), mask, source=node, before=node
-            )
-
-        origin = self._like.get(mask, mask)
-        private = self._plan[origin].mutable or self._infos[origin].differentiable
-        fitted, rows = self._once(
-            (mask, "mask", dtype, node if private else self._segment[node]), build
+        fitted, lost = self._of_mask(
+            lambda m: masks.fit(m, dtype, by_query), mask, node, "fitted", dtype, by_query
         )
         self._dtype[fitted] = dtype
         editing.set_argument(node, 3, "attn_mask", fitted)
-        if rows is not None:
+        if lost is not None:
             query = info.argument(0, "query")
-            scaled = self._emit(lambda q, r: q * r, query, rows, source=node, before=node)
-            self._dtype[scaled] = dtype
-            editing.set_argument(node, 0, "query", scaled)
+            zeroed = self._emit(masks.without_scores, query, lost, source=node, before=node)
+            self._dtype[zeroed] = dtype
+            editing.set_argument(node, 0, "query", zeroed)
+
+    def _of_mask(self, body: Callable[..., Any], mask: fx.Node, reader: fx.Node, *key: Any) -> Any:
+        """Layers share what is made of their mask."""
+        origin = self._like.get(mask, mask)
+        private = self._plan[origin].mutable or self._infos[origin].differentiable
+        return self._once(
+            (mask, *key, reader if private else self._segment[reader]),
+            lambda: self._emit(body, mask, source=reader, before=reader),
+        )
 
     # ------------------------------------------------------------ a node's result
 

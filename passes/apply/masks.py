@@ -1,26 +1,59 @@
-"""Fit a float32 attention mask to 16 bits, for kernels that want it in the query's dtype.
+"""What a fused attention kernel needs around it to give the rows that a mask hides their values.
 
 A plain cast turns float32's minimum into -inf. A row that is masked everywhere in that way averages
-the values in float32, and would then come out as zeros or NaN.
+the values in float32, and would then come out as zeros or NaN. These functions run on proxies.
 """
 
 import math
+import operator
 from typing import Any
 
 import torch
+from torch import fx
 
-from amp_fx.passes.graph.mask_sizes import SWALLOWS
+from amp_fx.passes.graph import mask_sizes
 from amp_fx.policy import formats
 
+STEPS = ("to", operator.add, operator.sub)  # along first arguments, from a result to its input
+_LARGEST_KEY = 1e30  # its scores stay finite
 
-def fit(mask: Any, dtype: torch.dtype, averages: bool) -> tuple[Any, Any]:
-    """Proxies of the fitted mask and, if one is needed, a boolean factor for the query's rows."""
-    if not formats.is_narrow(dtype):
-        finite = mask.clamp(min=torch.finfo(dtype).min)
-        return finite.masked_fill(mask == -math.inf, -math.inf).to(dtype), None
-    # No float16 bias can swallow a score. Softmax ignores a shift of a whole row, so move each
-    # row's maximum to zero. That gives the exact result. To get float32's, which `averages` asks
-    # for, zero the query where float32 would have lost the scores.
-    top = mask.detach().amax(-1, True)
-    shift = top.masked_fill(top == -math.inf, 0.0)
-    return (mask - shift).to(dtype), shift > -SWALLOWS if averages else None
+
+def fit(mask: Any, dtype: torch.dtype, by_query: bool) -> tuple[Any, Any]:
+    """A float32 mask in `dtype` and, if `by_query`, the rows whose query must be zero.
+
+    Softmax ignores a shift of a whole row, so each row is rounded with its maximum at zero.
+    """
+    shifted, lost = mask_sizes.shifted(mask, torch.float32)
+    fitted = shifted if by_query else mask_sizes.swallowing(shifted, lost)
+    return fitted if dtype == torch.float32 else fitted.to(dtype), lost if by_query else None
+
+
+def without_scores(query: Any, lost: Any) -> Any:
+    """A score that a mask swallows still has a gradient."""
+    return query - query.detach() * lost
+
+
+def before_losing_scores(query: fx.Node) -> tuple[Any, Any]:
+    """The arguments of the `without_scores` that made this node."""
+    return query.args[0], query.all_input_nodes[1].args[1]
+
+
+def visible(mask: Any, dtype: torch.dtype) -> Any:
+    return (mask.detach() > -mask_sizes.LOWEST_FILL).to(dtype)
+
+
+def without_leaks(query: Any, key: Any, sees: Any, dtype: torch.dtype) -> tuple[Any, Any]:
+    """Operands for a mask that replaces scores, which a kernel can only add to them.
+
+    The keys become finite, so that -inf hides them. A row that sees one which would have made its
+    score NaN or +inf gets a query of NaN instead.
+    """
+    q, k = query.detach(), key.detach()
+    above, below = ~(k < math.inf), ~(k > -math.inf)  # NaN is both
+    is_wild = (above | below).any(-1).to(dtype)
+    meets = torch.einsum("bhqk,bhk->bhq", sees, is_wild)[..., None] > 0
+    above, below = above.any(-2, True), below.any(-2, True)
+    is_nan = (above & below).any(-1, True)
+    harms = ((above & (q > 0)) | (below & (q < 0)) | (is_nan & (q != 0))).any(-1, True)
+    limit = torch.finfo(dtype).max if formats.is_narrow(dtype) else _LARGEST_KEY
+    return query.masked_fill(meets & harms, math.nan), key.nan_to_num().clamp(-limit, limit)

@@ -1,6 +1,8 @@
 """Find ``dropout(softmax(mask(scale * q @ k.T))) @ v``, by its structure alone."""
 
+import bisect
 import dataclasses
+import itertools
 import math
 from typing import Any, NamedTuple
 
@@ -14,6 +16,8 @@ from amp_fx.passes.graph.nodes import NodeInfos
 from amp_fx.policy import ops
 
 HIDES = -1e4  # a constant of at most this, put in the place of scores, is a mask
+_STEPS = ops.CAST | {"mul", "div", "add", "masked_fill", "where"}
+_MOST_STEPS = 16  # between a product and its softmax. A bound keeps the search linear.
 _CONSTANTS = {torch.full: 1, torch.tensor: 0, torch.scalar_tensor: 0}  # where the value stands
 
 
@@ -21,6 +25,16 @@ class Mask(NamedTuple):
     node: fx.Node
     fill: float | None = None  # what takes the place of a hidden score. None: `node` is added.
     marks_hidden: bool = False
+    dtype: torch.dtype = torch.float32  # the coarsest that the scores have from here on
+
+    @property
+    def is_by_row(self) -> bool:
+        """Whether it may replace some scores of a key and leave others."""
+        value = tensor(self.node)
+        if self.fill is None or value.dim() < 2:
+            return False
+        is_one_row = compat.known_equal(value.shape[-2], 1)
+        return not (is_one_row or compat.known_equal(value.stride(-2), 0))
 
 
 @dataclasses.dataclass
@@ -44,7 +58,18 @@ class Written:
 class Finder:
     def __init__(self, infos: NodeInfos) -> None:
         self._infos = infos
-        self.position = {node: index for index, node in enumerate(infos)}
+        self._position = {node: index for index, node in enumerate(infos)}
+        self._writers: dict[fx.Node | None, list[fx.Node]] = {}
+        self._steps: dict[Any, int] = {}  # from a product, for the values that may be scores
+        for node, info in infos.items():
+            if self._product(node) is not None:
+                self._steps[node] = 0
+            elif self._op(node) in _STEPS:
+                before = (self._steps.get(self._latest(arg, node)) for arg in info.floats)
+                steps = min((each for each in before if each is not None), default=_MOST_STEPS)
+                self._steps |= {node: steps + 1} if steps < _MOST_STEPS else {}
+            if info.in_place:
+                self._writers.setdefault(info.first, []).append(node)
 
     def at(self, last: fx.Node) -> Written | None:
         """The attention that ends at this node, if any does."""
@@ -79,13 +104,9 @@ class Finder:
 
     def _latest(self, node: Any, reader: fx.Node) -> Any:
         """What `reader` sees of `node`, which statements such as ``x.mul_(2)`` may have changed."""
-        writers = [
-            user
-            for user in (node.users if isinstance(node, fx.Node) else ())
-            if user in self._infos and self._infos[user].in_place
-            if self._infos[user].first is node and self.position[user] < self.position[reader]
-        ]
-        return max(writers, key=self.position.__getitem__, default=node)
+        writers = self._writers.get(node, []) if isinstance(node, fx.Node) else []
+        count = bisect.bisect_left(writers, self._position[reader], key=self._position.__getitem__)
+        return writers[count - 1] if count else node
 
     def _enter(self, node: fx.Node, found: Written, operand: Any = None) -> Any:
         found.inside.append(node)
@@ -128,7 +149,7 @@ class Finder:
 
     def _scores(self, node: Any, found: Written) -> Any:
         """Walk from the softmax back to the product. No factor may follow an added mask."""
-        while True:
+        for _ in range(_MOST_STEPS + 1):
             node = self._past_casts(node, found)
             is_binary = self._op(node) is not None and len(node.args) == 2 and not node.kwargs
             if is_binary and self._op(node) in ("mul", "div"):
@@ -142,6 +163,7 @@ class Finder:
             if scores is None or (self._infos[node].in_place and scores is not node.args[0]):
                 return None
             node = self._enter(node, found, scores)
+        return None
 
     def _factor(self, node: fx.Node, found: Written) -> Any:
         (scores, factor), divides = node.args, self._op(node) == "div"
@@ -158,12 +180,20 @@ class Finder:
     def _added(self, node: fx.Node, found: Written) -> Any:
         if found.scale != 1 or found.factors or any(tensor(arg) is None for arg in node.args):
             return None
-        trial = Written(found.last, [])
-        is_first = self._product(self._scores(self._latest(node.args[0], node), trial))
-        scores, mask = node.args if is_first else node.args[::-1]
+
+        def distance(arg: Any) -> float:
+            is_whole = compat.same_shape(tensor(arg).shape, tensor(node).shape)
+            return self._steps.get(self._latest(arg, node), math.inf) + _MOST_STEPS * (not is_whole)
+
+        scores, mask = node.args if self._infos[node].in_place else sorted(node.args, key=distance)
         assert isinstance(mask, fx.Node)
-        found.masks.insert(0, Mask(mask))
+        found.masks.insert(0, Mask(mask, dtype=self._coarsest(node, found)))
         return scores
+
+    def _coarsest(self, node: fx.Node, found: Written) -> torch.dtype:
+        later = itertools.takewhile(lambda each: self._op(each) != "softmax", found.inside[::-1])
+        dtypes = [tensor(each).dtype for each in (node, *later) if is_float(each)]
+        return max(dtypes, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float32)
 
     def _filled(self, node: fx.Node, found: Written) -> Any:
         scores, mask, fill = tuple[Any, ...](node.args)
@@ -177,7 +207,7 @@ class Finder:
         is_known = all(_is_a_root(factor) for factor, _ in found.factors) and value == -math.inf
         if value is None or (found.factors and not is_known) or not value * found.scale <= HIDES:
             return None
-        found.masks.insert(0, Mask(mask, value * found.scale, hides))
+        found.masks.insert(0, Mask(mask, value * found.scale, hides, self._coarsest(node, found)))
         return scores
 
 

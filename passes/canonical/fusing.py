@@ -5,7 +5,6 @@ Left written out, it would have casts in its middle, which keep Inductor from fu
 """
 
 import dataclasses
-import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -15,16 +14,16 @@ import torch.nn.functional as F
 from torch import fx
 
 from amp_fx import compat
-from amp_fx.passes.canonical import inline
-from amp_fx.passes.canonical.attention import Finder, Mask, Written
+from amp_fx.passes.canonical import biases, inline
+from amp_fx.passes.canonical.attention import Finder, Written
+from amp_fx.passes.canonical.biases import Bias
 from amp_fx.passes.canonical.limits import SDPA, Judge
 from amp_fx.passes.context import Context
 from amp_fx.passes.graph import aliasing, editing, examples, mask_sizes, nodes, strides
 from amp_fx.passes.graph.examples import tensor
 from amp_fx.passes.graph.nodes import ORIGINS_KEY, NodeInfos
-from amp_fx.policy import formats
 
-_LOWEST = -1e30  # it swallows a score, and a GPU kernel can still multiply it by log2(e)
+_CHAINED = "its scores are the result of another attention"
 
 
 def fuse(gm: fx.GraphModule, infos: NodeInfos, context: Context) -> tuple[bool, dict[str, str]]:
@@ -40,13 +39,17 @@ def fuse(gm: fx.GraphModule, infos: NodeInfos, context: Context) -> tuple[bool, 
         return False, {}
     context = dataclasses.replace(context, options=options)
     fuser = _Fuser(gm, infos, context, judge := Judge(gm, infos, context))
-    verdicts = [(found, judge.refusal(found, finder.position)) for found in candidates]
+    verdicts, taken = [], set[fx.Node]()
+    for found in candidates:
+        is_chained = not taken.isdisjoint(found.inside)
+        verdicts.append((found, _CHAINED if is_chained else judge.refusal(found)))
+        taken.update(() if verdicts[-1][1] else found.inside)
     refusals = {}
     for found, reason in verdicts:
         if reason is None:
             fuser.replace(found)
             continue
-        for node in (found.first, found.last):  # a rule that names the whole op holds either way
+        for node in {found.first, found.last} - taken:  # a rule for the whole op holds either way
             node.meta[ORIGINS_KEY] = tuple(dict.fromkeys((*infos[node].origins, SDPA)))
             refusals[node.name] = f"this attention stays written out, because {reason}"
     return any(reason is None for _, reason in verdicts), refusals
@@ -58,7 +61,7 @@ class _Fuser:
     ) -> None:
         self._gm, self._infos, self._context, self._judge = gm, infos, context, judge
         self._replaced: dict[fx.Node, fx.Node] = {}
-        self._biases: dict[Any, tuple[Any, Any]] = {}
+        self._biases: dict[Any, Bias] = {}
 
     def replace(self, found: Written) -> None:
         graph, last, info = self._gm.graph, found.last, self._infos[found.last]
@@ -72,8 +75,13 @@ class _Fuser:
                 result = strides.restore(result, tensor(last))
             if copies:  # attention's backward reads its result, and that of a matmul does not
                 result = editing.lasting_copy(result)
+        memory = compat.storage_id(tensor(result.node))
         for node in self._new.nodes:
             node.meta[ORIGINS_KEY] = tuple(op for op in info.origins if op != SDPA)
+            if (value := tensor(node)) is not None and compat.storage_id(value) == memory:
+                # The example values of the views after it must still show that they are views.
+                shared = compat.retyped(value, value.dtype, view_of=tensor(last))
+                node.meta[str(examples.key_of(node))] = shared
         last.replace_all_uses_with(result.node)
         self._replaced[last] = result.node
         for node in found.inside:
@@ -97,23 +105,27 @@ class _Fuser:
                 scale = combine(scale, self._proxy(factor))
             else:
                 operands["q"] = combine(operands["q"], self._proxy(factor))
-        bias, sees = self._bias(found)
-        if sees is not None:
-            q, is_filled = operands["q"], any(mask.fill is not None for mask in found.masks)
-            # A score that a mask swallows still has a gradient. One that it replaces has none.
-            operands["q"] = q * sees if is_filled else q - q.detach().masked_fill(sees, 0)
-
         shapes = {name: tensor(getattr(found, name)).shape[:-2] for name in operands}
         sizes = _batch_of(operands, shapes, batch)
         for name, operand in operands.items():
             if not compat.same_shape(shapes[name], batch):
-                operand = operand.expand(*sizes(), -1, -1)
-            operands[name] = _in_four_dimensions(operand, len(batch))
-        if bias is not None and len(batch) > 2:
-            bias = bias.expand(*sizes()[:-1], -1, -1, -1)
-        bias = None if bias is None else _in_four_dimensions(bias, len(batch))
-        arguments = (*operands.values(), bias, self._proxy(found.dropout))
-        result = self._new.call(F.scaled_dot_product_attention, *arguments, scale=scale)
+                operands[name] = operand.expand(*sizes(), -1, -1)
+        bias = self._bias(found)
+        # A score that a mask replaces depends on neither operand, whatever they hold.
+        for name, hidden in (("q", bias.hidden_rows), ("k", bias.hidden_keys)):
+            if hidden is not None:
+                operands[name] = torch.where(hidden, 0.0, operands[name])
+        added = bias.added
+        if added is not None and len(batch) > 2:
+            added = added.expand(*sizes()[:-1], -1, -1, -1)
+        arguments = [
+            None if each is None else _in_four_dimensions(each, len(batch))
+            for each in (*operands.values(), added)
+        ]
+        dropout = self._proxy(found.dropout)
+        result = self._new.call(F.scaled_dot_product_attention, *arguments, dropout, scale=scale)
+        result.node.meta[mask_sizes.SWALLOWS_KEY] = bias.must_be_fitted
+        result.node.meta[mask_sizes.REPLACES_KEY] = any(mask.is_by_row for mask in found.masks)
         if len(batch) > 2:
             return result.unflatten(0, sizes()[:-1])
         return result if len(batch) == 2 else result.flatten(0, 2 - len(batch))
@@ -124,77 +136,22 @@ class _Fuser:
         is_dense = compat.known_equal(tensor(node).stride(-2 if is_turned else -1), 1)
         return operand if is_dense else operand.contiguous()
 
-    def _bias(self, found: Written) -> tuple[Any, Any]:
-        """The masks as one that is added and, if some rows must lose their scores, the others."""
+    def _bias(self, found: Written) -> Bias:
+        """Layers share it where they can."""
         if not found.masks:
-            return None, None
+            return Bias()
         info, scores = self._infos[found.last], tensor(found.first)
         assert info.device is not None
         state = self._judge.scopes[found.last].on(info.device.type)
-        dtype = torch.float32 if state is not None and state.enabled else scores.dtype
-        on_cpu, fp16 = self._context.runs_on_cpu(info.device), self._judge.may_be_fp16(found)
-        fills = [mask.fill for mask in found.masks if mask.fill not in (None, -math.inf)]
-        swallows = any(
-            mask.fill is None and mask_sizes.may_swallow(mask.node) for mask in found.masks
-        )
-        # Fused kernels, but for ours, get the gradient of a row wrong if its scores are swallowed.
-        zeroes = bool(fills) and (info.differentiable or fp16 or max(fills) > -mask_sizes.SWALLOWS)
-        zeroes |= swallows and info.differentiable and not on_cpu
-        shifts = zeroes or not (fills or swallows) or formats.is_narrow(dtype)
-
-        def build() -> tuple[Any, Any]:
-            bias: Any = None
-            for mask in found.masks:
-                bias = self._with_mask(bias, mask)
-            rank = max(tensor(mask.node).dim() for mask in found.masks)
-            if rank < scores.dim():
-                bias = bias[(None,) * (scores.dim() - rank)]
-            widths = [tensor(mask.node).shape[-1:] for mask in found.masks]
-            if not any(compat.same_shape(width, scores.shape[-1:]) for width in widths):
-                keys = self._proxy(found.k).size(-1 if "k" in found.turned else -2)
-                bias = bias.expand(*[-1] * (scores.dim() - 1), keys)
-            # A row of -inf must give NaN, as softmax does, where SDPA would give zeros.
-            top = bias.detach().amax(-1, True)
-            if shifts:
-                bias = (bias - top).contiguous()
-                bias.node.meta[mask_sizes.SHIFTED_KEY] = True
-            else:
-                if not on_cpu:
-                    bias = bias.clamp(min=_LOWEST).masked_fill(bias == -math.inf, -math.inf)
-                bias = bias.masked_fill(top == -math.inf, math.nan).contiguous()
-            lowest_seen = max([-mask_sizes.SWALLOWS, *(fill / 2 for fill in fills)])
-            bias = bias if dtype == torch.float32 else bias.to(dtype)
-            return bias, top > lowest_seen if zeroes else None
-
-        if any(
-            compat.was_written(tensor(m.node)) or tensor(m.node).requires_grad for m in found.masks
-        ):
-            return build()
-        key = (
-            *found.masks,
-            str(scores.shape),
-            dtype,
-            zeroes,
-            shifts,
-            self._judge.segment[found.last],
-        )
-        if key not in self._biases:
-            self._biases[key] = build()
+        on_cpu = self._context.runs_on_cpu(info.device)
+        is_wide = on_cpu or (state is not None and state.enabled)
+        dtype = torch.float32 if is_wide else scores.dtype
+        values = [tensor(mask.node) for mask in found.masks]
+        is_private = any(compat.was_written(t) or t.requires_grad for t in values)
+        where = found.last if is_private else self._judge.segment[found.last]
+        if (key := (*found.masks, str(scores.shape), dtype, where)) not in self._biases:
+            self._biases[key] = biases.build(found, self._proxy, dtype, on_cpu)
         return self._biases[key]
-
-    def _with_mask(self, bias: Any, mask: Mask) -> Any:
-        given, dtype = self._proxy(mask.node), tensor(mask.node).dtype
-        if mask.fill is None:
-            given = given if dtype == torch.float32 else given.float()
-            return given if bias is None else bias + given
-        given = given if dtype == torch.bool else given != 0
-        bias = torch.zeros_like(given, dtype=torch.float32) if bias is None else bias
-        fill = (
-            max(mask.fill, torch.finfo(torch.float32).min) if mask.fill > -math.inf else mask.fill
-        )
-        return (
-            torch.where(given, fill, bias) if mask.marks_hidden else torch.where(given, bias, fill)
-        )
 
 
 def _batch_of(

@@ -1,7 +1,9 @@
 """Whether a written-out attention may be fused: the same result, under the same rules, faster."""
 
+import itertools
 import math
 
+import torch
 from torch import fx
 
 from amp_fx import compat
@@ -20,14 +22,20 @@ _EXPORT_CHECK = "_assert_tensor_metadata"
 
 class Judge:
     def __init__(self, gm: fx.GraphModule, infos: NodeInfos, context: Context) -> None:
-        self._infos, self._context, self._order = infos, context, list(infos)
+        self._infos, self._context = infos, context
+        writes = itertools.accumulate(map(self._writes, infos), initial=0)
+        self._writes_before = dict(zip(infos, writes, strict=False))
         self.scopes = autocast.track(gm.graph, context.scope)
         self._flow, self.segment = dataflow.Flow(infos), aliasing.segments(infos)
 
-    def refusal(self, found: Written, position: dict[fx.Node, int]) -> str | None:
-        return self._by_dataflow(found, position) or self._by_policy(found) or self._unfit(found)
+    def refusal(self, found: Written) -> str | None:
+        reasons = (self._by_dataflow, self._by_policy, self._by_fills, self._unfit)
+        return next(filter(None, (reason(found) for reason in reasons)), None)
 
-    def _by_dataflow(self, found: Written, position: dict[fx.Node, int]) -> str | None:
+    def _writes(self, node: fx.Node) -> bool:
+        return bool(self._infos[node].written) and node.target is not getattr
+
+    def _by_dataflow(self, found: Written) -> str | None:
         inside = set(found.inside)
         for node in found.inside[1:]:
             others = (user for user in node.users if self._infos[user].op != _EXPORT_CHECK)
@@ -35,11 +43,9 @@ class Judge:
                 return f"its intermediate value {node.name} is also read elsewhere"
             if not compat.same_shape(tensor(node).shape, tensor(found.first).shape):
                 return "a mask has more elements than the scores"
-        between = self._order[position[found.first] : position[found.last]]
-        writes = (self._infos[n].written for n in between if n.target is not getattr)
-        if self.segment[found.first] != self.segment[found.last] or not all(
-            inside.issuperset(written) for written in writes
-        ):
+        writes = self._writes_before[found.last] - self._writes_before[found.first]
+        is_disturbed = writes > sum(map(self._writes, inside))
+        if is_disturbed or self.segment[found.first] != self.segment[found.last]:
             return "a tensor is written in place, or grad mode changes, in the middle of it"
         return None
 
@@ -65,6 +71,18 @@ class Judge:
                 return dataflow.RULES[holds]
         return None
 
+    def _by_fills(self, found: Written) -> str | None:
+        """A kernel adds its mask. That replaces a score only for a zero key or a vast mask."""
+        for mask in found.masks:
+            if not mask.is_by_row or mask.fill is None or mask.fill == -math.inf:
+                continue
+            is_alone, is_vast = len(found.masks) == 1, mask.fill <= -mask_sizes.LOWEST_FILL
+            if not (is_vast or (is_alone and mask.fill <= torch.finfo(mask.dtype).min)):
+                return "a large score could outweigh its fill. A fill of -inf would be fused"
+            if not is_alone and self._infos[found.last].differentiable:
+                return "a row that a finite fill and another mask hide would get other gradients"
+        return None
+
     def _unfit(self, found: Written) -> str | None:
         info, options = self._infos[found.last], self._context.options
         assert info.device is not None
@@ -85,10 +103,6 @@ class Judge:
         hints = [compat.size_hint(width) or 0 for width in widths]
         if max(hints) > _WIDEST_HEAD:
             return f"no fused kernel is fast for heads of more than {_WIDEST_HEAD}"
-        if len(found.masks) > 1 and any(
-            (m.fill or -math.inf) > -mask_sizes.SWALLOWS for m in found.masks
-        ):
-            return "a score that one mask replaces could outweigh those that another lowers"
         if found.dropout and compat.inductor_setting("fallback_random", options.inductor):
             return "fallback_random asks for the masks of eager mode"
         if not self._context.runs_on_cpu(info.device):
@@ -100,12 +114,12 @@ class Judge:
         if not compat.known_equal(*widths) or any(mask.requires_grad for mask in added):
             return "the CPU's kernels need one head size, and a mask that has no gradient"
         if found.dropout or (added and info.differentiable):
-            is_ours = not self.may_be_fp16(found)
+            is_ours = not self._may_be_fp16(found)
             if not (is_ours and self._context.device(info).has_attention(info, self._context)):
                 return "only amp_fx's CPU kernel can train it with dropout or an added mask"
         return None
 
-    def may_be_fp16(self, found: Written) -> bool:
+    def _may_be_fp16(self, found: Written) -> bool:
         info, options = self._infos[found.last], self._context.options
         assert info.device is not None
         state = self.scopes[found.last].on(self._context.target(info.device).device)

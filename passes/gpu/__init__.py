@@ -9,6 +9,7 @@ from amp_fx.passes.device import AtenPass, Device, Lowering
 from amp_fx.passes.gpu import (
     eight_bit,
     kernels,
+    lost_rows,
     low_inputs,
     stored_ops,  # noqa: F401  (defines its ops)
     weight_casts,
@@ -43,6 +44,7 @@ class Gpu(Device):
     products_with_float32_results = staticmethod(low_inputs.lower)
     eight_bit_layers = staticmethod(eight_bit.lower)
     triton_kernels = staticmethod(kernels.choose)
+    gradients_of_lost_rows = staticmethod(lost_rows.restore_gradients)
     float32_weight_gradients = AtenPass(weight_gradients.widen, _key_of_gradients)
     batch_weight_casts = AtenPass(weight_casts.batch, lambda job: "" if _cards(job) else None)
 

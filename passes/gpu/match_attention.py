@@ -6,11 +6,10 @@ from typing import Any
 import torch
 from torch import fx
 
+from amp_fx.passes.apply import masks
 from amp_fx.passes.gpu.reading import ATTENTION, Match, Reader
 from amp_fx.passes.graph.examples import tensor
 from amp_fx.policy import Role, formats, ops
-
-_MASK_FITTING = ("to", "masked_fill", "clamp", operator.sub)  # the steps of apply/masks.py
 
 
 def match(node: fx.Node, reader: Reader) -> Match | None:
@@ -24,7 +23,7 @@ def match(node: fx.Node, reader: Reader) -> Match | None:
     for position, name in enumerate(list(arguments)[:8]):
         arguments[name] = reader.argument(node, position, names.get(name, name), arguments[name])
     if reader.plan[node].mask is not None:  # our kernel takes the float32 mask as it is
-        for name, fitting in (("attn_mask", _MASK_FITTING), ("q", (operator.mul,))):
+        for name, fitting in (("attn_mask", masks.STEPS), ("q", (operator.sub,))):
             while arguments[name] not in reader.infos and arguments[name].target in fitting:
                 found.absorbed.append(arguments[name])
                 arguments[name] = arguments[name].args[0]

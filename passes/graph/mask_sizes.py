@@ -1,6 +1,7 @@
 """Whether an attention mask can be so large that adding a score to it changes nothing."""
 
 import math
+from typing import Any
 
 import torch
 from torch import fx
@@ -9,12 +10,28 @@ from amp_fx import compat
 from amp_fx.passes.graph import examples, nodes
 from amp_fx.policy import ops
 
-SWALLOWS = 1e8  # in float32, adding a score to a bias of this size changes nothing
 SHIFTED_KEY = "amp_fx_shifted"  # on a mask whose rows have their maximum at zero
+# On attention that was written out: its mask may swallow scores, or replace some of a key's.
+SWALLOWS_KEY, REPLACES_KEY = "amp_fx_swallows", "amp_fx_replaces"
+LOWEST_FILL = 1e38  # the size of the minimum of float32 and of bfloat16, roughly
+_HUGE = 1e30  # it swallows a score, and a GPU kernel can still multiply it by log2(e)
+_SCORE = 8  # where numbers are this far apart, a score changes none
 _SMALL = 1e3
 _KEEP_THE_SIZE = ops.ANY_VIEW | ops.CAST | {"index", "embedding", "clone", "cat", "repeat"}
 _KEEP_THE_SIZE |= {"add", "sub", "masked_fill", "where", "triu", "tril", "full", "full_like"}
 _BOUNDED = ("zeros", "zeros_like", "new_zeros", "sigmoid", "tanh")
+
+
+def shifted(mask: Any, dtype: torch.dtype) -> tuple[Any, Any]:
+    """Proxies: each row less its maximum, and the rows that swallow scores in `dtype`."""
+    top = mask.detach().amax(-1, True)
+    shift = top.masked_fill(top == -math.inf, 0.0)
+    return mask - shift, shift.abs() >= _SCORE / torch.finfo(dtype).eps
+
+
+def swallowing(shifted: Any, lost: Any) -> Any:
+    """A `shifted` mask whose `lost` rows swallow scores in float32, also after rounding."""
+    return shifted + torch.where(lost, torch.where(shifted == 0, -_HUGE, -math.inf), 0.0)
 
 
 def may_swallow(mask: fx.Node) -> bool:

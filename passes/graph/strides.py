@@ -42,10 +42,12 @@ def only_merges_heads(result: fx.Node, op_of: Callable[[fx.Node], str | None]) -
     users = readers(result)
     if len(users) != 1 or op_of(users[0]) not in ("transpose", "permute"):
         return False
-    return (order(result), order(users[0])) == ([0, 1, 2, 3], [0, 2, 1, 3]) and all(
-        op_of(user) in ("contiguous", "reshape", "flatten")
-        and order(user) == list(range(examples.value_of(user).dim()))
-        for user in readers(users[0])
+    merges = readers(users[0])  # each is a copy. As views, two would share memory.
+    return (
+        (order(result), order(users[0])) == ([0, 1, 2, 3], [0, 2, 1, 3])
+        and len(merges) == 1
+        and op_of(merges[0]) in ("contiguous", "reshape", "flatten")
+        and order(merges[0]) == list(range(examples.value_of(merges[0]).dim()))
     )
 
 

@@ -30,7 +30,7 @@ class Decision:
     # The rest tells `apply` what to do.
     inputs: tuple[tuple[str, torch.dtype], ...] = ()  # an input that is not here arrives as traced
     mask: torch.dtype | None = None  # the dtype that attention's mask is fitted to
-    averages: bool = False  # a row that the fitted mask hides everywhere averages the values
+    averages: bool = False  # a row whose scores that mask swallows gets a query of zero
     result: torch.dtype | None = None  # what the op returns, if that is known
     stored: torch.dtype | None = None  # what its readers get
     view: bool = False  # it shares the memory of its first argument

@@ -56,6 +56,9 @@ class _Planner:
         node, context = info.node, self._context
         choice, typing, group = self._choices[node], self._types[node], self._groups[node]
         inputs, mask = self._inputs(info, choice, typing)
+        # No float16 mask can swallow a score, and no GPU kernel can differentiate such a row.
+        if is_written_out := node.meta.get(mask_sizes.SWALLOWS_KEY, False):
+            inputs, mask = inputs | {info.argument(3, "attn_mask"): FP32}, typing.result
         recast = [arg for arg in inputs if self._types[arg].stored != typing.compute]
         if typing.compute and not choice.scaled and layouts.may_change(info, recast, context):
             self._relayout.add(node)
@@ -85,7 +88,7 @@ class _Planner:
             seconds=self._costs.seconds(info, choice.scaled or typing.compute or info.dtype),
             inputs=tuple((arg.name, dtype) for arg, dtype in inputs.items()),
             mask=mask,
-            averages=not context.options.cost_model,  # in float16 that takes a pass over the query
+            averages=formats.is_narrow(mask) or (is_written_out and info.differentiable),
             result=typing.result,
             stored=typing.stored,
             view=planned_view and node is not group.root,

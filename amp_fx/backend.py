@@ -43,8 +43,8 @@ class Backend:
         if hasattr(inner.compiler, "reset") and inner.compiler not in self._resettable:
             self._resettable.append(inner.compiler)
         if parsed.inductor.get("freezing") and not compat.inductor_setting("freezing"):
-            self._warn_once([_FREEZING])
-        self._warn_once(made.plan.warnings)
+            self.warn_once([_FREEZING])
+        self.warn_once(made.plan.warnings)
         try:
             compiled, pipeline.PLANS[gm] = inner.compile()
         finally:  # a log is wanted most where the inner backend fails
@@ -59,7 +59,7 @@ class Backend:
         while self._resettable:
             self._resettable.pop().reset()
 
-    def _warn_once(self, messages: Iterable[str]) -> None:
+    def warn_once(self, messages: Iterable[str]) -> None:
         for message in messages:
             if message not in self._warned:
                 self._warned.add(message)

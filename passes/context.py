@@ -8,6 +8,7 @@ import torch
 from amp_fx import compat
 from amp_fx.options import Options
 from amp_fx.passes.device import Device
+from amp_fx.passes.graph import aliasing
 from amp_fx.passes.graph.autocast import AutocastScope
 from amp_fx.passes.graph.exits import Exit
 from amp_fx.passes.graph.module_names import (
@@ -18,7 +19,7 @@ from amp_fx.passes.graph.module_names import (
     path_of,
     refined_path,
 )
-from amp_fx.passes.graph.nodes import NodeInfo
+from amp_fx.passes.graph.nodes import NodeInfo, NodeInfos
 from amp_fx.policy import Rule, ops
 from amp_fx.policy.hardware import Target, onednn_is_on
 
@@ -36,6 +37,11 @@ class Context:
     warnings: dict[str, None] = dataclasses.field(default_factory=dict)  # shared by subgraphs
     partial_rules: set[Rule] = dataclasses.field(default_factory=set)
     targets: dict[torch.device, Target] = dataclasses.field(default_factory=dict)
+
+    def for_graph(self, infos: NodeInfos) -> "Context":
+        computes = (info for info in infos.values() if info.floats and not aliasing.is_view(info))
+        is_training = self.is_training or any(info.differentiable for info in computes)
+        return dataclasses.replace(self, is_training=is_training)
 
     def warn(self, message: str) -> None:
         self.warnings[message] = None

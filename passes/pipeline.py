@@ -15,7 +15,7 @@ from amp_fx.passes.canonical.inline import inline
 from amp_fx.passes.context import Context
 from amp_fx.passes.cpu import CPU
 from amp_fx.passes.gpu import GPU
-from amp_fx.passes.graph import aliasing, autocast, exits
+from amp_fx.passes.graph import autocast, exits
 from amp_fx.passes.graph.module_names import ModuleNames
 from amp_fx.passes.plan import Plan, planner, surroundings
 
@@ -40,8 +40,7 @@ def rewrite(subgraphs: Subgraphs, gm: fx.GraphModule, context: Context) -> Plan:
     """Dynamo's graph, or the body of a higher-order op in it."""
     # Canonicalize.
     infos = inline(gm, context)
-    if any(i.differentiable and i.floats and not aliasing.is_view(i) for i in infos.values()):
-        context = dataclasses.replace(context, is_training=True)
+    context = context.for_graph(infos)
     if not context.is_subgraph:
         surroundings.note_rules(gm, context.exit or exits.Exit())
     changed, unfused = fusing.fuse(gm, infos, context)

@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 COMPILES_ITSELF = "a model that amp_fx.compile has set up compiles itself"
+CALL = "_call_impl"  # the method that runs a module's hooks and its ``forward``
 _DEFAULT_RECOMPILES, _RECOMPILES = 8, 32
 # The integers by which transformers' caches count tokens.
 _LENGTHS = r".*\.cumulative_length(_int)?$,.*\.max_cache_len$"
@@ -59,28 +60,17 @@ def is_compile_off() -> bool:
         or os.environ.get("TORCHDYNAMO_DISABLE") == "1"
         or torch.compiler.is_exporting()
         or torch._C._is_tracing()
-        or torch.fx._symbolic_trace.is_fx_symbolic_tracing()
+        or is_fx_tracing()
     )
 
 
-def redirect_calls(module: nn.Module, call: Callable[..., Any]) -> None:
-    """As ``Module.compile`` does. Copies lose it, and Dynamo traces past it into ``forward``."""
-    vars(module)["_compiled_call_impl"] = call
+def is_fx_tracing() -> bool:
+    return torch.fx._symbolic_trace.is_fx_symbolic_tracing()
 
 
-def call_uncompiled(module: nn.Module, args: Any, kwargs: Any) -> Any:
-    return module._call_impl(*args, **kwargs)
-
-
-def mark_compiled(module: nn.Module, compile_: Callable[..., Any]) -> None:
-    """Leave a backend and its options where `compiled_with` looks. That traces nothing."""
-    untraced = torch.compiler.disable(module._call_impl, reason=COMPILES_ITSELF)
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return untraced(*args, **kwargs)
-
-    skip_frames_of(call)
-    redirect_calls(module, compile_(call))
+def forget_compiled_call(module: nn.Module) -> None:
+    """Undo ``Module.compile``."""
+    vars(module).pop("_compiled_call_impl", None)
 
 
 def forward_hooks(module: nn.Module) -> dict[int, Any]:

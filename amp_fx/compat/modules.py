@@ -8,6 +8,7 @@ from torch import fx, nn
 
 _GRAPH_STATE = {"_graph", "_code", "_lineno_map", "_prologue_start", "forward"}
 WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+PART = "amp_fx_part"  # on the class of a module that ``amp_fx.compile`` has set up
 CONVOLUTION_LAYER = nn.modules.conv._ConvNd
 
 
@@ -31,7 +32,13 @@ def wrapped_child(module: nn.Module) -> str | None:
 
 
 def is_compiled(module: nn.Module) -> bool:
-    return "_orig_mod" in module._modules or module._compiled_call_impl is not None
+    is_wrapped = "_orig_mod" in module._modules or module._compiled_call_impl is not None
+    return is_wrapped or hasattr(type(module), PART)
+
+
+def is_parametrized(module: nn.Module) -> bool:
+    """Also for a module that has no state yet."""
+    return "parametrizations" in vars(module).get("_modules", ())
 
 
 def is_fsdp_managed(module: nn.Module) -> bool:

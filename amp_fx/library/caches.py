@@ -1,18 +1,30 @@
 """transformers' KV caches: 16-bit storage, and one graph for all their lengths."""
 
+import contextlib
 import functools
-from collections.abc import Iterable, Mapping
+import inspect
+import sys
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
+from amp_fx import backend
 from amp_fx.compat import frames
+from amp_fx.library.attention_dtypes import AttentionDtypes
 from amp_fx.library.parts import is_instance
+from amp_fx.observe import record
+from amp_fx.passes.graph import stack
+from amp_fx.policy import formats
 
 _MODULE = "transformers.cache_utils"
 # These only store what they are given. Other layers quantize it, or hold a recurrent state.
 _PLAIN = ("DynamicLayer", "DynamicSlidingWindowLayer", "StaticLayer", "StaticSlidingWindowLayer")
+_UNKNOWN = (
+    "this version of transformers has no {missing}, so its KV cache keeps its dtype, and new "
+    "lengths may be compiled again. Upgrade transformers."
+)
 # The dimension that counts tokens, for arguments with or without the prefix "decoder_".
 _TOKENS = {
     "input_ids": -1,
@@ -25,29 +37,83 @@ _TOKENS = {
 
 
 def find(arguments: Iterable[Any]) -> Any:
-    return next((value for value in arguments if is_instance(value, _MODULE, "Cache")), None)
+    """The cache among a call's arguments, if it is built as we expect."""
+    cache = next((value for value in arguments if is_instance(value, _MODULE, "Cache")), None)
+    own = getattr(cache, "self_attention_cache", cache)
+    if type(own).__module__ == _MODULE and (missing := _missing(own)):
+        backend.amp_fx.warn_once([_UNKNOWN.format(missing=missing)])
+        return None
+    return cache
 
 
-def is_empty(cache: Any) -> bool:
-    layers = getattr(getattr(cache, "self_attention_cache", cache), "layers", ())
-    return not any(getattr(layer, "is_initialized", False) for layer in layers)
+def _missing(cache: Any) -> str | None:
+    if not hasattr(sys.modules[_MODULE], _PLAIN[0]):
+        return _PLAIN[0]
+    if not isinstance(getattr(cache, "layers", None), list):
+        return f"{type(cache).__name__}.layers"
+    plain = [layer for layer in cache.layers[:1] if type(layer).__name__ in _PLAIN]
+    needed = ("keys", "values", "is_initialized")
+    lacks = (f"{type(each).__name__}.{n}" for each in plain for n in needed if not hasattr(each, n))
+    return next(lacks, None)
 
 
-def narrow(cache: Any, dtype: torch.dtype, model: nn.Module) -> None:
-    """Make an empty cache store `dtype`. The model still gets the dtype that it put in.
+def narrowing(
+    cache: Any, model: nn.Module, dtype: torch.dtype | None
+) -> contextlib.AbstractContextManager[None] | None:
+    """Make an empty cache store `dtype`. With none, gives the block for the call that fills it.
 
-    Cross-attention reads its layers without calling them, so those stay as they are.
+    The model still gets the dtype that it put in.
     """
     cache = getattr(cache, "self_attention_cache", cache)
     if type(cache).__module__ != _MODULE:
-        return
-    config = model.config.get_text_config(decoder=True) if hasattr(model, "config") else None  # type: ignore[operator, union-attr]
-    crossing = getattr(config, "cross_attention_layers", None) or ()
-    for index, layer in enumerate(cache.layers):
-        if index not in crossing:
+        return None
+    if any(getattr(layer, "is_initialized", False) for layer in cache.layers):
+        return None
+    if dtype is None:
+        return _following_attention(cache, model) if _is_generating() else None
+    if dtype in formats.HALF:
+        for layer in _own_layers(cache, model).values():
             layer.__class__ = _narrow_class(layer.__class__, dtype)
-    if getattr(cache, "layer_class_to_replicate", None) and not crossing:
-        cache.layer_class_to_replicate = _narrow_class(cache.layer_class_to_replicate, dtype)
+        if getattr(cache, "layer_class_to_replicate", None) and not _crossing(model):
+            cache.layer_class_to_replicate = _narrow_class(cache.layer_class_to_replicate, dtype)
+    return None
+
+
+@contextlib.contextmanager
+def _following_attention(cache: Any, model: nn.Module) -> Iterator[None]:
+    """Only the plan of the prompt's graph tells which layers round their keys anyway."""
+    seen = AttentionDtypes(model)
+    with record.observed_by(seen):
+        yield
+    dtypes = seen.of_16_bit_layers()
+    for index, layer in _own_layers(cache, model).items():
+        if (dtype := dtypes.get(index)) is None or type(layer).__name__ not in _PLAIN:
+            continue
+        narrow = _narrow_class(layer.__class__, dtype)
+        stored = {getattr(each, "dtype", None) for each in (layer.keys, layer.values)}
+        if narrow is not type(layer) and torch.float32 in stored:
+            layer.__class__, layer.dtype = narrow, dtype
+            layer.keys, layer.values = (
+                each.to(dtype, memory_format=torch.contiguous_format)
+                for each in (layer.keys, layer.values)
+            )
+
+
+def _is_generating() -> bool:
+    mixin = getattr(sys.modules.get("transformers.generation.utils"), "GenerationMixin", None)
+    code = mixin and inspect.unwrap(mixin.generate).__code__
+    return any(frame.f_code is code for frame in stack.frames())
+
+
+def _own_layers(cache: Any, model: nn.Module) -> dict[int, Any]:
+    """Cross-attention reads its layers without calling them, so those stay as they are."""
+    crossing = _crossing(model)
+    return {index: layer for index, layer in enumerate(cache.layers) if index not in crossing}
+
+
+def _crossing(model: nn.Module) -> Collection[int]:
+    config = getattr(model, "config", None)
+    return getattr(getattr(config, "text_config", config), "cross_attention_layers", None) or ()
 
 
 @functools.cache

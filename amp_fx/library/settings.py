@@ -11,7 +11,6 @@ from amp_fx.errors import OptionError, unknown
 from amp_fx.options import Options
 from amp_fx.policy import formats
 from amp_fx.policy.hardware import Target
-from amp_fx.policy.tables import LOW_ROLES
 
 _CACHE_DTYPES = {
     spelling: dtype
@@ -64,8 +63,3 @@ class Settings:
         fast, dtype = target.fast_dtypes(), options.dtype or target.current_dtype()
         is_weighed = options.cost_model and not options.policy.mimics_autocast
         return dtype if dtype in (fast if is_weighed else formats.HALF) else None
-
-    @property
-    def may_protect_attention(self) -> bool:
-        """Whether a rule may keep attention in float32, which a 16-bit cache would undo."""
-        return any(rule.role not in LOW_ROLES for rule in self.options.policy.rules)

@@ -34,6 +34,8 @@ def checked(
 
 def options_of(model: object) -> dict[str, Any]:
     """The options that a model was compiled with, if that was with amp_fx."""
+    if (part := getattr(type(compat.uncompiled(model)), compat.PART, None)) is not None:
+        return dict(part.options)
     backend, keywords = compat.compiled_with(model)
     if getattr(backend, "__name__", "") != BACKEND_NAME:
         return {}

@@ -15,7 +15,7 @@ from amp_fx.passes.graph import stack
 from amp_fx.policy import formats
 from amp_fx.report.data import Uncaptured
 
-_AUTOCAST = "keep torch.autocast around the call, which covers code outside the graphs"
+_AUTOCAST = "use amp_fx.compile or torch.autocast, which reach layers outside the graphs"
 _ADVICE = {
     "graph break": (
         "Values cross a break in float32. Remove its cause; fullgraph=True gives Dynamo's advice."

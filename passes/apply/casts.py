@@ -1,5 +1,6 @@
 """Apply a plan: insert the casts. Nothing is decided here."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -139,7 +140,7 @@ class _Rewriter:
         dtype = self._dtype[key]
         sees = self._of_mask(lambda m: masks.visible(m, dtype), mask, node, "visible", dtype)
         operands = self._emit(
-            lambda *given: masks.without_leaks(*given, dtype=dtype),
+            functools.partial(masks.without_leaks, dtype=dtype),
             *(query, key, sees),
             source=node,
             before=node,

@@ -73,6 +73,8 @@ class _Fuser:
             result = self._attend(found)
             if not strides.only_merges_heads(last, lambda node: nodes.of(node).op):
                 result = strides.restore(result, tensor(last))
+            elif not _has_batch_outermost(found):  # the kernel's result has the query's order
+                result = result.contiguous()
             if copies:  # attention's backward reads its result, and that of a matmul does not
                 result = editing.lasting_copy(result)
         memory = compat.storage_id(tensor(result.node))
@@ -152,6 +154,12 @@ class _Fuser:
         if (key := (*found.masks, str(scores.shape), dtype, where)) not in self._biases:
             self._biases[key] = biases.build(found, self._proxy, dtype, on_cpu)
         return self._biases[key]
+
+
+def _has_batch_outermost(found: Written) -> bool:
+    q = tensor(found.q)
+    hints = [compat.size_hint(stride) or 0 for stride in q.stride()]
+    return q.dim() == 4 and (hints[0] >= max(hints) or compat.known_equal(q.shape[0], 1))
 
 
 def _batch_of(

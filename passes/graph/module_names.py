@@ -80,7 +80,8 @@ def refined_path(node: fx.Node) -> ModulePath:
 class ModuleNames:
     """Names the modules of one compile."""
 
-    def __init__(self, gm: fx.GraphModule) -> None:
+    def __init__(self, gm: fx.GraphModule, running: nn.Module | None = None) -> None:
+        """Outside Dynamo, `running` is the module that paths know as ``L['self']``."""
         self._gm = gm
         self._scopes: dict[str, Mapping[str, Any]] = {}
         self._callers: list[nn.Module] = []  # outermost first
@@ -92,7 +93,10 @@ class ModuleNames:
         self._candidates: dict[ModuleRef, tuple[Sequence[Rule], list[Rule]]] = {}
         self._known_users: dict[tuple[ModuleRef, int], list[tuple[str, frozenset[str]]]] = {}
         self._aliases: dict[tuple[int, int], list[str]] = {}
-        if frame := compat.frame_being_compiled():
+        if running is not None:
+            self._scopes, self._own = {"L[]": {"self": running}}, running
+            self._callers = stack.modules_in(stack.frames())[::-1]
+        elif frame := compat.frame_being_compiled():
             self._look_around(*frame)
 
     def _look_around(

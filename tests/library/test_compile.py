@@ -64,7 +64,8 @@ def test_the_model_looks_as_before_and_runs_lowered(set_up, x):
     model = Net()
     before = copy.deepcopy(model)
     graphs = set_up(model)
-    assert type(model) is Net and repr(model) == repr(before)
+    assert isinstance(model, Net) and repr(model) == repr(before)
+    assert str(type(model)) == str(Net) and vars(model).keys() == vars(before).keys()
     assert list(model.state_dict()) == list(before.state_dict())
     assert inspect.signature(model.forward) == inspect.signature(before.forward)
     assert model.forward.__doc__ == "Two layers."
@@ -124,7 +125,7 @@ def test_a_whole_graph_is_traced_without_autocast(set_up, x):
     assert not torch.equal(y, y.bfloat16().float())
 
 
-def test_code_outside_the_graphs_gets_autocast_and_the_caller_float32(set_up, x):
+def test_a_layer_outside_the_graphs_is_lowered_and_returns_float32(set_up, x):
     model = Broken()
     want = model(x)
     graphs = set_up(model)
@@ -141,28 +142,16 @@ def test_code_outside_the_graphs_gets_autocast_and_the_caller_float32(set_up, x)
     [
         ({"autocast": False}, [BF16, FP32]),
         ({"dtype": "fp16"}, [FP16, FP16]),
+        ({"policy": FLOAT32_DOWN}, [BF16, FP32]),
+        ({"policy": Policy().with_rule(module_type="Broken", role="keep")}, [FP32, FP32]),
         ({"target": "cpu:avx2", "cost_model": True}, [FP32, FP32]),
     ],
 )
 @pytest.mark.filterwarnings("ignore:.*no fast bfloat16")
-def test_the_block_follows_the_options(options, dtypes, set_up, x):
+def test_such_a_layer_follows_the_options(options, dtypes, set_up, x):
     set_up(model := Broken(), **options)
     assert matrix_dtypes(model, x) == dtypes
     assert model(x).hidden.dtype == FP32
-
-
-def test_an_error_of_autocasts_names_the_way_out(set_up, x):
-    class Writes(Broken):
-        def forward(self, x):
-            return torch.zeros(4, 16).index_add(
-                0, torch.arange(4), super().forward(x).more["again"]
-            )
-
-    set_up(model := Writes())
-    with pytest.raises(RuntimeError, match="autocast=False"):
-        model(x)
-    set_up(model, autocast=False)
-    assert model(x).dtype == FP32
 
 
 @pytest.mark.filterwarnings("ignore::amp_fx.AmpFxWarning")
@@ -205,7 +194,7 @@ def test_a_sequential_is_captured(set_up, x):
     assert len(graphs) == 1
 
 
-def test_a_recurrent_layer_gets_autocast(set_up):
+def test_a_recurrent_layer_is_lowered(set_up):
     model = nn.GRU(16, 16)
     packed = nn.utils.rnn.pack_sequence([torch.randn(3, 16), torch.randn(2, 16)])
     want = model(packed)
@@ -214,7 +203,7 @@ def test_a_recurrent_layer_gets_autocast(set_up):
     assert set(matrix_dtypes(model, packed)) == {BF16}
 
 
-def test_calls_past_the_recompile_limit_get_autocast(set_up):
+def test_calls_past_the_recompile_limit_are_lowered(set_up):
     graphs = set_up(model := Net(), dynamic=False)
     with torch._dynamo.config.patch(recompile_limit=1):
         for rows in range(1, 6):
@@ -316,14 +305,14 @@ def test_no_setting_outlives_calls_that_overlap(set_up, x):
     assert settings() == before
 
 
-@pytest.mark.parametrize(("kind", "share"), [(Net, 0.5), (Broken, 1.0)])
-def test_explain_and_collect_see_its_options(kind, share, x):
+@pytest.mark.parametrize("kind", [Net, Broken])
+def test_explain_and_collect_see_its_options(kind, x):
     model = compile(kind(), policy=FLOAT32_DOWN, dtype="fp16", **EAGER)
     explained = amp_fx.explain(model, (x,))
     with amp_fx.collect() as collected:
         model(x)
     for report in (explained, collected.report):
-        assert report.coverage == share
+        assert report.coverage == 0.5
         assert "fp16->fp16" in str(report)
 
 

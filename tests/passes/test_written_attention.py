@@ -1,17 +1,12 @@
 """Written-out attention becomes one op before planning, and means what it did."""
 
-import math
-import random
-
 import pytest
 import torch
-import torch.nn.functional as F
 from torch import nn
 
 import amp_fx
-from amp_fx.passes.cpu.machine import Setup
-from tests.support import BF16, FP32, assert_rounded, error, hostile, planned
-from tests.support.slices import long, sliced
+from tests.support import BF16, FP32, assert_rounded, error, planned
+from tests.support.slices import sliced
 from tests.sweeps.architectures import DECODERS, ENCODER_DECODERS, ENCODERS, build
 
 SDPA = "scaled_dot_product_attention"

@@ -105,7 +105,9 @@ def _spoil(draw, q, k, steps):
     if draw.random() < 0.6 and any(step.fill for step in steps):
         k[..., -1, :] = draw.choice(extremes)
     else:
-        hostile.poisoned(draw, draw.choice([q, k]))
+        # A row whose scores are swallowed has a query of zero, and so is NaN for an infinite key.
+        may_swallow = any(step.fill is None and step.given.min() < -1e3 for step in steps)
+        hostile.poisoned(draw, q if may_swallow else draw.choice([q, k]))
 
 
 def example(draw):

@@ -1,0 +1,162 @@
+"""A compiled module has a generated subclass, and holds nothing of amp_fx's itself.
+
+So however it is copied, pickled or wrapped, each instance runs its own weights and attributes.
+"""
+
+import functools
+import inspect
+import types
+from collections.abc import Callable
+from typing import Any
+
+from torch import fx, nn
+
+from amp_fx import compat
+from amp_fx.compat import frames
+from amp_fx.library import calls
+from amp_fx.library.calls import Compiler, Part
+from amp_fx.library.subclasses import namesake, quiet
+
+# Where accelerate and its like keep a module's method. Those must lead to ours.
+_KEPT_METHODS = ("forward", "_old_forward", "_original_forward")
+
+
+def attach(module: nn.Module, compiler: Compiler, overflows_fp16: bool) -> None:
+    """Give `module` its class, in the place of an earlier one."""
+    state, earlier = vars(module), calls.part_of(module)
+    plain = type(module).forward
+    methods = [name for name in _KEPT_METHODS if _is_bound(state.get(name), module, plain)]
+    is_reached = "forward" not in state or not {"forward", "_old_forward"}.isdisjoint(methods)
+    takes_calls = earlier.takes_calls if earlier else not is_reached
+    _set_class(module, compiler, overflows_fp16, takes_calls)
+    frames.forget_compiled_call(module)
+    if earlier is not None and not _is_ours(earlier.owner.forward):  # ours has been wrapped
+        type(module).forward = earlier.owner.forward
+    for name in methods:
+        state[name] = types.MethodType(type(module).forward, module)
+
+
+def _is_ours(function: Any) -> bool:
+    return getattr(function, "__code__", None) is calls.forward.__code__
+
+
+def _is_bound(method: Any, module: nn.Module, function: Any) -> bool:
+    return inspect.ismethod(method) and method.__self__ is module and method.__func__ is function
+
+
+def _set_class(module: nn.Module, *settings: Any) -> None:
+    kind = type(module)
+    if compat.is_parametrized(module):  # its class must stay on top, to be taken off again
+        kind = type(kind.__name__, (_subclass(kind.__bases__[0], *settings),), dict(vars(kind)))
+    else:
+        kind = _subclass(kind, *settings)
+    object.__setattr__(module, "__class__", kind)
+
+
+def _subclass(base: Any, compiler: Compiler, overflows_fp16: bool, takes_calls: bool) -> type:
+    if compat.PART in vars(base):
+        base = vars(base)[compat.PART].base
+    if (kind := compiler.classes.get(key := (base, overflows_fp16, takes_calls))) is not None:
+        return kind
+    part, below = (
+        Part(compiler, base, overflows_fp16, takes_calls),
+        getattr(base, compat.PART, None),
+    )
+    members: dict[str, Any] = {compat.PART: part, "__reduce_ex__": _reduce}
+    if below is None:
+        part.owner = quiet(_overrides(base, takes_calls))
+    else:  # another generated class, such as FSDP's, stands on one of ours
+        part.owner = below.owner
+    if (later := getattr(base, "cls_to_become", None)) is not None:  # a lazy module's
+        members["cls_to_become"] = _subclass(later, compiler, overflows_fp16, takes_calls)
+    bases = (base,) if below else (part.owner, base)
+    kind = compiler.classes[key] = namesake(base, bases, members, _metaclass(base.__class__))
+    return kind
+
+
+def _overrides(base: Any, takes_calls: bool) -> dict[str, Any]:
+    found = {"forward": _like(base.forward), "__prepare_scriptable__": _for_torchscript}
+    if takes_calls:
+        found[frames.CALL] = calls.call_with_hooks
+    copiers = [name for name in ("__copy__", "__deepcopy__") if hasattr(base, name)]
+    as_base = [*copiers, *["recompile"] * issubclass(base, fx.GraphModule)]
+    return found | {name: _as_base(name) for name in as_base}
+
+
+def _like(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """Our ``forward`` with the model's signature, which Trainer and `generate` read.
+
+    It has no ``__wrapped__``, through which accelerate would unwrap it.
+    """
+    function: Any = types.FunctionType(calls.forward.__code__, vars(calls), "forward")
+    function.__signature__, function.__doc__ = inspect.signature(forward), forward.__doc__
+    return function
+
+
+def _as_base(name: str) -> Callable[..., Any]:
+    """A method that reads ``type(self)`` gets the class it expects. Its copies are compiled."""
+
+    def method(self: nn.Module, *args: Any) -> Any:
+        kind, part = type(self), calls.part_of(self)
+        assert part is not None
+        if compat.PART not in vars(kind):
+            return getattr(super(part.owner, self), name)(*args)
+        object.__setattr__(self, "__class__", part.base)
+        try:
+            result = getattr(self, name)(*args)
+        finally:
+            object.__setattr__(self, "__class__", kind)
+        if isinstance(result, nn.Module) and result is not self:
+            _set_class(result, *part.settings)
+        return result
+
+    return method
+
+
+def _reduce(self: nn.Module, protocol: int) -> Any:
+    part = calls.part_of(self)
+    assert part is not None
+    build, args, *rest = super(part.owner, self).__reduce_ex__(protocol)
+    build, *args = (part.base if calls.is_class_of(part, each) else each for each in (build, *args))
+    return rebuilt, (build, tuple(args), *part.settings), *rest
+
+
+def rebuilt(build: Callable[..., nn.Module], args: tuple[Any, ...], *settings: Any) -> nn.Module:
+    """Pickled models name this function."""
+    _set_class(module := build(*args), *settings)
+    return module
+
+
+def _for_torchscript(self: nn.Module) -> nn.Module:
+    """The plain model, on the same weights."""
+    part = calls.part_of(self)
+    assert part is not None
+    plain = object.__new__(part.base)
+    vars(plain).update(vars(self))
+    return getattr(plain, "__prepare_scriptable__", lambda: plain)()
+
+
+@functools.cache
+def _metaclass(meta: Any) -> type:
+    if hasattr(meta, "is_amp_fx"):
+        return meta
+
+    class Compiled(meta):
+        is_amp_fx = True
+
+        def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+            """``type(model)(config)`` and a slice of a Sequential are new, plain models."""
+            part = vars(cls).get(compat.PART)
+            return (part.base if part else super().__call__)(*args, **kwargs)
+
+        @property
+        def forward(cls) -> Any:
+            """``symbolic_trace`` reads the arguments from this function's code."""
+            found = [vars(each)["forward"] for each in cls.__mro__ if "forward" in vars(each)]
+            return found[_is_ours(found[0]) and frames.is_fx_tracing()]
+
+        @forward.setter
+        def forward(cls, function: Any) -> None:
+            getattr(cls, compat.PART).owner.forward = function
+
+    return Compiled

@@ -1,15 +1,12 @@
 """The command line."""
 
 import argparse
-import os
-import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
 from amp_fx.cli import compare, doctor, policies, script
-from amp_fx.errors import AmpFxError, CoverageError, OptionError
-
-FAILED, MISTAKE, INTERRUPTED = 1, 2, 130
+from amp_fx.cli.status import status_of
+from amp_fx.errors import OptionError
 
 
 class _Parser(argparse.ArgumentParser):
@@ -30,16 +27,9 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status."""
-    try:
+
+    def run() -> int:
         parsed = _parser().parse_args(arguments)
-        status = parsed.run(parsed)
-        sys.stdout.flush()
-        return status
-    except AmpFxError as error:
-        print(f"amp-fx: {' '.join(str(error).splitlines())}", file=sys.stderr)
-        return FAILED if isinstance(error, CoverageError) else MISTAKE
-    except KeyboardInterrupt:
-        return INTERRUPTED
-    except BrokenPipeError:  # as under `| head`; Python would fail again when it flushes at exit
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return FAILED
+        return parsed.run(parsed)
+
+    return status_of(run)

@@ -47,7 +47,8 @@ def run(given: argparse.Namespace) -> int:
     # Every mistake is found before the script runs, and the script may change the folder.
     folder = Path.cwd()
     check(given.script)
-    page, data = (path and _writable(path, given.script) for path in (given.html, given.json))
+    page = given.html and _writable(given.html, ".html", ".htm")
+    data = given.json and _writable(given.json, ".json")
     if given.min_coverage is not None:
         check_share(given.min_coverage)
     with _backend(given), collect() as collector:
@@ -84,11 +85,14 @@ def check(script: Path) -> None:
         raise OptionError(f"{script}: Not a Python script: {error}.") from None
 
 
-def _writable(path: Path, script: Path) -> Path:
+def _writable(path: Path, *suffixes: str) -> Path:
     if path.is_dir() or not path.absolute().parent.is_dir():
         raise OptionError(f"{path}: Name a file in a folder that exists.")
-    if path.suffix == ".py" or path.resolve() == script.resolve():
-        raise OptionError(f"{path}: A report would overwrite this script. Name another file.")
+    if Path(os.path.realpath(path)).suffix.lower() not in suffixes:
+        raise OptionError(
+            f"{path}: A report would overwrite or pass for another kind of file. "
+            f"Name one that ends in {suffixes[0]}."
+        )
     return path.absolute()
 
 

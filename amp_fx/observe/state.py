@@ -1,12 +1,13 @@
 """Run a model and undo it: attributes, tensors, gradients and random state."""
 
 import collections
+import dis
 import functools
 import inspect
 import random
 import sys
-from collections.abc import Callable, Iterable, Sequence
-from types import SimpleNamespace
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from types import CodeType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -48,8 +49,10 @@ class Saved:
             self._visit_tensor(value)
         elif isinstance(value, torch.Generator):
             self._undo.append(functools.partial(value.set_state, value.get_state()))
-        elif isinstance(value, nn.Module | torch.optim.Optimizer):
-            return [(vars(value), _HOPS)]
+        elif isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
+            self._undo.append(functools.partial(value.setstate, value.getstate()))
+        elif hasattr(type(value), "state_dict") and hasattr(value, "__dict__"):
+            return [(vars(value), _HOPS)]  # a module, an optimizer, a scheduler, a loss scaler
         elif isinstance(value, dict):
             self._undo.append(functools.partial(_refill, value, dict(value)))
             return [(item, hops) for item in value.values()]
@@ -58,8 +61,26 @@ class Saved:
                 self._undo.append(functools.partial(_refill, value, list(value)))
             return [(item, hops) for item in value]
         elif hops:
+            if inspect.isfunction(value) and not _is_of_a_library(value):
+                self._visit_variables(value)
             return [(item, hops - isinstance(item, dict)) for item in _held_by(value)]
         return []
+
+    def _visit_variables(self, function: Any) -> None:
+        """Those that it may set through ``global`` or ``nonlocal``."""
+        scope = function.__globals__
+        for name in {
+            each.argval for each in _instructions(function) if "STORE_GLOBAL" in each.opname
+        }:
+            if name in scope:
+                self._undo.append(functools.partial(scope.__setitem__, name, scope[name]))
+        stored = {each.argval for each in _instructions(function) if each.opname == "STORE_DEREF"}
+        for name, cell in zip(
+            function.__code__.co_freevars, function.__closure__ or (), strict=True
+        ):
+            if name in stored and _is_filled(cell):
+                undo = functools.partial(setattr, cell, "cell_contents", cell.cell_contents)
+                self._undo.append(undo)
 
     def _visit_tensor(self, tensor: torch.Tensor) -> None:
         if nn.parameter.is_lazy(tensor):
@@ -159,24 +180,49 @@ def _held_by(value: Any) -> list[Any]:
     if inspect.ismethod(value):
         return [value.__self__, value.__func__]
     is_function = inspect.isfunction(value)
-    package = (getattr(value if is_function else type(value), "__module__", "") or "").split(".")[0]
-    if is_function and hasattr(value, "__wrapped__"):
-        return [value.__wrapped__]
-    is_library = package in ("torch", "amp_fx", *sys.stdlib_module_names) and package != "__main__"
-    if isinstance(value, type) or (is_library and not isinstance(value, SimpleNamespace)):
-        return []
+    wrapped = [value.__wrapped__] if is_function and hasattr(value, "__wrapped__") else []
+    if wrapped or isinstance(value, type) or _is_of_a_library(value):
+        return wrapped
     if is_function:
         cells = [cell for cell in value.__closure__ or () if _is_filled(cell)]
-        named = [value.__globals__.get(name) for name in value.__code__.co_names]
-        return [*(cell.cell_contents for cell in cells), *named]
+        names = [name for code in _codes(value.__code__) for name in code.co_names]
+        named = [value.__globals__.get(name) for name in names]
+        scopes = [vars(m) for m in named if inspect.ismodule(m) and not _is_installed(m)]
+        named += [scope.get(name) for scope in scopes for name in names]
+        return [*(cell.cell_contents for cell in cells), *named, *(value.__defaults__ or ())]
     return [vars(value)] if hasattr(value, "__dict__") else []
+
+
+def _is_of_a_library(value: Any) -> bool:
+    module = getattr(value if inspect.isfunction(value) else type(value), "__module__", "") or ""
+    package = module.split(".")[0]
+    is_known = package in ("torch", "amp_fx") or package in sys.stdlib_module_names
+    return is_known and package != "__main__" and not isinstance(value, SimpleNamespace)
+
+
+def _is_installed(module: Any) -> bool:
+    is_standard = module.__name__.split(".")[0] in sys.stdlib_module_names
+    return is_standard or "-packages" in (vars(module).get("__file__") or "-packages")
+
+
+def _codes(code: CodeType) -> Iterator[CodeType]:
+    """A function's, and those of the functions and comprehensions inside it."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _codes(constant)
+
+
+def _instructions(function: Any) -> Iterator[dis.Instruction]:
+    return (each for code in _codes(function.__code__) for each in dis.get_instructions(code))
 
 
 def _is_filled(cell: Any) -> bool:
     try:
-        return cell.cell_contents is not None
+        cell.cell_contents  # noqa: B018
     except ValueError:
         return False
+    return True
 
 
 def _refill(container: Any, saved: Any) -> None:

@@ -194,6 +194,7 @@ def test_tuning_gives_each_layer_a_width_in_ordinary_rules():
 
     model, x = Branches(nn.Linear(256, 256) for _ in range(3)), torch.randn(64, 256)
     options = {"cost_model": False, "inner": "eager"}
+    options["target"] = "cpu:avx512_bf16"  # whose rates order the search
     result = amp_fx.tune(model, [x], 5e-4, dtype="int8", progress=False, **options)
     with torch.no_grad():
         got, graphs = rewritten(model, x, policy=result.policy)

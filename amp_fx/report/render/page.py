@@ -5,6 +5,8 @@ import hashlib
 import importlib.resources
 import json
 import linecache
+import os
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +20,7 @@ if TYPE_CHECKING:
     from amp_fx.report.report import Report
 
 _SCRIPTS = ("dagre.min.js", "dom.js", "graph.js", "plots.js", "search.js", "summary.js", "page.js")
-_CONTEXT = 2  # source lines shown on each side of a node's own
+_FOLDERS = re.compile(r"(?<![\w./<*~)\]])/(?:[\w.@+-]+/)+")
 
 
 def _asset(name: str) -> str:
@@ -48,6 +50,7 @@ def render(report: "Report") -> str:
     found = (*report.nodes, *report.uncaptured, report.first_nonfinite)
     places = {each.source for each in found if each is not None}
     content["sources"] = {place: _excerpt(place) for place in sorted(places) if place}
+    content = _without_folders(content)
     # Without a "<", no name can end the script element. The page's code sets only text.
     data = json.dumps(content, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
     lines = "\n".join(map(_asset, _SCRIPTS)).splitlines()
@@ -60,13 +63,32 @@ def render(report: "Report") -> str:
 
 
 def _excerpt(source: str) -> dict[str, Any]:
+    """A page is made to be shared, so it quotes only the line of the op itself."""
     file, _, number = source.rpartition(":")
     line = int(number) if number.isdigit() else 0
-    first = max(line - _CONTEXT, 1)
-    lines = linecache.getlines(file)[first - 1 : line + _CONTEXT]
+    name = short_source(source, Path.cwd())
     return {
-        "name": short_source(source, Path.cwd()),
-        "first": first,
+        "name": os.path.basename(name) if os.path.isabs(name) else name,
         "line": line,
-        "lines": [each.rstrip()[:400] for each in lines],
+        "text": linecache.getline(file, line).strip()[:400],
     }
+
+
+def _without_folders(content: dict[str, Any]) -> dict[str, Any]:
+    """Places get numbers. Messages and generated code name files too, and keep their last part."""
+    keys = {place: f"place {number}" for number, place in enumerate(content["sources"])}
+    known = {os.path.dirname(place) for place in keys} | {str(Path.cwd()), str(Path.home())}
+    folders = sorted((f for f in known if os.path.isabs(f) and len(f) > 1), key=len, reverse=True)
+
+    def visit(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {keys.get(key, key): visit(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return list(map(visit, value))
+        if not isinstance(value, str) or os.sep not in value or value in keys:
+            return keys.get(value, value) if isinstance(value, str) else value
+        for folder in folders:
+            value = value.replace(folder + os.sep, "")
+        return _FOLDERS.sub("", value)
+
+    return visit(content)

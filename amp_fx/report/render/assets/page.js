@@ -11,7 +11,7 @@ for (const graph of report.graphs) {
     const words = [node.name, node.op, node.module, node.module_type, node.role, node.dtype, shortName(node.dtype)];
     node.text = [...words, node.rule, node.reason, node.kernel, sourceName(node.source)].join(" ").toLowerCase();
     const source = report.sources[node.source];
-    node.line = (source?.lines[source.line - source.first] ?? "").toLowerCase();
+    node.line = (source?.text ?? "").toLowerCase();
   }
   for (const cast of graph.casts) for (const reader of cast.readers) graph.byName.get(reader).casts.push(cast);
 }
@@ -28,10 +28,8 @@ function sourceName(source) {
 function excerpt(source) {
   const found = report.sources[source];
   if (!found) return null;
-  const indent = Math.min(...found.lines.filter(Boolean).map((line) => line.search(/\S/)));
-  const lines = found.lines.map((line, at) =>
-    html("span", { class: found.first + at === found.line ? "here" : "" }, `${String(found.first + at).padStart(4)}  ${line.slice(indent)}`));
-  return [html("h2", {}, "Source"), html("p", { title: source }, found.name), lines.length > 0 && html("pre", {}, lines)];
+  const line = html("span", { class: "here" }, `${found.line}  ${found.text}`);
+  return [html("h2", {}, "Source"), html("p", {}, found.name), found.text !== "" && html("pre", {}, line)];
 }
 
 function showDetails(node) {

@@ -2,38 +2,81 @@
 
 import resource
 import time
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
-from torch import fx, nn
+from torch import Tensor, fx
 
-import amp_fx
 from amp_fx.cpu_kernels import library
 from amp_fx.cpu_kernels.attention import HEADS_INSIDE, attention
+from amp_fx.options import Options
+from amp_fx.passes import pipeline
 from amp_fx.passes.graph import examples
 
+Block = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]  # of x, scores and a mask
 
-class Deep(nn.Module):
-    """Five nodes a block, weights included."""
 
-    def __init__(self, blocks: int) -> None:
-        super().__init__()
-        self.weights = nn.ParameterList(torch.empty(256, 256, device="meta") for _ in range(blocks))
+def _stream(x: Tensor, scores: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+    return x + F.gelu(F.layer_norm(x, (64,)) @ scores), scores
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        for weight in self.weights:
-            x = x + F.gelu(F.linear(F.layer_norm(x, (256,)), weight))
-        return x
+
+def _masked(x: Tensor, scores: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+    return x + (x @ x.mT / 8 + scores).masked_fill(mask, -torch.inf).softmax(-1) @ x, scores
+
+
+def _residual_scores(x: Tensor, scores: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+    scores = scores + x @ x.mT / 8
+    return scores.softmax(-1) @ x, scores
+
+
+def _returned_weights(x: Tensor, scores: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+    weights = (x @ x.mT).softmax(-1)
+    return weights @ x, scores + weights
+
+
+SHAPES: dict[str, Block] = {
+    "residual stream": _stream,
+    "masked attention": _masked,
+    "residual scores": _residual_scores,
+    "chained softmaxes": lambda x, scores, mask: (x.softmax(-1) @ scores, scores),
+    "returned weights": _returned_weights,
+    "chain of views": lambda x, scores, mask: (x[:, :, 0:].mT, scores),
+    "writes in place": lambda x, scores, mask: (x.add_(x.relu() @ scores), scores),
+}
+
+
+def planner_of(shape: str, blocks: int) -> Callable[[], int]:
+    """A function that rewrites so many blocks as for Inductor on a GPU, and counts their nodes."""
+
+    def program(x: Tensor, scores: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+        x = x @ scores
+        for _ in range(blocks):
+            x, scores = SHAPES[shape](x, scores, mask)
+        return x, scores
+
+    gm, (x, scores) = fx.symbolic_trace(program), torch.empty(2, 2, 4, 64, 64)
+    examples.ensure(gm, (x, scores, torch.ones(64, 64).bool()))  # as Dynamo's graph has them
+    options, nodes = (
+        Options.parse({"target": "cuda:sm_90", "cost_model": False}),
+        len(gm.graph.nodes),
+    )
+
+    def plan() -> int:
+        pipeline.run(gm, options)
+        return nodes
+
+    return plan
 
 
 def passes() -> None:
-    for nodes in (2_000, 6_000, 20_000):
-        gm, x = fx.symbolic_trace(Deep(nodes // 5).to_empty(device="cpu")), torch.empty(512, 256)
-        examples.ensure(gm, (x,))  # as Dynamo's graph has them
-        start = time.process_time()
-        amp_fx.rewrite(gm, (x,))
-        seconds = time.process_time() - start
-        print(f"passes, {nodes:6} nodes: {seconds:5.1f} s, {seconds / nodes * 1e6:.0f} us a node")
+    for shape in SHAPES:
+        planner_of(shape, 2)()
+        for blocks in (100, 400, 1600):
+            plan, start = planner_of(shape, blocks), time.process_time()
+            nodes, seconds = plan(), time.process_time() - start
+            each = seconds / nodes * 1e6
+            print(f"{shape:18}{nodes:6} nodes: {seconds:5.1f} s, {each:5.0f} us a node", flush=True)
 
 
 def attention_memory() -> None:

@@ -1,6 +1,7 @@
 """What the steps know beyond the graph in hand."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 
 import torch
@@ -50,6 +51,9 @@ class Context:
         """The hardware to plan for."""
         if device not in self.targets:
             self.targets[device] = target = self.options.target or Target.of(device)
+            if target.device in compat.autocast_devices():  # Dynamo guards it only inside a block
+                named = functools.partial(torch.get_autocast_dtype, target.device)
+                compat.guard_on(named, "autocast's dtype")
             if target.device == "cpu":
                 compat.guard_on(onednn_is_on, "oneDNN is on")
         return self.targets[device]

@@ -63,6 +63,15 @@ def test_a_disabled_block_inside_the_checkpoint_holds_when_recomputing(around):
     assert torch.equal(got, gradient(both_ways, x, BLOCKS[around]))
 
 
+@pytest.mark.parametrize("kind", CHECKPOINTS)
+def test_a_disabled_block_around_it_holds_for_a_function_that_also_runs_bare(kind):
+    fast, x = compiled(nn.Sequential(nn.Linear(16, 16), nn.Tanh())), torch.randn(6, 16)
+    for around in (BLOCKS["none"], BLOCKS["disabled"], BLOCKS["none"]):
+        got = gradient(functools.partial(CHECKPOINTS[kind], fast), x, around)
+        assert torch.equal(got, gradient(fast, x, around))
+    assert not torch.equal(got, gradient(fast, x, BLOCKS["disabled"]))
+
+
 def test_a_disabled_block_in_a_backward_hook_holds():
     fast, x, seen = compiled(nn.Linear(16, 16)), torch.randn(6, 16), []
 

@@ -2,11 +2,11 @@ import json
 import sys
 
 import pytest
-import torch
 
 from amp_fx import Policy
 from amp_fx.cli import main
 from tests.support import ROOT, python
+from tests.support.slices import long
 
 SCRIPT = """
 import sys, torch
@@ -83,8 +83,10 @@ def test_a_bad_option_in_the_script_gives_one_line(run, script):
 
 
 NEWCOMER = """
-import sys, torch
+import atexit, pathlib, sys, torch, torch._inductor.compile_fx
 from torch import nn
+torch._inductor.compile_fx.compile_fx = lambda gm, *_, **__: gm.forward
+atexit.register(save := pathlib.Path("last.pt").write_text, "untrained")
 SCALE = 2
 class Model(nn.Linear):
     def forward(self, x, *, shift):
@@ -96,6 +98,8 @@ try:
         {call}
 except Exception:
     pass
+finally:
+    save("untrained")
 print("the script went on")
 """
 
@@ -104,24 +108,37 @@ print("the script went on")
     ("call", "flags", "title"),
     [
         ("Model(8, 8)(x, shift=1)", "--train", "Forward and backward"),
-        ("product(x)", "", "Inference"),
+        long("product(x)", "", "Inference"),
     ],
 )
-def test_compare_stops_a_script_at_its_model(run, tmp_path, monkeypatch, call, flags, title):
-    monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", lambda gm, *_, **__: gm.forward)
+def test_compare_stops_a_script_at_its_model(run, tmp_path, call, flags, title):
     (tmp_path / "new.py").write_text(NEWCOMER.format(call=call))
-    before = torch.compile, torch.nn.Module.__call__, sys.modules["__main__"], list(sys.path)
+    (saved := tmp_path / "last.pt").write_text("a week of training")
     status, out, err = run(f"compare --rounds 2 --no-cost-model {flags} new.py 5")
     assert (status, out.startswith(title), "the script went on" in out) == (0, True, False)
     assert all(name in out for name in ("float32", "autocast + Inductor", "amp_fx, bf16"))
-    assert "Comparing" in err
-    assert before == (torch.compile, torch.nn.Module.__call__, sys.modules["__main__"], sys.path)
+    assert "Comparing" in err and saved.read_text() == "a week of training"
+
+
+@pytest.mark.long
+def test_compare_leaves_the_checkpoint_alone_where_the_model_raises(run, tmp_path):
+    (tmp_path / "new.py").write_text(NEWCOMER.format(call="Model(3, 3)(x, shift=1)"))
+    status, _, err = run("compare new.py 5")
+    assert status and "cannot be multiplied" in err and not (tmp_path / "last.pt").exists()
 
 
 def test_compare_needs_a_model(run, tmp_path):
     (tmp_path / "new.py").write_text(NEWCOMER.format(call="pass"))
     status, _, err = run("compare new.py 5")
     assert (status, "called no module with weights" in err) == (2, True)
+
+
+@pytest.mark.parametrize("flag", ["--html last.pt", "--json last.pt", "--html link.html"])
+def test_a_report_replaces_no_other_kind_of_file(run, script, tmp_path, flag):
+    (saved := tmp_path / "last.pt").write_text("a week of training")
+    (tmp_path / "link.html").symlink_to(saved)
+    status, out, err = run(f"explain {flag} train.py")
+    assert (status, out, "ends in" in err, saved.read_text()) == (2, "", True, "a week of training")
 
 
 def test_policy_show(run):

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from amp_fx import AmpFxWarning, Policy
+from amp_fx import AmpFxWarning, Policy, explain
 from tests.support import BF16, FP16, FP32, assert_rounded, compiled, matrix_dtypes, rewritten
 
 everywhere = pytest.mark.parametrize("policy", ["default", "autocast"])
@@ -365,3 +365,17 @@ def test_a_compile_leaves_the_locals_of_a_calling_module_alone():
             return "x" in seen
 
     assert Outer()(torch.ones(2, 4))
+
+
+@pytest.mark.parametrize("writes", [False, True])
+def test_a_long_chain_of_views(writes):
+    def last_rows(x, weight):
+        rest = x @ weight
+        for _ in range(600):
+            rest = rest[1:]
+        return rest.mul_(2) if writes else rest
+
+    args = torch.randn(640, 32), torch.randn(32, 32)
+    report = explain(last_rows, args, cost_model=False)
+    assert report.coverage == 1 and report.graphs[0].casts
+    assert_rounded(compiled(last_rows)(*args), last_rows(*args))

@@ -20,8 +20,9 @@ pytestmark = pytest.mark.skipif(
     ("name", "dtype", "use"),
     [
         ("written_out", "bf16", "training"),
-        ("float_mask", "fp16", "inference"),
-        long("gpt", "fp16", "training"),
+        ("float_mask", "bf16", "inference"),
+        long("gpt", "bf16", "training"),
+        long("gpt2_eager", "fp16", "training"),
         long("llama_eager", "bf16", "training"),
     ],
 )

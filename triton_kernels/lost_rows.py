@@ -53,7 +53,8 @@ def lost_rows_backward(  # type: ignore[no-untyped-def]
         mean = tl.sum(grad.to(tl.float32) * out.to(tl.float32), 1)
         slopes = weights * (tl.dot(v, tl.trans(grad), input_precision="ieee") - mean[None, :])
         total += tl.dot(slopes.to(LOW), q, input_precision="ieee")
-    store_rows(DK + b * dk_b + h * dk_h, n, dk_n, keys, width, total * scale, BLOCK_D, True)
+    total *= tl.cast(scale, tl.float32)  # Inductor passes it as float64
+    store_rows(DK + b * dk_b + h * dk_h, n, dk_n, keys, width, total, BLOCK_D, True)
 # fmt: on
 
 

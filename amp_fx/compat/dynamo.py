@@ -55,6 +55,11 @@ def backend_entered_by(frame: FrameType) -> Any:
     return eval_frame._stance.backend or _backend_of(frame.f_locals["self"])[0]
 
 
+def converts_a_frame(frame: FrameType) -> bool:
+    """Whether this frame is Dynamo's own, between a program's call and the backend."""
+    return frame.f_globals.get("__name__") == "torch._dynamo.convert_frame"
+
+
 def disables_dynamo(frame: FrameType) -> bool:
     """Whether this frame is that of a ``torch.compiler.disable`` which is not torch's own."""
     wrappers = ("DisableContext.__call__", "get_nonrecursive_disable_wrapper")
@@ -188,7 +193,7 @@ def frame_being_compiled() -> tuple[CodeType, Mapping[str, Any], Mapping[str, An
     return None if tx is None else (tx.f_code, tx.output.local_scope, tx.output.global_scope)
 
 
-def guard_on(probe: Callable[[], bool], description: str) -> None:
+def guard_on(probe: Callable[[], object], description: str) -> None:
     """Make Dynamo reuse the graph being compiled only while `probe()` gives what it gives now."""
     from torch._dynamo.source import GlobalStateSource
 

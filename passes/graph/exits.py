@@ -21,7 +21,9 @@ def of(gm: fx.GraphModule) -> Exit:
         return Exit()
     frames = stack.frames()
     entries = [at for at, frame in enumerate(frames) if compat.backend_entered_by(frame)]
-    codes = [frame.f_code for frame in frames[: entries[-1] if entries else 0]]
+    inside = [at for at, frame in enumerate(frames) if compat.converts_a_frame(frame)]
+    program = frames[max(inside, default=0) : max(entries, default=0)]
+    codes = [frame.f_code for frame in program]
     if compat.in_resumed_frame():  # its own earlier pieces are on the stack, and only return
         while codes and not compat.is_generated(codes[0]):
             del codes[0]

@@ -180,6 +180,7 @@ def widened_operand(info: NodeInfo, flow: Flow) -> bool:
         and source.dtype == torch.float32
         and source.first in source.floats
         and flow.infos[source.first].dtype in formats.HALF
+        and source.first not in flow.under_autocast
         for source in sources
     ]
     return any(map(_calls_float, sources)) or (bool(sources) and all(is_widened))

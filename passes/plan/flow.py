@@ -12,7 +12,7 @@ from amp_fx.passes.graph.exits import Exit
 from amp_fx.passes.graph.nodes import ITEM, NodeInfo, NodeInfos
 from amp_fx.passes.plan import differences, facts, ranges
 from amp_fx.passes.plan.uses import Uses
-from amp_fx.policy import ops
+from amp_fx.policy import formats, ops
 
 _MOVES = ops.EXACT | ops.CAST | {ITEM, "index", "repeat_interleave"}
 _SCALES = _MOVES | {"add", "sub", "rsub", "mul", "div"}
@@ -67,6 +67,17 @@ class Flow:
         """What runs inside one of this graph's disabled autocast blocks, for whichever device."""
         scopes = autocast.track(next(iter(self.infos)).graph, autocast.outside_blocks())
         return {node for node, scope in scopes.items() if scope.guard}
+
+    @functools.cached_property
+    def under_autocast(self) -> set[fx.Node]:
+        """The values that are 16-bit because autocast lowered a product."""
+        found: set[fx.Node] = set()
+        for node, info in self.infos.items():
+            is_lowered = any(self.infos[arg].dtype != info.dtype for arg in info.floats)
+            follows = info.op not in ops.CAST and not found.isdisjoint(info.floats)
+            if info.dtype in formats.HALF and (follows or (is_lowered and info.op in ops.MATRIX)):
+                found.add(node)
+        return found
 
     @functools.cached_property
     def ranked(self) -> set[fx.Node]:

@@ -24,9 +24,11 @@ def note_rules(gm: fx.GraphModule, exit: Exit) -> None:
         return
     flat = _Flat(gm)
     flow = dataflow.Flow(flat.infos, exit)
+    # Each call of a shared body has its own autocast blocks, which the planner follows.
+    rules = {*dataflow.RULES, *dataflow.RANGE_RULES} - {dataflow.guarded}
     for info in flat.infos.values():
         if info.op in ops.MATRIX and info.results:
-            meta, rules = flat.originals[info.node].meta, (*dataflow.RULES, *dataflow.RANGE_RULES)
+            meta = flat.originals[info.node].meta
             names = {holds.__name__ for holds in rules if holds(info, flow)}
             meta[dataflow.NOTED_KEY] = tuple(sorted(names.union(meta.get(dataflow.NOTED_KEY, ()))))
 

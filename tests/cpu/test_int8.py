@@ -187,6 +187,30 @@ def test_inputs_of_any_rank(shape):
     assert len(ran.calls["cpu_int8_matmul"]) == 1
 
 
+@torch.no_grad()
+@pytest.mark.parametrize("inner", ["aot_eager", long("inductor")])
+@pytest.mark.parametrize("layer", ["0", "2", "weights"])
+def test_int8_beside_float16(layer, inner):
+    model, x = nn.Sequential(nn.Linear(96, 96), nn.ReLU(), nn.Linear(96, 96)), torch.randn(40, 96)
+    options = {
+        "dtype": "fp16",
+        "policy": amp_fx.Policy().with_rule(module=layer, role="low", dtype="int8"),
+    }
+    want = model(x)
+    if layer == "weights":
+        model, x, options = model.half(), x.half(), {"dtype": "int8"}
+    with amp_fx.collect() as collected:
+        got = compiled(model, inner=inner, **options)(x)
+    kernels = [node.kernel for node in collected.report.nodes]
+    assert kernels.count("cpu_int8_matmul") == 1 + (layer == "weights")
+    assert got.dtype == x.dtype and 1e-3 < error(got, want) < 4e-2
+
+
+def test_the_kernel_refuses_a_result_that_it_cannot_write():
+    with pytest.raises(RuntimeError, match="a result in float32 or bfloat16"):
+        linear(torch.ops.amp_fx, torch.ones(2, 64), torch.ones(4, 64), result=torch.float16)
+
+
 def test_tuning_gives_each_layer_a_width_in_ordinary_rules():
     class Branches(nn.ModuleList):
         def forward(self, x):

@@ -1,5 +1,6 @@
 """Each C++ kernel against float64, over seeded shapes, strides and dtypes."""
 
+import ctypes
 import math
 import random
 
@@ -23,13 +24,16 @@ SUMMING = 3e-6  # float32 sums of exact products
 
 @pytest.fixture
 def draw(kernels, seed):
-    """A seeded generator. It also sets how work is cut: the threads, and AMX's padding."""
+    """A seeded generator. It also sets how work is cut: threads, AMX's padding, tile shapes."""
     before, rng = torch.get_num_threads(), random.Random(seed)
     whole_tiles = library.whole_tiles(library._load())
     has_amx = whole_tiles.value
     torch.set_num_threads(rng.choice([1, 2, 5, 64]))
     whole_tiles.value = has_amx or seed % 2
+    own_shapes = ctypes.c_int.in_dll(library._load(), "amp_fx_own_shapes")
+    allowed, own_shapes.value = own_shapes.value, own_shapes.value * (seed % 3 > 0)
     yield rng
+    own_shapes.value = allowed
     whole_tiles.value = has_amx
     torch.set_num_threads(before)
 

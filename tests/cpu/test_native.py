@@ -50,6 +50,15 @@ def test_the_cpp_wrapper_calls_our_kernels():
     }
 
 
+def test_a_package_gets_the_settings_of_its_mode(tmp_path, monkeypatch):
+    given = {}
+    monkeypatch.setattr("amp_fx.compat.exporting.write_package", lambda _, __, s: given.update(s))
+    amp_fx.package(
+        nn.Linear(2, 2), torch.ones(2), tmp_path / "a.pt2", mode="max-autotune", cost_model=False
+    )
+    assert given["max_autotune"] and "triton.cudagraphs" not in given
+
+
 @pytest.mark.parametrize(("model", "name"), [(torch.sin, "a.pt2"), (nn.Linear(2, 2), "a.zip")])
 def test_a_bad_argument_writes_nothing(tmp_path, model, name):
     with pytest.raises(amp_fx.OptionError, match="package needs"):

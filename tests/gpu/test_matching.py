@@ -57,6 +57,7 @@ def scores(q, k):
     return q @ k.transpose(-2, -1) / math.sqrt(q.size(-1))
 
 
+LOWEST = torch.finfo(FP32).min
 ATTENTIONS = {
     "sdpa": lambda q, k, v: F.scaled_dot_product_attention(q, k, v, is_causal=True),
     "sdpa, grouped": lambda q, k, v: F.scaled_dot_product_attention(
@@ -65,7 +66,7 @@ ATTENTIONS = {
     "sdpa, boolean": lambda q, k, v: F.scaled_dot_product_attention(q, k, v, ~hidden(q)),
     "plain": lambda q, k, v: scores(q, k).softmax(-1) @ v,
     "scaled query": lambda q, k, v: torch.matmul(F.softmax((q * 0.2) @ k.mT, dim=3), v),
-    "filled": lambda q, k, v: scores(q, k).masked_fill(hidden(q), -1e9).softmax(-1) @ v,
+    "filled": lambda q, k, v: scores(q, k).masked_fill(hidden(q), LOWEST).softmax(-1) @ v,
     "where": lambda q, k, v: torch.where(hidden(q), scores(q, k), -math.inf).softmax(-1) @ v,
     "learned bias": lambda q, k, v: (v[0, :, :, :12] + scores(q, k)).softmax(-1) @ v,
     "in place": lambda q, k, v: (q @ k.mT).mul_(0.2).add_(k[0, 0, :, 0]).softmax(-1) @ v,

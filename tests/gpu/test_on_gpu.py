@@ -103,14 +103,13 @@ def test_fused_kernels_keep_the_hidden_rows_of_written_out_attention(dtype, back
         with sdpa_kernel([backend, SDPBackend.EFFICIENT_ATTENTION], set_priority=True):
             hostile.assert_same_meaning(run(*inputs), program(*inputs), 2e-2)
             got, want = (with_gradients(version, inputs) for version in (run, program))
-        assert {d.op for d in decisions if d.flops} == {"scaled_dot_product_attention"}
+        is_fused = program is added or fill < -1e38
+        op = "scaled_dot_product_attention" if is_fused else "matmul"
+        assert {d.op for d in decisions if d.flops} == {op}
         assert {d.dtype.itemsize for d in decisions if d.flops} == {2}
         hostile.assert_same_meaning(got[0], want[0], 2e-2)
-        if fill > -torch.inf:  # a swallowed score gives the keys no gradient, which is exact
-            limits = (2e-2, 0.2 if program is added else 2e-2, 2e-2)
-            assert all(
-                error(*pair) < most for *pair, most in zip(got[1:], want[1:], limits, strict=True)
-            )
+        if fill > -torch.inf:
+            assert max(map(error, got[1:], want[1:])) < 2e-2
 
 
 @pytest.mark.parametrize("rows", [2, 64, 4096])

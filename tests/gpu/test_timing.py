@@ -31,7 +31,7 @@ def decide(monkeypatch, winner, program, *inputs):
 
 def attend(q):
     visible = torch.ones(12, 12, dtype=torch.bool, device=q.device).tril()
-    return (q @ q.mT / 4).masked_fill(~visible, -1e9).softmax(-1) @ q
+    return (q @ q.mT / 4).masked_fill(~visible, torch.finfo(q.dtype).min).softmax(-1) @ q
 
 
 @pytest.fixture

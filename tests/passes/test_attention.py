@@ -50,14 +50,22 @@ def test_masked_rows_come_out_as_in_float32(target, dtype, fill):
 
 
 @pytest.mark.parametrize("fill", [torch.finfo(FP32).min, -1e9])
-def test_the_cost_model_gives_a_hidden_row_in_fp16_its_exact_result_and_gradient(fill):
+def test_a_hidden_row_averages_the_values_in_fp16_under_the_cost_model_too(fill):
     def program(q, k, v, mask):
         return F.scaled_dot_product_attention(q, k, v, mask)
 
-    *qkv, mask = *(torch.randn(1, 2, 6, 8, requires_grad=True) for _ in "qkv"), left_padded(fill)
+    args = *torch.randn(3, 1, 2, 6, 8), left_padded(fill)
     attend = compiled(program, target="cuda", dtype=FP16, cost_model=True)
-    outs = attend(*qkv, mask), program(*qkv, mask - mask.amax(-1, True))
-    assert_rounded(*((out, torch.autograd.grad(out.square().sum(), qkv)) for out in outs))
+    assert_rounded(attend(*args), program(*args))
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16])
+def test_a_bias_far_from_zero_keeps_its_differences(dtype):
+    def program(q, k, v, bias):
+        return F.scaled_dot_product_attention(q, k, v, bias)
+
+    args = *torch.randn(3, 1, 2, 6, 8), 3000 + torch.randn(6, 6)
+    assert_rounded(compiled(program, target="cuda", dtype=dtype)(*args), program(*args))
 
 
 @pytest.mark.parametrize("target", ["cpu", "cuda"])

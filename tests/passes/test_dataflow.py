@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import fx
 
-from amp_fx import Policy
+from amp_fx import Policy, plan_of, rewrite
 from amp_fx.passes.graph import examples, nodes
 from amp_fx.passes.plan import dataflow
 from tests.support import BF16, FP16, FP32, error, matrix_dtypes, planned, rewritten
@@ -18,8 +18,16 @@ def first_matrix_op(program, columns=8, **options):
     return next(d for op in ("matmul", "einsum") for d in graphs.decisions(op))
 
 
-def widened_in_words(x, w):
-    return x.to(torch.float32) @ w.type(torch.float32)
+def both_widened(x, w):
+    return x.bfloat16().to(torch.float32) @ w.half().type(torch.float32)
+
+
+def cast_to_what_it_is(x, w):
+    return x.to(torch.float32) @ w
+
+
+def commented(x, w):
+    return x @ w  # was x.float() @ w, in decorate_fwd
 
 
 def cast_to_match(x, w):
@@ -50,7 +58,7 @@ def widened_and_cast_back(x, w):
         ("factorized", lambda x, w: torch.linalg.pinv(x @ w)),
         ("factorized", lambda x, w: ((x @ w)[:, :4].mul(-0.5).exp() + torch.eye(4)).slogdet()),
         ("widened_operand", lambda x, w: x.float().view(2, 2, 8) @ w),
-        ("widened_operand", widened_in_words),
+        ("widened_operand", both_widened),
         ("no_contraction", lambda x, w: torch.einsum("i,j->ij", x[0], w[0])),
         ("no_contraction", lambda x, w: torch.einsum("bi,i->bi", x, w[0])),
     ],
@@ -65,6 +73,8 @@ def test_a_rule_keeps_matrix_work_in_float32(rule, program):
     "program",
     [
         cast_to_match,
+        cast_to_what_it_is,
+        commented,
         widened_and_cast_back,
         lambda x, w: (x > 0).float() @ w,
         lambda x, w: (F.gelu(x @ w) @ w).sin(),
@@ -94,6 +104,28 @@ def test_a_range_rule_holds_in_fp16_alone(rule, program):
     decision = first_matrix_op(program, dtype=FP16)
     assert (decision.rule, decision.dtype) == (f"dataflow: {rule}", FP32)
     assert first_matrix_op(program, dtype=BF16).dtype == BF16
+
+
+@pytest.mark.parametrize("pixels", [1000, 120_000])
+def test_long_sums_that_are_added_before_they_are_averaged_stay_finite(pixels):
+    def cost(logits, masks):
+        hit, miss = F.softplus(-logits) * 1e6 / pixels, F.softplus(logits) * 1e6 / pixels
+        return (hit @ masks.T + miss @ (1 - masks).T) / pixels
+
+    args = torch.randn(8, pixels), (torch.rand(3, pixels) > 0.5).float()
+    got, graphs = rewritten(cost, *args, dtype=FP16, target="mps")
+    assert [d.decider for d in graphs.decisions("matmul")] == ["long_sum"] * 2
+    assert error(got, cost(*args)) < 1e-5
+
+
+def test_an_exported_graph_still_shows_float():
+    class Both(torch.nn.Module):
+        def forward(self, x):
+            return x.float() @ x, (x + 1).to(torch.float32) @ (x + 2)
+
+    gm = torch.export.export(Both(), (x := torch.randn(8, 8),)).module()
+    plan = plan_of(rewrite(gm, (x,), cost_model=False))
+    assert [d.dtype for d in plan.walk() if d.flops] == [FP32, BF16]
 
 
 @pytest.mark.parametrize("first", [8, 600])

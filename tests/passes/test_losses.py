@@ -37,6 +37,20 @@ def test_linear_cross_entropy_is_lowered(reduction, frozen, chunked, products):
     assert matrix_dtypes(step, compiled(loss), *inputs) == [BF16] * products
 
 
+@pytest.mark.skipif(not hasattr(torch.nn, "LinearCrossEntropyOptions"), reason="a newer torch")
+@pytest.mark.parametrize("inner", ["eager", "aot_eager"])
+def test_a_class_that_its_bias_bans_leaves_the_chunked_loss_finite(inner):
+    options = torch.nn.LinearCrossEntropyOptions(allow_retain_graph=True)
+
+    def loss(x, w, b, labels):
+        return F.linear_cross_entropy(x, w, labels, linear_bias=b, options=options)
+
+    x, w, b = torch.randn(64, 32), torch.randn(70, 32) / 5, torch.zeros(70)
+    b[69] = -torch.inf
+    inputs = *(each.requires_grad_() for each in (x, w, b)), torch.randint(69, (64,))
+    assert_rounded(step(compiled(loss, inner=inner), *inputs), step(loss, *inputs))
+
+
 @pytest.mark.long
 def test_the_logits_are_never_whole_in_float32():
     def loss(x, w, labels):

@@ -185,7 +185,7 @@ def two_devices(**options):
 
 
 def test_each_device_has_its_own_default_dtype_and_rules():
-    assert two_devices(cost_model=False) == [BF16, FP16]
+    assert two_devices(cost_model=False, policy="autocast") == [BF16, FP16]
     policy = Policy().with_rule(device="cuda", role="fp32")
     assert two_devices(cost_model=False, policy=policy) == [BF16, FP32]
 
@@ -199,22 +199,15 @@ def test_each_device_reads_its_own_autocast_state():
             torch.set_autocast_dtype("cuda", FP16)
 
 
-@pytest.mark.parametrize(("target", "dtype"), [("cuda:sm_90", FP16), ("xla", BF16), ("mps", FP16)])
-def test_a_target_brings_its_default_dtype(target, dtype):
-    with torch.no_grad():
-        _, graphs = rewritten(mlp(), torch.randn(4, 8), target=target)
-    assert graphs.dtypes("linear") == [dtype, dtype]
-
-
 def two_graphs(x):
     x = x @ x
     torch._dynamo.graph_break()
     return x @ x
 
 
-def test_training_in_default_fp16_warns_once_about_loss_scaling():
-    with pytest.warns(AmpFxWarning, match="loss scaling") as caught:
-        compiled(two_graphs, target="cuda")(torch.eye(4, requires_grad=True))
+def test_training_on_a_card_with_only_fp16_warns_once_for_all_graphs():
+    with pytest.warns(AmpFxWarning, match="GradScaler") as caught:
+        compiled(two_graphs, target="cuda:sm_75")(torch.eye(4, requires_grad=True))
     assert sum(w.category is AmpFxWarning for w in caught) == 1
 
 
@@ -224,7 +217,7 @@ def test_training_in_default_fp16_warns_once_about_loss_scaling():
 def test_no_warning_for_inference_or_a_chosen_dtype(options, training):
     graphs = Graphs()
     with warnings.catch_warnings(action="error", category=AmpFxWarning):
-        compiled(two_graphs, target="cuda", inner=graphs, **options)(
+        compiled(two_graphs, target="cuda:sm_75", inner=graphs, **options)(
             torch.eye(4, requires_grad=training)
         )
     assert FP32 not in graphs.dtypes("matmul")

@@ -1,16 +1,22 @@
 """Written-out attention becomes one op before planning, and means what it did."""
 
+import cProfile
+import pstats
+
 import pytest
 import torch
+import transformers
 from torch import nn
 
 import amp_fx
-from tests.support import BF16, FP32, assert_rounded, error, planned
+from benchmarks import scaling
+from tests.support import BF16, FP32, assert_rounded, error, hostile, planned
 from tests.support.slices import sliced
 from tests.sweeps.architectures import DECODERS, ENCODER_DECODERS, ENCODERS, build
 
 SDPA = "scaled_dot_product_attention"
 LOWEST = torch.finfo(FP32).min
+CAUSAL = torch.ones(12, 12, dtype=torch.bool).triu(1)
 EXACT = amp_fx.Policy().with_rule(role="fp32")
 
 
@@ -47,6 +53,7 @@ def in_float32(q, k, v):
     [
         (lambda q, k, v: ((p := (q @ k.mT).softmax(-1)) @ v, p), {}, "also read elsewhere"),
         (lambda q, k, v: attend(q.float(), k.float(), v), {}, "widened an operand"),
+        (lambda q, k, v: (q @ k.mT).masked_fill(CAUSAL, -1e4).softmax(-1) @ v, {}, "outweigh"),
         (in_float32, {}, "autocast(enabled=False)"),
         (attend, {"policy": amp_fx.Policy().with_rule(op="softmax", role="fp32")}, "the rule"),
         (lambda q, k, v: attend(q[..., :6], k[..., :6], v), {"target": "cuda"}, "multiple of 8"),
@@ -77,6 +84,102 @@ def test_what_only_looks_alike_is_not_fused(program):
     run, decisions = planned(program)
     run(*torch.randn(3, 2, 2, 12, 16))
     assert products(decisions) == [("matmul", BF16)] * 2
+
+
+def widened(q, k, v, bias):
+    return ((q @ k.mT / 4).float() + bias).softmax(-1).to(v.dtype) @ v
+
+
+def added(q, k, v, mask):
+    return (q @ k.mT / 4 + mask).softmax(-1) @ v
+
+
+def filled(fill):
+    def program(q, k, v, hidden):
+        scores = (q @ k.mT / 4).float().masked_fill(hidden, float(fill))
+        return scores.softmax(-1).to(v.dtype) @ v
+
+    return program
+
+
+def merged_twice(q, k, v, _):
+    heads = attend(q, k, v).transpose(1, 2)
+    return heads.reshape(2, 12, 32).sigmoid_() * heads.reshape(2, 12, 32)
+
+
+PADDING = torch.arange(12) >= 9
+LEFT_PADDED = CAUSAL | (torch.arange(12) < 4)
+CASES = {  # a program, its last argument, the model's dtype, and the value of the last keys
+    "a float32 bias": (widened, 700 + torch.arange(12.0), BF16, None),
+    "large hidden keys": (filled("-1e4"), PADDING, FP32, -9999.0),
+    "huge hidden keys": (filled("-1e9"), PADDING, FP32, 1e20),
+    "NaN in hidden keys": (filled("-inf"), PADDING, FP32, torch.nan),
+    "NaN in later keys": (filled("-inf"), CAUSAL, FP32, torch.nan),
+    "hidden rows in 16 bits": (filled(str(LOWEST)), LEFT_PADDED, BF16, None),
+    "swallowed rows": (added, LEFT_PADDED * LOWEST, FP32, None),
+    "swallowed rows of -1e9": (added, LEFT_PADDED * -1e9, FP32, None),
+    "rows swallowed in 16 bits": (added, (LEFT_PADDED * -1e4).to(BF16), BF16, None),
+    "two copies of the heads": (merged_twice, PADDING, FP32, None),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    ("target", "dtype", "trains"),
+    [
+        ("cpu", "bf16", False),
+        *(("cuda:sm_90", d, t) for d in ("bf16", "fp16") for t in (False, True)),
+    ],
+)
+def test_the_fused_op_is_an_identity(name, target, dtype, trains):
+    program, last, own_dtype, last_keys = CASES[name]
+    q, k, v = (torch.randn(2, 12, 2, 16).transpose(1, 2).to(own_dtype) for _ in "qkv")
+    if last_keys is not None:
+        k[:, :, 9:] = last_keys
+    inputs = *(each.requires_grad_(trains) for each in (q, k, v)), last
+    run, decisions = planned(program, target=target, dtype=dtype)
+    got, want = (hostile.written_then_differentiated(f, inputs) for f in (run, program))
+    hostile.assert_same_meaning(got[0], want[0], 2e-2)
+    if k.isfinite().all():
+        hostile.assert_same_meaning(got[1], want[1], 3e-2)
+    assert [(op, each.itemsize) for op, each in products(decisions)] == [(SDPA, 2)]
+
+
+def test_one_softmax_may_feed_another():
+    def assign(q, k, v):
+        return attend(q, k, v).softmax(-1) @ v[..., :1, :].expand(-1, -1, 16, -1).cumsum(-2)
+
+    inputs = torch.randn(3, 2, 2, 12, 16).unbind()
+    run, decisions = planned(assign)
+    assert_rounded(run(*inputs), assign(*inputs))
+    assert products(decisions) == [(SDPA, BF16), ("matmul", BF16)]
+
+
+@pytest.mark.parametrize("shape", scaling.SHAPES)
+def test_planning_is_linear(shape):
+    def calls(blocks):
+        plan = scaling.planner_of(shape, blocks)
+        with cProfile.Profile() as profile:
+            plan()
+        return pstats.Stats(profile).total_calls
+
+    calls(2)  # imports and caches
+    assert calls(32) < 4.6 * calls(8)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "vit"])
+@pytest.mark.parametrize("trains", [False, True])
+def test_gpt2_and_vit_stay_fused_on_a_gpu(name, trains):
+    sizes = {"hidden_size": 32, "num_attention_heads": 2, "num_hidden_layers": 2}
+    config = transformers.AutoConfig.for_model(name, **sizes, image_size=32, vocab_size=64)
+    model = transformers.AutoModel.from_config(config, attn_implementation="eager").train(trains)
+    x = torch.randn(2, 3, 32, 32) if name == "vit" else torch.randint(64, (2, 8))
+    run, decisions = planned(lambda x: model(x)[0], target="cuda:sm_90")
+    with torch.set_grad_enabled(trains):
+        run(x)
+    assert [each for each in products(decisions) if each[0] in (SDPA, "matmul")] == [
+        (SDPA, BF16)
+    ] * 2
 
 
 def test_a_rule_for_the_fused_op_holds_whether_or_not_it_is_fused():
@@ -122,11 +225,11 @@ def test_an_integer_mask(target, dtype):
 
     def program(q, mask):
         scores = q @ q.mT / 4
-        chosen = torch.where(mask > 0, q @ q.mT / 4, -1e9)
+        chosen = torch.where(mask > 0, q @ q.mT / 4, LOWEST)
         return (
             (scores + mask).softmax(-1) @ q,
             (q @ q.mT / 4 + (1 - mask.long()) * -10000).softmax(-1) @ q,
-            (q @ q.mT / 4).masked_fill(mask == 0, -1e9).softmax(-1) @ q,
+            (q @ q.mT / 4).masked_fill(mask == 0, -torch.inf).softmax(-1) @ q,
             chosen.softmax(-1) @ q,
             layer(q, q, q, attn_mask=mask == 0)[0],
         )

@@ -76,6 +76,32 @@ def test_a_whole_training_step_is_undone():
     assert all(weight.grad is None for weight in model.parameters())
 
 
+STEPS = 0
+
+
+@pytest.mark.parametrize("look", ["explain", "numerics"])
+def test_schedulers_scalers_and_counters_are_put_back(look):
+    model, seen = Stack(1), 0
+    optimizer = torch.optim.SGD(model.parameters(), lr=1)
+    halving = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda steps: 0.5**steps)
+    scheduler = torch.optim.lr_scheduler.ChainedScheduler([halving])
+    scaler, draw = torch.amp.GradScaler("cpu", growth_interval=1), random.Random(0)
+
+    def step(x):
+        global STEPS
+        nonlocal seen
+        scaler.scale(loss := model(x).square().mean()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        scheduler.step()
+        STEPS, seen = STEPS + 1, seen + torch.compiler.disable(lambda: draw.random())()
+        return loss.detach()
+
+    explain(step, X, numerics=look == "numerics")
+    assert (STEPS, seen, scaler.get_scale(), halving.last_epoch) == (0, 0, 2.0**16, 0)
+    assert optimizer.param_groups[0]["lr"] == 1 and draw.random() == random.Random(0).random()
+
+
 def test_a_model_that_raises_is_put_back_too():
     counter = torch.zeros(1)
 

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import re
+import runpy
 import shutil
 
 import pytest
@@ -140,6 +141,19 @@ def test_names_reasons_and_source_lines_stay_text(page):
     assert "# </script><u id=made>" in page.text("#details .here")
     assert markup in page.text("#summary")
     assert page.count("#made") == 0
+
+
+@pytest.mark.parametrize("kernels", [False, pytest.param(True, marks=pytest.mark.long)])
+def test_it_holds_no_other_line_and_no_folder(tmp_path, kernels):
+    (folder := tmp_path / "private folder").mkdir()
+    (file := folder / "model.py").write_text(
+        'TOKEN = "secret"\ndef project(x):\n    print(end="")\n    return x @ x.T\nKEY = "secret"\n'
+    )
+    project = runpy.run_path(str(file), run_name="__main__")["project"]
+    text = explain(project, X, numerics=True, show_kernels=kernels).to_html()
+    assert "return x @ x.T" in text and "model.py:4" in text
+    hidden = ("secret", "private folder", str(tmp_path.parent), torch.__path__[0], "torchinductor_")
+    assert [each for each in hidden if each in text] == []
 
 
 def test_a_curve_is_plotted_without_a_graph(page):

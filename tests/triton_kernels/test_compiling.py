@@ -123,3 +123,23 @@ def test_fp8_kernels_do_not_spill(card, sizes):
     assert_fits(card, kernels)
     print(*kernels, sep="\n")
     assert not [kernel for kernel in kernels if kernel.spills]
+
+
+@pytest.mark.parametrize(
+    ("card", "width", "dtype"),
+    [
+        (card, *case) if (card, *case) == ("sm_90", 64, BF16) else long(card, *case)
+        for card in compiler.CARDS
+        for case in [(64, BF16), (256, FP16), (256, FP32)]
+    ],
+)
+def test_the_gradient_of_lost_rows_fits(card, width, dtype):
+    def program():
+        q, mask = (
+            torch.empty(2, 4, 512, width, dtype=dtype),
+            torch.empty(2, 1, 512, 512, dtype=dtype),
+        )
+        share = torch.empty(2, 1, 512, 1)
+        triton_kernels.ops.home_of("lost_rows").key_gradient(q, q, q, q, mask, share, 0.1)
+
+    assert_fits(card, compiler.build(card, program))

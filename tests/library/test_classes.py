@@ -1,0 +1,94 @@
+"""The generated class. tests/sweeps/test_lifecycles.py has copies, hooks and exports at random."""
+
+import copy
+import pickle
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils import parametrizations, parametrize
+
+from amp_fx import compile
+from tests.support import BF16, FP32, HAS_TORCHSCRIPT, assert_rounded, matrix_dtypes
+from tests.sweeps.lifecycles import COPIES, MODULES, WIDTH, Scaled
+
+EAGER = {"cost_model": False, "inner": "eager"}
+X = torch.linspace(-1, 1, 8 * WIDTH).view(8, WIDTH).sin()
+
+
+def network():
+    return nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.ReLU())
+
+
+@pytest.mark.parametrize("clone", [COPIES[0], COPIES[2]], ids=["deepcopy", "pickle"])
+@pytest.mark.parametrize("kind", [1, 8, 13], ids=["own state", "LSTM", "GraphModule"])
+def test_a_copy_runs_its_own_weights(kind, clone):
+    model = MODULES[kind]()
+    plain, twin = clone(model), clone(compile(model, **EAGER))
+    with torch.no_grad():
+        for weight in (*plain.parameters(), *twin.parameters()):
+            weight.mul_(-0.5)
+    assert_rounded(twin(X), plain(X), tolerance=5e-2)
+
+
+def test_a_shallow_copy_reads_its_own_attributes():
+    want = (model := Scaled())(X) * 4
+    twin = copy.copy(compile(model, **EAGER))
+    twin.scale = 4.0
+    assert_rounded(twin(X), want)
+
+
+def test_a_parametrization_can_be_copied_and_removed():
+    model = compile(parametrizations.weight_norm(nn.Linear(WIDTH, WIDTH)), **EAGER)
+    assert matrix_dtypes(copy.deepcopy(model), X) == [BF16]
+    parametrize.remove_parametrizations(model, "weight")
+    assert matrix_dtypes(model, X) == [BF16]
+
+
+def test_many_classes_and_models_are_all_compiled(set_up):
+    for number in range(40):
+        kind = type(f"Net{number % 10}", (Scaled,), {}) if number % 2 else Scaled
+        graphs = set_up(model := kind(), autocast=False)
+        assert matrix_dtypes(model, X) == [BF16] and len(graphs) == 1
+
+
+def test_accelerates_hook_can_come_and_go():
+    accelerate = pytest.importorskip("accelerate")
+    accelerate.cpu_offload_with_hook(model := network(), "cpu")
+    compile(model, **EAGER)
+    for _ in range(2):
+        assert matrix_dtypes(model, X) == [BF16]
+        accelerate.hooks.remove_hook_from_module(model, recurse=True)
+        assert matrix_dtypes(model, X) == [BF16]
+        accelerate.cpu_offload_with_hook(model, "cpu")
+
+
+@pytest.mark.parametrize(
+    "export",
+    [
+        lambda model: torch.export.export(model, (X,), strict=True).module(),
+        torch.fx.symbolic_trace,
+        *[torch.jit.script, lambda model: torch.jit.trace(model, X)] * HAS_TORCHSCRIPT,
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_an_export_is_the_plain_model(export):
+    want = (model := network())(X)
+    assert torch.equal(export(compile(model, **EAGER))(X), want)
+    assert_rounded(model(X), want)
+
+
+def test_new_models_of_its_class_are_plain():
+    model = compile(network(), **EAGER)
+    assert type(model[:1]) is nn.Sequential and matrix_dtypes(model[:1], X) == [FP32]
+
+
+@pytest.mark.parametrize(("name", "dtypes"), [("plain", [BF16, FP32]), ("own_forward", [BF16])])
+def test_a_model_that_was_stored_with_our_state_on_the_instance_loads(name, dtypes):
+    """Release 5e85c9f saved these, with an fp32 rule for the second of two layers."""
+    file = Path(__file__).with_name("stored") / "state_on_instance.pt"
+    model, x = torch.load(file, weights_only=False)[name], torch.ones(2, 4)
+    assert matrix_dtypes(model, x) == dtypes and "_amp_fx" not in vars(model)
+    twin = pickle.loads(pickle.dumps(copy.deepcopy(model)))
+    assert torch.equal(twin(x), model(x)) and matrix_dtypes(twin, x) == dtypes

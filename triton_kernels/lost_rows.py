@@ -15,7 +15,7 @@ from amp_fx.triton_kernels.launching import (
     with_adjacent_columns,
 )
 
-_CONFIG = Config(4, 1, (("BLOCK_M", 32), ("BLOCK_N", 32)))
+_CONFIG = Config(4, 1, (("BLOCK_M", 16), ("BLOCK_N", 32)))
 
 
 # fmt: off

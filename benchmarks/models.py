@@ -44,9 +44,7 @@ def parse_arguments() -> argparse.Namespace:
         help=f"the workloads to run, out of: {', '.join(WORKLOADS)}",
     )
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument(
-        "--dtype", choices=["bf16", "fp16"], help="default: the device's autocast dtype"
-    )
+    parser.add_argument("--dtype", choices=["bf16", "fp16"], help="default: amp_fx's own")
     parser.add_argument("--offline", action="store_true", help="random weights, with no download")
     parser.add_argument("--layers", type=int, help="default: 4 on a CPU, all on a GPU")
     parser.add_argument("--rounds", type=int, default=24, help="interleaved timing rounds")

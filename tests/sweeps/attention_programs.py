@@ -124,6 +124,8 @@ def example(draw):
         _spoil(draw, q, k, steps)
     scores, end = draw.choice(SCORES), draw.choice(ENDS)
     extra = draw.choice([None] * 6 + ["weights", "chain", "residual"])
+    if extra == "residual" and not widens:  # eager mode's own rounding would decide the result
+        extra = None
 
     def program(q, k, v, *masks):
         s = scores(q, k).float() if widens else scores(q, k)

@@ -37,6 +37,8 @@ def test_the_rewritten_graph_means_the_same(seed):
     torch.manual_seed(seed)
     drawn, target = example(draw), draw.choice(["cuda:sm_90", "cuda:sm_90", "cpu:avx2"])
     dtype, policy = draw.choice([("bf16", None), ("fp16", None), ("bf16", EXACT)])
+    if drawn.inputs[1].abs().gt(65504).any() and not (drawn.is_fusable and "cuda" in target):
+        dtype = "bf16"  # plain fp16 products overflow on such keys, as under autocast
     dynamic = draw.random() < 0.2
     run, decisions = planned(drawn.program, dynamic, target=target, dtype=dtype, policy=policy)
     shows_nan = not drawn.is_tame and not any(t.abs().gt(1e4).any() for t in drawn.inputs[:2])

@@ -62,6 +62,7 @@ def test_any_history_leaves_the_twins_alike(seed):
         elif kind < 0.93:
             assert_alike(plain, ours, x)
         else:
+            on_both(call, plain, ours, x)  # or an export that fails sets up one lazy twin
             exported = on_both(draw.choice(EXPORTS), plain, ours, x)
             want, got = on_both(call, *exported, x) if REFUSED not in exported else exported
             assert want is REFUSED or error(got, want) < 1e-2

@@ -28,8 +28,8 @@ class Compiler:
         self.number = str(next(_NUMBERS))  # Dynamo would make an int symbolic
         self.classes = weakref.WeakValueDictionary[Any, type]()
         # Not decorators, which would import Dynamo along with amp_fx.
-        torch.compiler.assume_constant_result(_is_running)
-        frames.skip_frames_of(forward, call_with_hooks, _plain, _is_running)
+        torch.compiler.assume_constant_result(_passes_on)
+        frames.skip_frames_of(forward, call_with_hooks, _plain, _passes_on)
         self.call = torch.compiler.disable(_call, reason=frames.COMPILES_ITSELF)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -83,14 +83,14 @@ def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
     part = getattr(type(self), compat.PART, None)
     if part is None:  # a bound method has outlived the class
         return type(self).forward(self, *args, **kwargs)
-    if torch.compiler.is_exporting() or _is_running(part.compiler.number):
+    if _passes_on(part.compiler.number):
         return _plain(self, False, args, kwargs)
     return part.compiler.call(self, False, args, kwargs)
 
 
 def call_with_hooks(self: Any, *args: Any, **kwargs: Any) -> Any:
     part = getattr(type(self), compat.PART)
-    if torch.compiler.is_exporting() or _is_running(part.compiler.number):
+    if _passes_on(part.compiler.number):
         return _plain(self, True, args, kwargs)
     return part.compiler.call(self, True, args, kwargs)
 
@@ -100,8 +100,9 @@ def _plain(self: Any, with_hooks: bool, args: Any, kwargs: Any) -> Any:
     return getattr(below, frames.CALL if with_hooks else "forward")(*args, **kwargs)
 
 
-def _is_running(number: str) -> bool:
-    return _RUNNING.get() == number
+def _passes_on(number: str) -> bool:
+    """Dynamo calls this for real. Traced, ``is_exporting`` is always true in torch 2.11."""
+    return _RUNNING.get() == number or torch.compiler.is_exporting()
 
 
 def _whole(self: Any, with_hooks: bool, args: Any, kwargs: Any) -> Any:

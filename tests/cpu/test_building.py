@@ -53,4 +53,4 @@ def test_the_number_of_generated_tile_kernels_levels_off():
         built.multiply(draw.randint(1, 96), 16 * draw.randint(1, 4), draw.randint(1, 1024))
         for _ in range(20_000)
     ]
-    assert counts[99] == 100 and counts[-1] < 1100 and counts[-1] - counts[10_000] < 50
+    assert counts[99] == 100 and counts[-1] < 2200 and counts[-1] - counts[10_000] < 50

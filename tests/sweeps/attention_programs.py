@@ -100,7 +100,8 @@ def _step(draw, batch, queries, keys, dtype):
 
 def _spoil(draw, q, k, steps):
     """Put an extreme value where a fill hides it from all rows or from some, or anywhere."""
-    extremes = [math.nan, math.inf, -math.inf, torch.finfo(k.dtype).max, -9999.0]
+    largest = torch.finfo(FP16 if k.dtype == FP16 else BF16).max
+    extremes = [math.nan, math.inf, -math.inf, largest, -9999.0]
     extremes += [1e20] * (k.dtype != FP16)
     if draw.random() < 0.6 and any(step.fill for step in steps):
         k[..., -1, :] = draw.choice(extremes)

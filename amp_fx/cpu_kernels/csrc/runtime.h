@@ -32,7 +32,7 @@ extern "C" int32_t torch_parallel_for(int64_t, int64_t, int64_t, void (*)(int64_
 // Whether oneDNN runs every 16-bit and 8-bit product, on whole tiles as AMX needs. Python sets it.
 extern "C" {
 int amp_fx_whole_tiles = 0;
-int amp_fx_own_shapes = 512;  // see has_own_kernel
+int amp_fx_own_shapes = 1536;  // see has_own_kernel
 }
 
 namespace {
@@ -60,7 +60,7 @@ inline void generated_product(bool half, Int rows, Int columns, Int words, const
 // libtorch keeps a generated kernel for each shape in each thread, and never frees one. So only the
 // first shapes that a process meets get their own.
 inline bool has_own_kernel(std::initializer_list<Int> shape) {
-  constexpr uint64_t SLOTS = 2048;
+  constexpr uint64_t SLOTS = 4096;
   static std::atomic<uint64_t> known[SLOTS];
   static std::atomic<Int> count;
   uint64_t key = 0;

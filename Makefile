@@ -10,7 +10,7 @@ demo: $(VENV)/.core
 quick: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/pytest -q -n 2 tests/test_rewrite.py tests/test_contract.py tests/test_choosing.py \
-		tests/policy/test_files.py $(addprefix tests/passes/test_,rules.py narrow.py cost_model.py)
+		tests/policy/test_files.py $(addprefix tests/passes/test_,rules.py dtypes.py cost_model.py)
 
 test: lint
 	$(BIN)/pytest -n auto --maxprocesses 4

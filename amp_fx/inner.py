@@ -13,7 +13,7 @@ from amp_fx.errors import OptionError
 from amp_fx.options import Options
 from amp_fx.passes import pipeline
 from amp_fx.passes.apply.verify import verified
-from amp_fx.passes.device import TAG, Lowering
+from amp_fx.passes.device import TAG, AtenPassContext
 from amp_fx.passes.graph import examples
 from amp_fx.passes.plan import Decision, Plan
 from amp_fx.policy import Role
@@ -27,7 +27,7 @@ class Inner:
     ) -> None:
         self._gm, self._inputs, self._plan = gm, inputs, plan
         self._keys: list[str] = []
-        self._lowering: Lowering | None = None
+        self._lowering: AtenPassContext | None = None
         if options.inner != "inductor":
             given = {
                 "mode": options.mode != "default" and options.mode,
@@ -37,7 +37,7 @@ class Inner:
             self.compiler = compat.lookup_backend(options.inner)
             return
         self._keywords = {}
-        self._lowering = Lowering(
+        self._lowering = AtenPassContext(
             options,
             dict(_tagged(gm, plan)),
             frozenset(t.device for t in inputs if isinstance(t, torch.Tensor)),
@@ -49,7 +49,7 @@ class Inner:
         except RuntimeError as error:  # a value of the wrong type
             raise OptionError(f"Inductor refuses an option: {error}.") from None
 
-    def _settings(self, lowering: Lowering) -> dict[str, Any]:
+    def _settings(self, lowering: AtenPassContext) -> dict[str, Any]:
         """The user's Inductor options, with the settings and graph passes that the plan needs."""
         from amp_fx.compat.graph_passes import GraphPasses
 
@@ -87,7 +87,9 @@ class Inner:
         return compiled, self._plan.changed(kernels or (cache.read(key) or {}).get("kernels", {}))
 
 
-def _run(run: Callable[[fx.Graph, Lowering], None], lowering: Lowering, graph: fx.Graph) -> None:
+def _run(
+    run: Callable[[fx.Graph, AtenPassContext], None], lowering: AtenPassContext, graph: fx.Graph
+) -> None:
     run(graph, lowering)
 
 

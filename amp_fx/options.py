@@ -25,13 +25,15 @@ class Options:
     inner: str | compat.Compiler = "inductor"
     mode: str | None = None
     inductor: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    rehearses: "Options | None" = None  # the compile that an eager run of the graph stands for
+    emulated_options: "Options | None" = (
+        None  # the compile that an eager run of the graph stands for
+    )
     scaled: torch.dtype | None = None  # an 8-bit `dtype` option, which leaves `dtype` to the device
 
     @property
     def planned(self) -> "Options":
         """The options that say which backend and kernels a plan is made for."""
-        return self.rehearses or self
+        return self.emulated_options or self
 
     @property
     def forces_triton(self) -> bool:
@@ -46,7 +48,7 @@ class Options:
     def parse(cls, given: Mapping[str, Any]) -> "Options":
         """Check what a user passed. A value of None stands for the option's default."""
         ours = {k: _READERS[k](v) for k, v in given.items() if k in _READERS and v is not None}
-        if ours.get("dtype") in formats.SCALED:
+        if ours.get("dtype") in formats.QUANTIZED:
             ours["scaled"] = ours.pop("dtype")
         return cls(
             **ours, inductor=_inductor({k: v for k, v in given.items() if k not in _READERS})

@@ -5,6 +5,7 @@ import sys
 
 _MOVED = {
     "choosing": "autotune",
+    "passes.narrow": "passes.plan.dtypes",
     "dtypes": "policy.formats",
     "compat.lowering": "compat.inductor",
     "compat.tuning": "compat",
@@ -14,7 +15,7 @@ _MOVED = {
         for folder, names in {
             "graph": "aliasing aten_graph examples",
             "canonical": "equivalents inline tracing",
-            "plan": "cost_model costs dataflow narrow roles",
+            "plan": "cost_model costs dataflow roles",
             "apply": "masks scripting sliced_casts subgraphs verify",
             "gpu": "low_inputs wide_matmul",
         }.items()

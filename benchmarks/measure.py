@@ -139,7 +139,7 @@ def own_time() -> Iterator[dict[str, float]]:
         return run
 
     parts = [(pipeline, "run", "passes_s"), (graph_passes.GraphPasses, "__call__", "passes_s")]
-    parts += [(autotune.contest, "fastest", "timing_s"), (compat_cpu, "build", "build_s")]
+    parts += [(autotune.benchmarking, "fastest", "timing_s"), (compat_cpu, "build", "build_s")]
     with contextlib.ExitStack() as stack:
         for owner, name, kind in parts:
             stack.enter_context(mock.patch.object(owner, name, counted(getattr(owner, name), kind)))

@@ -12,6 +12,7 @@ from amp_fx.options import Options
 from amp_fx.passes import pipeline
 from amp_fx.passes.context import Context
 from amp_fx.passes.graph import autocast, examples, module_names, nodes
+from amp_fx.passes.graph.caller import Caller
 from amp_fx.passes.plan import Decision, planner
 
 RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
@@ -32,7 +33,7 @@ def decide(
         node.meta[nodes.ORIGINS_KEY] = origins
         node.meta[module_names.OWNER_KEY] = ("L[]", "self", *filter(None, name.split(".")))
         names = module_names.ModuleNames(gm, running=model)
-        context = Context(_eager(options), autocast.ambient(), names, pipeline.DEVICES)
+        context = Context.of(_eager(options), Caller(autocast.ambient(), names), pipeline.DEVICES)
         infos = nodes.describe_all(gm)
         context = context.for_graph(infos)
         plan = planner.make(infos, autocast.track(gm.graph, context.scope), context)

@@ -11,7 +11,7 @@ from amp_fx.options import Options
 from amp_fx.passes.device import Device
 from amp_fx.passes.graph import aliasing
 from amp_fx.passes.graph.autocast import AutocastScope
-from amp_fx.passes.graph.exits import Exit
+from amp_fx.passes.graph.caller import Caller
 from amp_fx.passes.graph.module_names import (
     ModuleNames,
     ModulePath,
@@ -28,16 +28,23 @@ from amp_fx.policy.hardware import Target, onednn_is_on
 @dataclasses.dataclass(frozen=True)
 class Context:
     options: Options
-    scope: AutocastScope  # at the start of the graph
-    modules: ModuleNames
+    caller: Caller
     devices: Mapping[str, Device]  # by type
-    exit: Exit | None = None  # of a graph from Dynamo
+    scope: AutocastScope  # at the start of the graph or subgraph
     renames: Renames = ()  # for a body that was traced for another call site's modules
     is_subgraph: bool = False
     is_training: bool = False  # some value of the outermost graph needs a gradient
     warnings: dict[str, None] = dataclasses.field(default_factory=dict)  # shared by subgraphs
     partial_rules: set[Rule] = dataclasses.field(default_factory=set)
     targets: dict[torch.device, Target] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def of(cls, options: Options, caller: Caller, devices: Mapping[str, Device]) -> "Context":
+        return cls(options, caller, devices, caller.autocast)
+
+    @property
+    def modules(self) -> ModuleNames:
+        return self.caller.modules
 
     def for_graph(self, infos: NodeInfos) -> "Context":
         computes = (info for info in infos.values() if info.floats and not aliasing.is_view(info))

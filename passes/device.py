@@ -28,11 +28,11 @@ class Device:
         """Whether a product in `dtype` with a float32 result has a kernel at full speed."""
         return False
 
-    def rounds_weights(self, info: NodeInfo, context: "Context") -> bool:
+    def casts_weights_in_kernel(self, info: NodeInfo, context: "Context") -> bool:
         """Whether a kernel can round this node's weight in registers, with no cast of its own."""
         return False
 
-    def widens_weights(self, info: NodeInfo, context: "Context") -> bool:
+    def upcasts_weights_in_kernel(self, info: NodeInfo, context: "Context") -> bool:
         """Whether a float32 kernel can read this node's 16-bit weight as it is."""
         return False
 
@@ -53,7 +53,7 @@ class Device:
 
 
 @dataclasses.dataclass(frozen=True)
-class Lowering:
+class AtenPassContext:
     """What a pass over one of Inductor's graphs knows, and where it notes its kernels."""
 
     options: Options
@@ -79,6 +79,6 @@ def tag_of(node: fx.Node) -> str:
 
 
 class AtenPass(NamedTuple):
-    run: Callable[[fx.Graph, Lowering], None]
+    run: Callable[[fx.Graph, AtenPassContext], None]
     # None where it does not apply. Else all that it depends on beyond the graph, for cache keys.
-    key: Callable[[Lowering], str | None]
+    key: Callable[[AtenPassContext], str | None]

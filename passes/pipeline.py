@@ -16,7 +16,7 @@ from amp_fx.passes.context import Context
 from amp_fx.passes.cpu import CPU
 from amp_fx.passes.gpu import GPU
 from amp_fx.passes.graph import autocast, exits
-from amp_fx.passes.graph.module_names import ModuleNames
+from amp_fx.passes.graph.caller import Caller
 from amp_fx.passes.plan import Plan, planner, surroundings
 
 DEVICES = {"cpu": CPU, "cuda": GPU}
@@ -25,9 +25,12 @@ DEVICES = {"cpu": CPU, "cuda": GPU}
 PLANS: weakref.WeakKeyDictionary[fx.GraphModule, Plan] = weakref.WeakKeyDictionary()
 
 
-def run(gm: fx.GraphModule, options: Options) -> Plan:
-    """Rewrite `gm` in place. Its nodes must have example values."""
-    context = Context(options, autocast.ambient(), ModuleNames(gm), DEVICES, exits.of(gm))
+def run(gm: fx.GraphModule, options: Options, caller: Caller | None = None) -> Plan:
+    """Rewrite `gm` in place. Its nodes must have example values.
+
+    Pass the `caller` that was captured for it to plan a copy of a graph again, at any later time.
+    """
+    context = Context.of(options, caller or Caller.capture(gm), DEVICES)
     PLANS[gm] = plan = dataclasses.replace(
         rewrite(Subgraphs(), gm, context),
         warnings=tuple(context.warnings),
@@ -42,7 +45,7 @@ def rewrite(subgraphs: Subgraphs, gm: fx.GraphModule, context: Context) -> Plan:
     infos = inline(gm, context)
     context = context.for_graph(infos)
     if not context.is_subgraph:
-        surroundings.note_rules(gm, context.exit or exits.Exit())
+        surroundings.note_rules(gm, context.caller.exit or exits.Exit())
     changed, unfused = fusing.fuse(gm, infos, context)
     infos = inline(gm, context) if changed else infos
     # Plan. No later step changes a precision.

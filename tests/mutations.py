@@ -39,7 +39,7 @@ MUTATIONS = [
     ("passes/plan/groups.py", "if not controlled:", "if False:", "test_contract.py"),
     ("passes/canonical/fusing.py", "= found.scale", "= 1.0", "passes/test_written_attention.py"),
     (
-        "amp_fx/autotune/contest.py",
+        "amp_fx/autotune/benchmarking.py",
         "not distance <= tolerance",
         "distance > tolerance",
         "test_choosing.py",

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from amp_fx import AmpFxWarning
-from amp_fx.autotune import STOCK, cache, contest, fastest
+from amp_fx.autotune import STOCK, benchmarking, cache, fastest
 
 CPU = torch.device("cpu")
 
@@ -39,8 +39,8 @@ class Race:
 def race(monkeypatch, tmp_path):
     race = Race(tmp_path / "cache")
     clock = types.SimpleNamespace(perf_counter=lambda: race.now, monotonic=lambda: race.now)
-    monkeypatch.setattr(contest, "time", clock)
-    monkeypatch.setattr(contest, "_spent", collections.deque())
+    monkeypatch.setattr(benchmarking, "time", clock)
+    monkeypatch.setattr(benchmarking, "_spent", collections.deque())
     monkeypatch.setattr(cache, "_IN_MEMORY", {})
     monkeypatch.setenv("AMP_FX_CACHE_DIR", str(race.folder))
     return race

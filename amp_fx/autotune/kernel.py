@@ -7,15 +7,15 @@ from typing import Any
 
 import torch
 
-from amp_fx.autotune import contest
-from amp_fx.autotune.contest import STOCK, Verdict
+from amp_fx.autotune import benchmarking
+from amp_fx.autotune.benchmarking import STOCK, Verdict
 
 OURS = "amp_fx"
 log = logging.getLogger("amp_fx.kernels")
 
 
 @dataclasses.dataclass(frozen=True)
-class Contest:
+class Benchmark:
     """The arguments of `fastest`. The stock candidate is the reference."""
 
     shape_class: str
@@ -32,7 +32,7 @@ class Kernel:
 
     name: str  # as a plan gives it
     install: Callable[[str], None]  # puts the candidate of this name into the graph
-    test: Contest | Verdict  # a verdict, where nothing is to be timed
+    test: Benchmark | Verdict  # a verdict, where nothing is to be timed
 
     def choose(self, forced_by: str | None = None) -> tuple[str, str]:
         """Install the winner. Gives its name, which is "" for the stock kernel, and the reason."""
@@ -44,7 +44,7 @@ class Kernel:
             verdict = Verdict(STOCK, "ours cannot run")
         else:
             given = (self.name, test.shape_class, test.device, test.candidates, test.samples)
-            verdict = contest.fastest(*given, tolerance=test.tolerance, favoured=test.favoured)
+            verdict = benchmarking.fastest(*given, tolerance=test.tolerance, favoured=test.favoured)
         log.debug("%s: the %s kernel runs: %s", self.name, verdict.name, verdict.reason)
         if verdict.name != STOCK:
             self.install(verdict.name)

@@ -73,7 +73,7 @@ def _contenders(call: Call, parsed: Options, options: dict[str, Any]) -> list[Co
     target = parsed.target or Target.of(call.device)
     own = torch.get_autocast_dtype(target.device)
     low = parsed.dtype or (own if parsed.policy.mimics_autocast else target.current_dtype())
-    call.loss_scale = _LOSS_SCALE if formats.is_narrow(low) else 1.0
+    call.loss_scale = _LOSS_SCALE if formats.has_fp16_range(low) else 1.0
     is_half = any(tensor.dtype in formats.HALF for tensor in call.saved.tensors)
     ways = [
         Contender("eager, as it is" if is_half else "float32, eager", None),

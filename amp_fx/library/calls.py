@@ -170,4 +170,4 @@ def _would_overflow(part: Part, module: nn.Module, inputs: Any) -> bool:
     # Inputs come first, since offloaded weights wait elsewhere.
     values = itertools.chain(inputs, module.parameters())
     device = next(value.device for value in values if isinstance(value, torch.Tensor))
-    return formats.is_narrow(part.compiler.settings.low_dtype(device))
+    return formats.has_fp16_range(part.compiler.settings.low_dtype(device))

@@ -94,7 +94,7 @@ def _own_share(value: Value, error: Error, given: list[Error]) -> float:
     if error.is_broken or not error.relative:
         return float(error.overflows or (error.is_broken and not given))
     own = (error.rounding / error.relative) ** 2
-    if at.blamed.dtype in formats.SCALED and not at.is_cast:  # it rounds its operands itself
+    if at.blamed.dtype in formats.QUANTIZED and not at.is_cast:  # it rounds its operands itself
         inherited = max((each.relative for each in given), default=0.0)
         own = max(own, 1 - (inherited / error.relative) ** 2)
     return min(own, 1.0) if given else float(own > 0)

@@ -68,7 +68,7 @@ class Error:
             distance / math.sqrt(len(ours) or 1),
             rounding,
             got.nonfinite > max(want.nonfinite, want.masked),
-            formats.is_narrow(got.dtype) and torch.finfo(got.dtype).max < want.largest < MASK,
+            formats.has_fp16_range(got.dtype) and torch.finfo(got.dtype).max < want.largest < MASK,
             got.dtype,
         )
 

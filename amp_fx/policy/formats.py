@@ -12,7 +12,9 @@ class Format:
     name: str
     dtype: torch.dtype  # how it is stored
     spellings: tuple[str, ...] = ()  # beside its name and its dtype's
-    is_scaled: bool = False  # each row has a float32 scale, and no value leaves its op in this form
+    is_quantized: bool = (
+        False  # each row has a float32 scale, and no value leaves its op in this form
+    )
 
     @property
     def largest(self) -> float:
@@ -32,23 +34,23 @@ FORMATS = {
         Format("bf16", torch.bfloat16),
         Format("fp16", torch.float16, ("half", "f16")),
         Format("fp32", torch.float32),
-        Format("fp8", torch.float8_e4m3fn, ("float8", "f8", "e4m3"), is_scaled=True),
-        Format("int8", torch.int8, ("i8",), is_scaled=True),
+        Format("fp8", torch.float8_e4m3fn, ("float8", "f8", "e4m3"), is_quantized=True),
+        Format("int8", torch.int8, ("i8",), is_quantized=True),
     )
 }
-SCALED = tuple(dtype for dtype, row in FORMATS.items() if row.is_scaled)
+QUANTIZED = tuple(dtype for dtype, row in FORMATS.items() if row.is_quantized)
 MANAGED = tuple(
-    dtype for dtype in FORMATS if dtype not in SCALED
+    dtype for dtype in FORMATS if dtype not in QUANTIZED
 )  # the dtypes that a plan may give to a value
 HALF = tuple(dtype for dtype in MANAGED if dtype.itemsize == 2)
-LOW = (*HALF, *SCALED)
+LOW = (*HALF, *QUANTIZED)
 
 
 def name_of(dtype: torch.dtype | None) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def is_narrow(dtype: torch.dtype | None) -> bool:
+def has_fp16_range(dtype: torch.dtype | None) -> bool:
     """Whether a value that float32 holds can overflow or underflow in this dtype."""
     return dtype in HALF and FORMATS[dtype].largest < 1e38
 

@@ -37,7 +37,7 @@ class Rule:
             raise PolicyError(f"A rule needs a role. Valid choices: {', '.join(Role)}.")
         if "dtype" in read and read["role"] not in LOW_ROLES:
             raise PolicyError(f"A dtype goes with role low or low_inputs, not {read['role']}.")
-        if read.get("dtype") in formats.SCALED and read["role"] is not Role.LOW:
+        if read.get("dtype") in formats.QUANTIZED and read["role"] is not Role.LOW:
             raise PolicyError(f"An 8-bit dtype goes with role low, not {read['role']}.")
         return cls(**read)
 
@@ -65,7 +65,7 @@ class Rule:
 
     def __str__(self) -> str:
         matchers = [f"{key}={value!r}" for key, value in self.fields().items() if key in _MATCHERS]
-        width = f" in {formats.FORMATS[self.dtype].name}" if self.dtype in formats.SCALED else ""
+        width = f" in {formats.FORMATS[self.dtype].name}" if self.dtype in formats.QUANTIZED else ""
         return f"{' '.join(matchers) or 'everything'} -> {self.role}{width}"
 
 

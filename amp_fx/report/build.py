@@ -77,8 +77,8 @@ class _Builder:
             results = [decision.result]
         dtype = decision.dtype or next(iter(results), None)
         bodies = [a.target for a in given if a.kind == "get_attr" and a.target in self._bodies]
-        is_scaled = dtype in formats.SCALED and decision.role is Role.LOW
-        is_float = dtype is not None and (dtype.is_floating_point or is_scaled)
+        is_quantized = dtype in formats.QUANTIZED and decision.role is Role.LOW
+        is_float = dtype is not None and (dtype.is_floating_point or is_quantized)
         computes = is_float and decision.op not in _PLUMBING and not decision.view
         return Node(
             name=decision.name,

@@ -142,17 +142,19 @@ def _maker(step: Step, phase: str) -> tuple[Decision, str]:
     """The node whose rule keeps a value in float32, and what happens to that value now."""
     at, error = step.place, step.errors[phase]
     assert at is not None
-    is_lost = error.rounding > 4 * torch.finfo(torch.float16).eps and formats.is_narrow(error.dtype)
+    is_lost = error.rounding > 4 * torch.finfo(torch.float16).eps and formats.has_fp16_range(
+        error.dtype
+    )
     subject = "an input" if at.is_cast else "its result"
     subject = "a gradient" if phase == BACKWARD else subject
     name = formats.name_of(error.dtype)
     if error.is_broken or is_lost:
         cause = f"{subject} {'overflows' if error.is_broken else 'underflows'} in {name}"
         return at.lowered_by if phase == BACKWARD else at.blamed, cause
-    is_scaled = at.lowered_by.dtype in formats.SCALED
+    is_quantized = at.lowered_by.dtype in formats.QUANTIZED
     return (
         at.lowered_by,
-        f"rounding to {formats.name_of(at.lowered_by.dtype) if is_scaled else name}",
+        f"rounding to {formats.name_of(at.lowered_by.dtype) if is_quantized else name}",
     )
 
 

@@ -13,7 +13,7 @@ from amp_fx.policy import Role, Rule, formats
 from amp_fx.report import code
 
 LOW = tuple(map(formats.name_of, formats.LOW))
-SCALED = tuple(map(formats.name_of, formats.SCALED))
+QUANTIZED = tuple(map(formats.name_of, formats.QUANTIZED))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Node:
     @property
     def is_8_bit(self) -> bool:
         """Whether amp_fx rounds its operands to 8 bits. A program's own int8 work is not that."""
-        return self.dtype in SCALED and self.role == Role.LOW
+        return self.dtype in QUANTIZED and self.role == Role.LOW
 
 
 @dataclasses.dataclass(frozen=True)

@@ -20,8 +20,8 @@ from amp_fx.options import Options
 from amp_fx.passes import pipeline
 from amp_fx.passes.apply.subgraphs import Subgraphs
 from amp_fx.passes.context import Context
-from amp_fx.passes.graph import autocast, examples, exits, stack
-from amp_fx.passes.graph.module_names import ModuleNames
+from amp_fx.passes.graph import examples, stack
+from amp_fx.passes.graph.caller import Caller
 from amp_fx.policy import Policy, Rule
 from amp_fx.report import build, culprits, kernels, numerics
 from amp_fx.report.data import Graph
@@ -152,13 +152,7 @@ class _Session:
             for position, node in enumerate(before.graph.find_nodes(op="placeholder"))
             if node.name in mutable or any(map(compat.was_written, examples.tensors_of(node)))
         )
-        context = functools.partial(
-            Context,
-            scope=autocast.ambient(),
-            modules=ModuleNames(gm),
-            devices=pipeline.DEVICES,
-            exit=exits.of(gm),
-        )
+        context = functools.partial(Context.of, caller=Caller.capture(gm), devices=pipeline.DEVICES)
         self._traced[made] = _Traced((before, after), programs, written, context)
         return made
 
@@ -205,7 +199,7 @@ class _Session:
 
 
 def _eagerly(options: Options) -> Options:
-    return dataclasses.replace(options, inner="eager", rehearses=options)
+    return dataclasses.replace(options, inner="eager", emulated_options=options)
 
 
 def _backend(live: list[_Session]) -> Callable[..., Any]:

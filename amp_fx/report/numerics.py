@@ -123,4 +123,6 @@ def _diagnosis(fault: Fault, node: Node, subject: str) -> tuple[str, str]:
         return cause, _INHERITED
     where = f"module={node.module!r}" if node.module else f"op={node.op!r}"
     rule = f"the rule {where}, role='fp32'"
-    return cause, f"Use {rule}" + (", or dtype='bf16'." if formats.is_narrow(fault.dtype) else ".")
+    return cause, f"Use {rule}" + (
+        ", or dtype='bf16'." if formats.has_fp16_range(fault.dtype) else "."
+    )

@@ -17,7 +17,8 @@ from amp_fx.passes import pipeline
 from amp_fx.passes.apply.subgraphs import Subgraphs
 from amp_fx.passes.canonical.inline import inline
 from amp_fx.passes.context import Context
-from amp_fx.passes.graph import autocast, examples, exits, module_names
+from amp_fx.passes.graph import examples, module_names
+from amp_fx.passes.graph.caller import Caller
 from amp_fx.passes.graph.nodes import ORIGINS_KEY
 from amp_fx.passes.plan import Decision, Plan
 from amp_fx.policy import Policy, Role, Rule, ops
@@ -47,16 +48,16 @@ class _ModuleNames(module_names.ModuleNames):
 class Graph:
     def __init__(self, gm: fx.GraphModule, model: Any, options: Options) -> None:
         self.calls = 0  # as traced, over all batches
-        self._module_names, self._scope = _ModuleNames(gm, model), autocast.ambient()
-        self._grad_mode, self._exit = torch.is_grad_enabled(), exits.of(gm)
+        self._module_names, self._grad_mode = _ModuleNames(gm, model), torch.is_grad_enabled()
+        self._caller = dataclasses.replace(Caller.capture(gm), modules=self._module_names)
         self._globs: dict[str, str] = {}
         self.traced = compat.clone_graph_module(gm)
         self._inlined = compat.clone_graph_module(gm)
-        inline(self._inlined, Context(options, self._scope, self._module_names, pipeline.DEVICES))
+        inline(self._inlined, Context.of(options, self._caller, pipeline.DEVICES))
 
     def rewritten(self, options: Options) -> tuple[fx.GraphModule, Plan]:
         gm = compat.clone_graph_module(self._inlined)
-        context = Context(options, self._scope, self._module_names, pipeline.DEVICES, self._exit)
+        context = Context.of(options, self._caller, pipeline.DEVICES)
         with compat.without_modes(), torch.set_grad_enabled(self._grad_mode):
             return gm, _with_attention_named(gm, pipeline.rewrite(Subgraphs(), gm, context))
 

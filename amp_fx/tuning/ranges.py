@@ -18,7 +18,9 @@ from amp_fx.tuning.units import Unit
 
 class Ranges:
     def __init__(self, units: Iterable[Unit]) -> None:
-        self._units = {(u.module, u.op): u for u in units if formats.is_narrow(u.half or u.dtype)}
+        self._units = {
+            (u.module, u.op): u for u in units if formats.has_fp16_range(u.half or u.dtype)
+        }
         self._largest: dict[tuple[Key, str], float] = defaultdict(float)
 
     def observe(self, graph: Graph, gm: fx.GraphModule, plan: Plan) -> None:

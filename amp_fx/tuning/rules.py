@@ -71,7 +71,7 @@ class Writer:
         """A module's rule reaches its descendants too, so theirs come later and correct it."""
         # A layer that 8 bits are offered to always gets a rule, so that the policy needs no option.
         current: dict[Unit, Any] = {
-            u: None if u.dtype in formats.SCALED else u.role for u in self._units
+            u: None if u.dtype in formats.QUANTIZED else u.role for u in self._units
         }
         for unit in sorted(self._units, key=lambda u: (_depth(u.module), -u.module.count("*"))):
             role = roles[unit]

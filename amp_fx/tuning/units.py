@@ -89,13 +89,13 @@ def find(graphs: Graphs, options: Options) -> list[Unit]:
         own = planned(None) if options.cost_model else allowed
         wide, exact = planned(Role.LOW_INPUTS), planned(Role.FP32)
     sixteen = [
-        d.result for nodes in allowed.values() for d, _ in nodes if d.dtype in formats.SCALED
+        d.result for nodes in allowed.values() for d, _ in nodes if d.dtype in formats.QUANTIZED
     ]
     half = planned(Role.LOW, sixteen[0]) if sixteen else {}
     for unit in units:
         key = unit.module, unit.op
         if sixteen and unit.role is Role.LOW:
-            unit.half = sixteen[0] if unit.dtype in formats.SCALED else unit.dtype
+            unit.half = sixteen[0] if unit.dtype in formats.QUANTIZED else unit.dtype
             _weigh_widths(unit, *(each.get(key, allowed[key]) for each in (own, half, exact)))
             continue
         _price(unit, unit.role, own.get(key, allowed[key]))
@@ -129,7 +129,7 @@ def _price(unit: Unit, role: Level, nodes: Ran) -> None:
 
 def _weigh_widths(unit: Unit, own: Ran, half: Ran, exact: Ran) -> None:
     """A unit that does not pay in 8 bits starts from 16."""
-    if any(decision.dtype in formats.SCALED for decision, _ in own):
+    if any(decision.dtype in formats.QUANTIZED for decision, _ in own):
         _price(unit, Role.LOW, own)
     else:
         unit.role = Width.HALF

@@ -55,5 +55,5 @@ def without_leaks(query: Any, key: Any, sees: Any, dtype: torch.dtype) -> tuple[
     above, below = above.any(-2, True), below.any(-2, True)
     is_nan = (above & below).any(-1, True)
     harms = ((above & (q > 0)) | (below & (q < 0)) | (is_nan & (q != 0))).any(-1, True)
-    limit = torch.finfo(dtype).max if formats.is_narrow(dtype) else _LARGEST_KEY
+    limit = torch.finfo(dtype).max if formats.has_fp16_range(dtype) else _LARGEST_KEY
     return query.masked_fill(meets & harms, math.nan), key.nan_to_num().clamp(-limit, limit)

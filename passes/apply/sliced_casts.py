@@ -14,7 +14,7 @@ import torch
 from torch import fx
 
 from amp_fx import compat
-from amp_fx.passes.device import AtenPass, Lowering
+from amp_fx.passes.device import AtenPass, AtenPassContext
 from amp_fx.passes.graph import aten_graph as g
 from amp_fx.passes.graph.aten_graph import CONVERT, RESHAPES, aten, value
 from amp_fx.policy import formats, ops
@@ -36,12 +36,12 @@ class _Family(NamedTuple):
     is_backward: bool
 
 
-def _key(lowering: Lowering) -> str | None:
+def _key(lowering: AtenPassContext) -> str | None:
     lowered = (d.op in ops.MATRIX and d.dtype in formats.HALF for d in lowering.decisions.values())
     return "" if sum(lowered) >= FEWEST else None
 
 
-def merge(graph: fx.Graph, _: Lowering) -> None:
+def merge(graph: fx.Graph, _: AtenPassContext) -> None:
 
     place = {node: index for index, node in enumerate(graph.nodes)}
     families: dict[_Family, dict[int, list[fx.Node]]] = collections.defaultdict(dict)

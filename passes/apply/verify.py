@@ -31,7 +31,7 @@ def verify(
             traced = {infos[arg].dtype for arg in info.floats} - {None}
             if found != traced:
                 _fail(node, f"returns {found} where the traced graph returns {traced}")
-        elif decision.dtype in formats.SCALED:
+        elif decision.dtype in formats.QUANTIZED:
             if not decision.kernel:
                 _fail(node, f"is planned in {decision.dtype} but has no kernel")
         elif decision.kernel:

@@ -65,7 +65,7 @@ def _wanted(info: NodeInfo, scope: AutocastScope, flow: dataflow.Flow, context: 
         ours_to_lower = info.dtype == torch.float32 or (state is not None and state.enabled)
         drops = info.argument(4, "dropout_p") not in (None, 0)
         falls_back = drops and context.runs_on_cpu(info.device)
-        in_fp16 = state is not None and formats.is_narrow(state.dtype)
+        in_fp16 = state is not None and formats.has_fp16_range(state.dtype)
         return (
             falls_back
             and ours_to_lower

@@ -127,7 +127,7 @@ class Judge:
         if state is not None and (state.dtype_is_chosen or default is None):
             default = state.dtype
         chosen = (info.dtype, default, *(rule.dtype for rule in options.policy.rules))
-        return any(map(formats.is_narrow, chosen))
+        return any(map(formats.has_fp16_range, chosen))
 
 
 def _inputs(found: Written) -> list[fx.Node]:

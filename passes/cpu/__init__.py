@@ -22,7 +22,7 @@ from amp_fx.passes.cpu import (
     siblings,
     tied_weights,
 )
-from amp_fx.passes.device import AtenPass, Device, Lowering, tag_of
+from amp_fx.passes.device import AtenPass, AtenPassContext, Device, tag_of
 from amp_fx.passes.graph import aten_graph as g
 from amp_fx.passes.graph.nodes import NodeInfo, NodeInfos
 from amp_fx.passes.plan.decisions import Plan
@@ -32,7 +32,7 @@ _KINDS = (matmuls, attention, convolutions, pooling)
 _MATCHERS = {target: kind.match for kind in _KINDS for target in kind.TARGETS}
 
 
-def _key(lowering: Lowering) -> str | None:
+def _key(lowering: AtenPassContext) -> str | None:
     has_work = any(decision.op in ops.MATRIX for decision in lowering.decisions.values())
     on_cpu = not lowering.devices or any(device.type == "cpu" for device in lowering.devices)
     if not (has_work and on_cpu and machine.chooses_kernels(lowering.options)):
@@ -41,11 +41,11 @@ def _key(lowering: Lowering) -> str | None:
     return f"{machine.Setup.now(lowering.options.kernels == OURS)} {lowering.parameters} {fixed}"
 
 
-def _key_of_int8(lowering: Lowering) -> str | None:
+def _key_of_int8(lowering: AtenPassContext) -> str | None:
     return "" if any(d.dtype == torch.int8 for d in lowering.decisions.values()) else None
 
 
-def _choose_kernels(graph: fx.Graph, lowering: Lowering) -> None:
+def _choose_kernels(graph: fx.Graph, lowering: AtenPassContext) -> None:
     setup = machine.Setup.now(lowering.options.kernels == OURS)
     for node in [node for node in graph.nodes if node.target in _MATCHERS and node.users]:
         if not lowering.is_fixed(node) and (kernel := _MATCHERS[node.target](node, setup)):
@@ -83,14 +83,14 @@ class Cpu(Device):
         has_kernel = dtype in library.DTYPES and machine.has_kernels(info, context)
         return is_product and has_kernel and compat.KEEPS_ROUNDINGS
 
-    def rounds_weights(self, info: NodeInfo, context: Context) -> bool:
+    def casts_weights_in_kernel(self, info: NodeInfo, context: Context) -> bool:
         is_ours = info.op in ("linear", "matmul", "mm", "addmm", "bmm", "conv1d", "conv2d")
         return is_ours and machine.has_kernels(info, context, context.options.planned)
 
     def why_not_scaled(self, info: NodeInfo, dtype: torch.dtype, context: Context) -> str | None:
         return eight_bit.why_not(info, context)
 
-    def widens_weights(self, info: NodeInfo, context: Context) -> bool:
+    def upcasts_weights_in_kernel(self, info: NodeInfo, context: Context) -> bool:
         is_ours = info.op == "linear" and info.dtype in library.DTYPES
         return is_ours and machine.chooses_kernels(context.options.planned)
 

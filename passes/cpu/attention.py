@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, fx
 
 from amp_fx import compat
-from amp_fx.autotune import OURS, STOCK, Contest, Kernel, Verdict, size_class
+from amp_fx.autotune import OURS, STOCK, Benchmark, Kernel, Verdict, size_class
 from amp_fx.cpu_kernels.attention import HEADS_INSIDE, attention_backward, attention_forward
 from amp_fx.passes.cpu import samples
 from amp_fx.passes.cpu.machine import Setup
@@ -58,8 +58,10 @@ class Problem:
         mask = samples.tensor((self.queries, self.keys), self.dtype) if self.masked else None
         return [q, k, v, mask, d_out]
 
-    def contest(self, stock: Callable[..., Any], ours: Callable[..., Any], inputs: Any) -> Contest:
-        return Contest(
+    def benchmark(
+        self, stock: Callable[..., Any], ours: Callable[..., Any], inputs: Any
+    ) -> Benchmark:
+        return Benchmark(
             repr(self), {STOCK: stock, OURS: ours}, inputs, samples.tolerance(self.dtype)
         )
 
@@ -74,7 +76,7 @@ def match(node: fx.Node, setup: Setup) -> Kernel | None:
         return None
     problem = Problem.of(value(q), value(k), causal, mask is not None, setup)
     settings = (mask, None, 0.0, causal, scale)
-    test: Contest | Verdict
+    test: Benchmark | Verdict
     replacement: tuple[Any, ...]
     if node.target is FORWARD:
         order = strides.dense_order(value(node)[0])
@@ -104,8 +106,8 @@ def fits(q: Tensor, k: Tensor, v: Tensor) -> bool:
     return grouped and all(compat.known_equal(*pair) for pair in pairs)
 
 
-def _forward_contest(p: Problem) -> Contest:
-    return p.contest(
+def _forward_contest(p: Problem) -> Benchmark:
+    return p.benchmark(
         lambda q, k, v, mask, _: FORWARD(q, k, v, 0.0, p.causal, attn_mask=mask),
         lambda q, k, v, mask, _: attention_forward(
             q, k, v, mask, None, 0.0, p.causal, None, HEADS_INSIDE
@@ -114,12 +116,12 @@ def _forward_contest(p: Problem) -> Contest:
     )
 
 
-def _backward_contest(p: Problem) -> Contest:
+def _backward_contest(p: Problem) -> Benchmark:
     def inputs() -> list[Any]:
         q, k, v, _, d_out = p.inputs()
         return [d_out, q, k, v, *FORWARD(q, k, v, 0.0, p.causal)]
 
-    return p.contest(
+    return p.benchmark(
         lambda *tensors: BACKWARD(*tensors, 0.0, p.causal),
         lambda *tensors: attention_backward(*tensors, None, None, 0.0, p.causal, None),
         inputs,

@@ -11,7 +11,7 @@ from torch import fx
 
 from amp_fx import compat
 from amp_fx.passes.cpu.operands import is_supported
-from amp_fx.passes.device import Lowering
+from amp_fx.passes.device import AtenPassContext
 from amp_fx.passes.graph import aten_graph as g
 from amp_fx.passes.graph.aten_graph import CONVERT, aten, value
 
@@ -21,7 +21,7 @@ _COMBINATIONS = (aten.bitwise_or, aten.bitwise_and, aten.logical_or, aten.logica
 _READERS = (aten.where.self, aten.mul.Tensor, CONVERT)
 
 
-def convert_saved(graph: fx.Graph, lowering: Lowering) -> None:
+def convert_saved(graph: fx.Graph, lowering: AtenPassContext) -> None:
     """The masks of dropout and of activations, which forward saves for backward."""
     for mask in sorted(_from_comparisons(graph) - compat.needing_gradients(graph)):
         readers = [u for u in mask.users if u.target in _READERS and compat.is_backward_op(u)]

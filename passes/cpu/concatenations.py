@@ -11,12 +11,12 @@ from torch import fx
 
 from amp_fx import compat
 from amp_fx.passes.cpu.operands import is_supported
-from amp_fx.passes.device import Lowering
+from amp_fx.passes.device import AtenPassContext
 from amp_fx.passes.graph import aten_graph as g
 from amp_fx.passes.graph.aten_graph import CONVERT, aten, value
 
 
-def round_first(graph: fx.Graph, lowering: Lowering) -> None:
+def round_first(graph: fx.Graph, lowering: AtenPassContext) -> None:
     for cat in reversed(graph.find_nodes(op="call_function", target=aten.cat.default)):
         parts: Any = cat.args[0]
         casts = list(cat.users)
@@ -39,5 +39,5 @@ def _rounds(node: fx.Node) -> bool:
 
 
 def _rounded(part: fx.Node, before: fx.Node) -> fx.Node:
-    is_narrow = value(part).dtype == torch.bfloat16
-    return part if is_narrow else g.call(before, CONVERT, part, torch.bfloat16)
+    has_fp16_range = value(part).dtype == torch.bfloat16
+    return part if has_fp16_range else g.call(before, CONVERT, part, torch.bfloat16)

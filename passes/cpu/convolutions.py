@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, fx
 
 from amp_fx import compat
-from amp_fx.autotune import OURS, STOCK, Contest, Kernel, size_class
+from amp_fx.autotune import OURS, STOCK, Benchmark, Kernel, size_class
 from amp_fx.compat import onednn
 from amp_fx.cpu_kernels.convolution import axes_of, convolution, input_gradient, weight_gradient
 from amp_fx.cpu_kernels.matmul import pack
@@ -58,13 +58,13 @@ class Problem:
         gradient = samples.tensor((batch, *self.outputs, self.weight[0]), self.dtype)
         return [x, samples.tensor(self.weight, self.stored), gradient.movedim(-1, 1)]
 
-    def contest(
+    def benchmark(
         self, kind: Any, stock: Callable[..., Any], ours: Callable[..., Any], inputs: Any
-    ) -> Contest:
+    ) -> Benchmark:
         image = (size_class(self.image[0]), self.image[1], *map(size_class, self.image[2:]))
         shape_class = f"{kind} {dataclasses.replace(self, image=image)}"
         tolerance, favoured = samples.tolerance(self.dtype), OURS if self.saves_a_pass else STOCK
-        return Contest(shape_class, {STOCK: stock, OURS: ours}, inputs, tolerance, favoured)
+        return Benchmark(shape_class, {STOCK: stock, OURS: ours}, inputs, tolerance, favoured)
 
 
 def match(node: fx.Node, setup: Setup) -> Kernel | None:
@@ -123,7 +123,7 @@ def _forward(node: fx.Node, given: dict[str, Any], p: Problem) -> Kernel:
         )
         layouts.replace(last, new)
 
-    return Kernel("cpu_convolution", install, p.contest("forward", stock, ours, inputs))
+    return Kernel("cpu_convolution", install, p.benchmark("forward", stock, ours, inputs))
 
 
 def _for_stock(weight: Tensor, dtype: torch.dtype) -> Tensor:
@@ -148,7 +148,7 @@ def _backward(node: fx.Node, given: dict[str, Any], p: Problem) -> Kernel | None
             weight_gradient(gradient, x, taps, *p.geometry, False) if wanted[1] else None,
         ]
 
-    test = p.contest(wanted, stock, ours, p.inputs)
+    test = p.benchmark(wanted, stock, ours, p.inputs)
     return Kernel("cpu_convolution", lambda _: _install_backward(node, given, p), test)
 
 

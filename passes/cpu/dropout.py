@@ -51,8 +51,8 @@ def applies(info: NodeInfo, context: Context) -> bool:
         and fits(*tensors[:3])
         and not (mask and (tensors[3].requires_grad or tensors[3].dtype not in _MASKS))
         and not (isinstance(causal, fx.Node) or isinstance(scale, fx.Node))
-        and not formats.is_narrow(context.options.dtype)
-        and not any(formats.is_narrow(rule.dtype) for rule in context.options.policy.rules)
+        and not formats.has_fp16_range(context.options.dtype)
+        and not any(formats.has_fp16_range(rule.dtype) for rule in context.options.policy.rules)
         and order is not None
         and order[-1] == 3
         and machine.Setup.now().has_kernels
@@ -64,7 +64,7 @@ def choose(gm: fx.GraphModule, infos: NodeInfos, plan: Plan, context: Context) -
     for info, decision in zip(infos.values(), plan.decisions, strict=True):
         if (
             not decision.is_fixed
-            and not formats.is_narrow(decision.dtype)
+            and not formats.has_fp16_range(decision.dtype)
             and applies(info, context)
         ):
             _use_ours(gm, info)

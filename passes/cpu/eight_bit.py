@@ -6,9 +6,9 @@ from torch import fx
 from amp_fx.cpu_kernels import int8, library
 from amp_fx.passes.context import Context
 from amp_fx.passes.cpu import activations
-from amp_fx.passes.device import Lowering
+from amp_fx.passes.device import AtenPassContext
 from amp_fx.passes.graph import aten_graph as g
-from amp_fx.passes.graph import editing, products
+from amp_fx.passes.graph import editing, matmuls
 from amp_fx.passes.graph.aten_graph import aten, value
 from amp_fx.passes.graph.examples import tensor
 from amp_fx.passes.graph.nodes import NodeInfo, NodeInfos
@@ -21,7 +21,7 @@ _CHANGE = {
 
 
 def why_not(info: NodeInfo, context: Context) -> str | None:
-    found = products.operands(info)
+    found = matmuls.operands(info)
     assert found is not None
     if info.differentiable:
         context.warn(
@@ -49,7 +49,7 @@ def lower(gm: fx.GraphModule, infos: NodeInfos, plan: Plan, context: Context) ->
 
 
 def _use_kernel(gm: fx.GraphModule, info: NodeInfo, result: torch.dtype | None) -> None:
-    found = products.operands(info)
+    found = matmuls.operands(info)
     assert found is not None
     columns, depth = tensor(found.right).shape[:: 1 if info.op == "linear" else -1]
     with editing.inserting(gm, info.node) as new:
@@ -66,7 +66,7 @@ def _use_kernel(gm: fx.GraphModule, info: NodeInfo, result: torch.dtype | None) 
     editing.become(info.node, out.node)
 
 
-def fuse_activations(graph: fx.Graph, _: Lowering) -> None:
+def fuse_activations(graph: fx.Graph, _: AtenPassContext) -> None:
     for node in graph.find_nodes(op="call_function", target=int8.matmul):
         tail = activations.after(node)
         if tail.last is not node and value(tail.last).dtype in library.DTYPES:

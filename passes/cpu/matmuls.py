@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, fx
 
 from amp_fx import compat
-from amp_fx.autotune import OURS, STOCK, Contest, Kernel, size_class
+from amp_fx.autotune import OURS, STOCK, Benchmark, Kernel, size_class
 from amp_fx.compat import onednn
 from amp_fx.cpu_kernels import library
 from amp_fx.cpu_kernels.linear import linear
@@ -135,7 +135,7 @@ def _is_returned(node: fx.Node) -> bool:
     return any(u.op == "output" for u in node.users) or any(map(_is_returned, passed_on))
 
 
-def _contest(p: Problem, setup: Setup) -> Contest:
+def _contest(p: Problem, setup: Setup) -> Benchmark:
     batches, rows, depth, columns = sizes = _sample_sizes(p, setup)
     is_linear = not p.batched and p.compute == p.traced and onednn.supports(p.compute)
 
@@ -189,7 +189,7 @@ def _contest(p: Problem, setup: Setup) -> Contest:
 
     # A sample is run over and over, which hides the fresh memory that a separate pass needs.
     saves_a_pass = {*p.stored, p.result} != {p.compute} or p.activation != "none"
-    return Contest(
+    return Benchmark(
         repr(dataclasses.replace(p, sizes=tuple(map(size_class, sizes)))),
         {name: on_each(kernel) for name, kernel in kernels.items()},
         inputs,

@@ -7,7 +7,7 @@ from torch import fx
 
 from amp_fx import compat
 from amp_fx.cpu_kernels.library import DTYPES
-from amp_fx.passes.device import Lowering
+from amp_fx.passes.device import AtenPassContext
 from amp_fx.passes.graph.aten_graph import CONVERT, VIEWS, aten, call, hints, source, value
 
 _SLICES = (aten.slice.Tensor, aten.select.int, aten.squeeze.dim, aten.unsqueeze.default)
@@ -26,7 +26,7 @@ def is_supported(*nodes: Any) -> bool:
     )
 
 
-def mark_weights(graph: fx.Graph, lowering: Lowering) -> None:
+def mark_weights(graph: fx.Graph, lowering: AtenPassContext) -> None:
     for node in (*graph.find_nodes(op="placeholder"), *graph.find_nodes(op="get_attr")):
         written = any(compat.written_arguments(user.target) for user in node.users)
         if compat.is_state(node, lowering.parameters) and not written:

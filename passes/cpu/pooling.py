@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, fx
 
 from amp_fx import compat
-from amp_fx.autotune import OURS, STOCK, Contest, Kernel, size_class
+from amp_fx.autotune import OURS, STOCK, Benchmark, Kernel, size_class
 from amp_fx.cpu_kernels.pooling import MAX_TAPS, unpool
 from amp_fx.passes.cpu import layouts, samples
 from amp_fx.passes.cpu.machine import Setup
@@ -101,7 +101,7 @@ def _unflattened(node: Any) -> fx.Node | None:
     return found
 
 
-def _contest(dtype: torch.dtype, channels: int, setup: Setup) -> Contest:
+def _contest(dtype: torch.dtype, channels: int, setup: Setup) -> Benchmark:
     channels, images = size_class(channels, 64), setup.scaled(4)
 
     def inputs() -> list[Tensor]:
@@ -118,4 +118,4 @@ def _contest(dtype: torch.dtype, channels: int, setup: Setup) -> Contest:
     def ours(gradient: Tensor, chosen: Tensor, _: Tensor) -> Tensor:
         return unpool(gradient, chosen, [64, 64], [2, 2], [2, 2], [0, 0], dtype)
 
-    return Contest(f"{dtype} {channels}", {STOCK: stock, OURS: ours}, inputs, tolerance=0)
+    return Benchmark(f"{dtype} {channels}", {STOCK: stock, OURS: ours}, inputs, tolerance=0)

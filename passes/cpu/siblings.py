@@ -12,14 +12,14 @@ from torch import fx
 from amp_fx import compat
 from amp_fx.passes.cpu.matmuls import FEW_ROWS
 from amp_fx.passes.cpu.operands import Operand, as_frozen, is_supported
-from amp_fx.passes.device import Lowering
+from amp_fx.passes.device import AtenPassContext
 from amp_fx.passes.graph import aten_graph as g
 from amp_fx.passes.graph.aten_graph import CONVERT, RESHAPES, aten, value
 
 MM, ADDMM = aten.mm.default, aten.addmm.default
 
 
-def merge(graph: fx.Graph, lowering: Lowering) -> None:
+def merge(graph: fx.Graph, lowering: AtenPassContext) -> None:
     families: dict[tuple[Any, ...], list[fx.Node]] = {}
     for node in graph.nodes:
         if node.target in (MM, ADDMM) and _may_merge(node) and not lowering.is_fixed(node):

@@ -13,7 +13,7 @@ from torch import fx
 
 from amp_fx import compat
 from amp_fx.passes.cpu.operands import is_supported
-from amp_fx.passes.device import Lowering
+from amp_fx.passes.device import AtenPassContext
 from amp_fx.passes.graph import aten_graph as g
 from amp_fx.passes.graph.aten_graph import aten, value
 
@@ -22,7 +22,7 @@ _PUT, _IOTA = aten.index_put.default, torch.ops.prims.iota.default
 _MASKED = compat.aten_op("_unsafe_masked_index_put_accumulate.default")
 
 
-def merge_gradients(graph: fx.Graph, lowering: Lowering) -> None:
+def merge_gradients(graph: fx.Graph, lowering: AtenPassContext) -> None:
     for node in graph.find_nodes(op="call_function", target=aten.add.Tensor):
         for dense, sparse in (node.args, node.args[::-1]):
             if node.kwargs or not (isinstance(dense, fx.Node) and _scatters_into_zeros(sparse)):

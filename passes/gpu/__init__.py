@@ -5,7 +5,7 @@ import math
 import torch
 
 from amp_fx.passes.context import Context
-from amp_fx.passes.device import AtenPass, Device, Lowering
+from amp_fx.passes.device import AtenPass, AtenPassContext, Device
 from amp_fx.passes.gpu import (
     eight_bit,
     kernels,
@@ -26,14 +26,14 @@ _FLOAT32_PRODUCTS_SINCE = 80  # the compute capability that cuBLAS needs for the
 _OF_THE_PEAK, _VECTOR_ROWS, _TILE_ROWS = 0.5, 8, 32
 
 
-def _cards(lowering: Lowering) -> list[Target]:
+def _cards(lowering: AtenPassContext) -> list[Target]:
     """Those that the graph lowers work for."""
     targets = [lowering.options.target or Target.of(device) for device in lowering.devices]
     is_low = any(decision.role in LOW_ROLES for decision in lowering.decisions.values())
     return [target for target in targets if target.device == "cuda" and is_low]
 
 
-def _key_of_gradients(lowering: Lowering) -> str | None:
+def _key_of_gradients(lowering: AtenPassContext) -> str | None:
     oldest = min((card.generation or 0 for card in _cards(lowering)), default=0)
     if oldest < _FLOAT32_PRODUCTS_SINCE or lowering.options.policy.mimics_autocast:
         return None

@@ -12,7 +12,7 @@ from amp_fx.passes.context import Context
 from amp_fx.passes.gpu import fp8_linear, int8_linear, kernels, match_layers, replacing, wide_matmul
 from amp_fx.passes.gpu.match_layers import Block
 from amp_fx.passes.gpu.reading import Reader
-from amp_fx.passes.graph import editing, products, strides
+from amp_fx.passes.graph import editing, matmuls, strides
 from amp_fx.passes.graph.examples import tensor
 from amp_fx.passes.graph.nodes import NodeInfo, NodeInfos
 from amp_fx.passes.plan.decisions import Plan
@@ -21,7 +21,7 @@ from amp_fx.triton_kernels import ops
 
 
 def why_not(info: NodeInfo, dtype: torch.dtype, context: Context) -> str | None:
-    found = products.operands(info)
+    found = matmuls.operands(info)
     assert info.device is not None and found is not None
     if reason := wide_matmul.why_no_op(info.device, context):
         context.warn(f"No layer runs in {formats.FORMATS[dtype].name}, because {reason}.")
@@ -40,7 +40,7 @@ def lower(gm: fx.GraphModule, infos: NodeInfos, plan: Plan, context: Context) ->
     layers = [
         node
         for (node, info), decision in zip(infos.items(), plan.decisions, strict=True)
-        if decision.dtype in formats.SCALED
+        if decision.dtype in formats.QUANTIZED
         and info.device is not None
         and decision.role is Role.LOW
         and context.target(info.device).device == "cuda"

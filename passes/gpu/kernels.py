@@ -7,7 +7,7 @@ import torch
 from torch import fx
 
 from amp_fx import compat
-from amp_fx.autotune import OURS, STOCK, Contest, Kernel, Verdict
+from amp_fx.autotune import OURS, STOCK, Benchmark, Kernel, Verdict
 from amp_fx.compat import gpu
 from amp_fx.passes.context import Context
 from amp_fx.passes.gpu import match_attention, match_norms, timing
@@ -47,7 +47,7 @@ def _kernel(gm: fx.GraphModule, found: Match, reader: Reader, context: Context) 
     return Kernel(f"triton_{found.op}", lambda _: replace(gm, found, reader), test)
 
 
-def _judge(found: Match, reader: Reader, context: Context) -> Verdict | Contest:
+def _judge(found: Match, reader: Reader, context: Context) -> Verdict | Benchmark:
     device, forced = tensor(found.core[0]).device, context.options.forces_triton
     asked = f"kernels={context.options.kernels!r}"
     if reason := why_unavailable(device, context):
@@ -60,7 +60,7 @@ def _judge(found: Match, reader: Reader, context: Context) -> Verdict | Contest:
         return Verdict(OURS, f"{asked} asks for it")
     if device.type != "cuda":
         return Verdict(STOCK, "kernels are timed only on a GPU")
-    return timing.contest(found, reader, context.options.mode)
+    return timing.benchmark(found, reader, context.options.mode)
 
 
 def why_unavailable(device: torch.device, context: Context) -> str | None:

@@ -12,7 +12,7 @@ from torch import fx
 from amp_fx import sources
 from amp_fx.passes.context import Context
 from amp_fx.passes.gpu import wide_matmul
-from amp_fx.passes.graph import products
+from amp_fx.passes.graph import matmuls
 from amp_fx.passes.graph.nodes import NodeInfo, NodeInfos
 from amp_fx.passes.plan import Plan
 from amp_fx.policy import Role
@@ -35,7 +35,7 @@ def lower(gm: fx.GraphModule, infos: NodeInfos, plan: Plan, context: Context) ->
 
 def _use_op(graph: fx.Graph, info: NodeInfo) -> None:
     """The node itself stays, as the last of the new calls, so that the plan still names it."""
-    node, found = info.node, products.operands(info)
+    node, found = info.node, matmuls.operands(info)
     assert found is not None
     target: Any = wide_matmul.OP
     args: Any = (found.left.args[0], found.right.args[0], info.op == "linear", sources.digest())

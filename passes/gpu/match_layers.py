@@ -9,7 +9,7 @@ from torch import fx
 from amp_fx import compat
 from amp_fx.passes.gpu import kernels, match_norms
 from amp_fx.passes.gpu.reading import Match, Reader
-from amp_fx.passes.graph import products
+from amp_fx.passes.graph import matmuls
 from amp_fx.passes.graph.examples import tensor
 from amp_fx.passes.graph.nodes import ITEM
 from amp_fx.policy import ops
@@ -42,8 +42,8 @@ class Block:
         return self.norm.result if self.norm else self.siblings[0]
 
 
-def operands(layer: fx.Node, reader: Reader) -> products.Operands:
-    found = products.operands(reader.infos[layer])
+def operands(layer: fx.Node, reader: Reader) -> matmuls.Operands:
+    found = matmuls.operands(reader.infos[layer])
     assert found is not None
     return found
 

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 
 from amp_fx import autotune, compat, sources, triton_kernels
-from amp_fx.autotune import OURS, STOCK, Contest, Verdict
+from amp_fx.autotune import OURS, STOCK, Benchmark, Verdict
 from amp_fx.compat import gpu
 from amp_fx.passes.gpu.reading import ATTENTION, LAYER_NORM, Match, Reader
 from amp_fx.passes.graph import aten_graph as g
@@ -26,7 +26,7 @@ LEAST_FLOPS, LEAST_ELEMENTS = 1 << 33, 1 << 25
 _TOLERANCE = 2e-2  # two correct bf16 kernels differ by about a quarter of this
 
 
-def contest(found: Match, reader: Reader, mode: str | None) -> Verdict | Contest:
+def benchmark(found: Match, reader: Reader, mode: str | None) -> Verdict | Benchmark:
     if reason := _unfit(found, reader):
         return Verdict(STOCK, reason)
     getattr(triton_kernels, found.op)  # imported here, outside any trace
@@ -50,7 +50,7 @@ def contest(found: Match, reader: Reader, mode: str | None) -> Verdict | Contest
     stock = _stock_attention if found.op == ATTENTION else _stock_norm
     described = [f"{name} {_shape_class(t)} {t.dtype}" for name, t in tensors.items()]
     described += [f"{name}={value}" for name, value in settings.items() if name != "eps"]
-    return Contest(
+    return Benchmark(
         ", ".join([*described, f"gradients {learned}", f"max-autotune {tunes}"]),
         {STOCK: candidate(stock), OURS: candidate(_ours)},
         lambda: [_random_like(t) for t in tensors.values()],

@@ -11,7 +11,7 @@ from torch import fx
 
 from amp_fx import compat
 from amp_fx.compat import gpu
-from amp_fx.passes.device import Lowering
+from amp_fx.passes.device import AtenPassContext
 from amp_fx.passes.gpu.casts import empty_like, is_backward, is_gpu_cast, is_only_returned
 from amp_fx.passes.graph.aten_graph import is_library_call, is_static, past_views, readers, value
 from amp_fx.policy import formats
@@ -20,7 +20,7 @@ MOST_BYTES = 64 << 20  # of 16-bit tensors that a batch makes early, or keeps la
 MOST_TENSORS = 64  # two arguments each, of the 250 that Inductor allows a kernel
 
 
-def batch(graph: fx.Graph, _: Lowering) -> None:
+def batch(graph: fx.Graph, _: AtenPassContext) -> None:
     casts = [n for n in graph.nodes if is_gpu_cast(n) and is_static(value(n))]
     for group in _groups([cast for cast in casts if _is_of_weight(cast)]):
         _merge(graph, group, before=group[0])

@@ -8,7 +8,7 @@ from torch import fx
 
 from amp_fx import compat
 from amp_fx.compat import gpu
-from amp_fx.passes.device import Lowering
+from amp_fx.passes.device import AtenPassContext
 from amp_fx.passes.gpu.casts import is_backward, is_gpu_cast, is_only_returned
 from amp_fx.passes.graph.aten_graph import CONVERT, aten, past_views, value
 from amp_fx.policy import formats
@@ -19,7 +19,7 @@ def half_types() -> tuple[torch.dtype, ...]:
     return (torch.bfloat16,) if torch.backends.cuda.matmul.allow_fp16_accumulation else formats.HALF
 
 
-def widen(graph: fx.Graph, _: Lowering) -> None:
+def widen(graph: fx.Graph, _: AtenPassContext) -> None:
     if not is_backward(graph) or (wide_mm := gpu.float32_mm()) is None:
         return
     for cast in graph.find_nodes(op="call_function", target=CONVERT):

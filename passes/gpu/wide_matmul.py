@@ -13,7 +13,7 @@ from torch import Tensor
 
 from amp_fx import compat
 from amp_fx.passes.context import Context
-from amp_fx.passes.graph import examples, products, strides
+from amp_fx.passes.graph import examples, matmuls, strides
 from amp_fx.passes.graph.nodes import NodeInfo
 
 _RUN_CUSTOM_OPS = ("inductor", "eager", "aot_eager", "cudagraphs")  # prefixes of backends' names
@@ -21,7 +21,7 @@ _RUN_CUSTOM_OPS = ("inductor", "eager", "aot_eager", "cudagraphs")  # prefixes o
 
 def fits(info: NodeInfo) -> bool:
     """Whether the op can stand for this node."""
-    found = products.operands(info)
+    found = matmuls.operands(info)
     if found is None or not info.results:
         return False
     values = [examples.value_of(node) for node in found if node is not None]

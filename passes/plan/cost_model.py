@@ -14,7 +14,7 @@ from torch import fx
 
 from amp_fx import compat
 from amp_fx.passes.context import Context
-from amp_fx.passes.graph import aliasing, examples, module_names, products
+from amp_fx.passes.graph import aliasing, examples, matmuls, module_names
 from amp_fx.passes.graph.autocast import AutocastScope
 from amp_fx.passes.graph.examples import tensor
 from amp_fx.passes.graph.nodes import ITEM, NodeInfo, NodeInfos
@@ -109,7 +109,7 @@ class CostModel:
             return
         flops = self._sizes.largest(costs.flops(info, self._sizes)) or 0
         elements = (self._sizes.largest(costs.traffic(info, self._sizes, torch.float32)) or 0) // 4
-        in_registers = self._context.device(info).widens_weights(info, self._context)
+        in_registers = self._context.device(info).upcasts_weights_in_kernel(info, self._context)
         casts = 0 if in_registers else elements * (_OWN_KERNEL + 2) / rates.memory
         if flops / rates.fp32 + casts < flops / min(rates.half, rates.fp32 / _EMULATED):
             reason = (
@@ -136,9 +136,9 @@ class CostModel:
         )
 
     def _scaled(self, info: NodeInfo, dtype: torch.dtype, value: Evaluate) -> float:
-        found = products.operands(info)
+        found = matmuls.operands(info)
         assert info.device is not None and found is not None
-        target, weight = self._context.target(info.device), products.weight_behind(found.right)
+        target, weight = self._context.target(info.device), matmuls.weight_behind(found.right)
         memory = (target.rates() or NOMINAL_RATES).memory
         left, right, result = (
             value(self._sizes.product(tensor(node).shape)) or 0 for node in (*found[:2], info.node)
@@ -155,7 +155,7 @@ class CostModel:
     def seconds(self, info: NodeInfo, dtype: torch.dtype | None) -> float:
         """The estimated time of a matrix op that computes in `dtype`."""
         estimate = self._estimates.get(info.node)
-        if estimate is not None and dtype is not None and dtype in formats.SCALED:
+        if estimate is not None and dtype is not None and dtype in formats.QUANTIZED:
             return self._scaled(info, dtype, self._sizes.hint)
         if estimate is None or dtype not in formats.HALF:
             return 0.0 if estimate is None else estimate.fp32
@@ -191,14 +191,14 @@ class CostModel:
         wide_bytes = value(costs.traffic(info, self._sizes, torch.float32)) or 0
         half_bytes, cast_bytes = wide_bytes // 2, 0
         device = self._context.device(info)
-        in_registers = device.rounds_weights(info, self._context)
+        in_registers = device.casts_weights_in_kernel(info, self._context)
         for arg in costs.operand_nodes(info):
             elements = sum(
                 value(self._sizes.product(t.shape)) or 0 for t in examples.tensors_of(arg)
             )
             is_low = self._before[info.node].is_stored_low
             cost = 0 if is_low else self._cast_bytes(arg, info, elements)
-            if cost and in_registers and products.weight_behind(arg):
+            if cost and in_registers and matmuls.weight_behind(arg):
                 half_bytes = wide_bytes  # it is still read as float32
             else:
                 cast_bytes += cost

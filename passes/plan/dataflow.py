@@ -148,12 +148,12 @@ def stencil(info: NodeInfo, flow: Flow) -> bool:
         return gain.size > _LARGE_GAIN
     signal, weight = value.operands
     # A layer has more than a few filters, though it may be frozen or have its weights as an input.
-    is_narrow = arithmetic.elements(weight.shape[:1]) <= COORDINATES
+    has_fp16_range = arithmetic.elements(weight.shape[:1]) <= COORDINATES
     if max(gain.size, weight.gain.size) > _LARGE_GAIN:
-        return is_narrow or value.filtered is not None
+        return has_fp16_range or value.filtered is not None
     if gain.over:
-        return is_narrow or weight.is_fixed
-    is_filter = weight.is_fixed or (is_narrow and leaves.is_frozen(weight.base.info))
+        return has_fp16_range or weight.is_fixed
+    is_filter = weight.is_fixed or (has_fp16_range and leaves.is_frozen(weight.base.info))
     return is_filter and not signal.has_parameter
 
 

@@ -15,7 +15,7 @@ import torch
 from torch import fx
 
 from amp_fx import compat
-from amp_fx.passes.graph import products
+from amp_fx.passes.graph import matmuls
 from amp_fx.passes.graph.nodes import NodeInfo, NodeInfos
 from amp_fx.passes.plan import arithmetic, leaves
 from amp_fx.passes.plan.arithmetic import MOVES, ONE, PICKS, SUMS, Gain
@@ -223,8 +223,8 @@ def _mark_streams(values: Iterable[Value]) -> None:
 def _is_narrow(branch: Value) -> bool:
     """As a step that refines coordinates is."""
     if branch.base.operands:
-        return products.has_few_columns(branch.base.info)
-    return arithmetic.elements(branch.shape[-1:]) <= products.FEW_COLUMNS
+        return matmuls.has_few_columns(branch.base.info)
+    return arithmetic.elements(branch.shape[-1:]) <= matmuls.FEW_COLUMNS
 
 
 def _viewed(info: NodeInfo, infos: NodeInfos) -> Any:

@@ -4,7 +4,7 @@ from torch import fx
 
 from amp_fx import compat
 from amp_fx.passes.context import Context
-from amp_fx.passes.graph import products
+from amp_fx.passes.graph import matmuls
 from amp_fx.passes.graph.examples import tensor
 from amp_fx.passes.graph.nodes import NodeInfo, NodeInfos
 from amp_fx.passes.plan.flow import Flow
@@ -21,19 +21,19 @@ class Heads:
         for node, info in reversed(infos.items()):
             if info.in_place and info.first in self._inner:
                 self._inner.add(node)
-            is_layer = info.op in ops.MATRIX and not products.has_few_columns(info)
+            is_layer = info.op in ops.MATRIX and not matmuls.has_few_columns(info)
             if is_layer or (node in self._inner and info.op not in ops.METADATA):
                 self._inner.update(info.floats)
 
     def is_small(self, info: NodeInfo) -> bool:
         """A head of a few columns waits for its input, and so gains nothing from 16 bits."""
-        return info.node not in self._inner and products.has_few_columns(info)
+        return info.node not in self._inner and matmuls.has_few_columns(info)
 
-    def is_head(self, info: NodeInfo, found: products.Operands) -> bool:
+    def is_head(self, info: NodeInfo, found: matmuls.Operands) -> bool:
         """Whether a linear layer's result is read as logits, or is last and looks like a head's."""
         if self.is_small(info) or self._flow.values[info.node] in self._flow.uses.logits:
             return True
-        weight = products.weight_behind(found.right)
+        weight = matmuls.weight_behind(found.right)
         assert weight is not None
         columns, depth = tensor(found.right).shape[:: 1 if info.op == "linear" else -1]
         path = self._context.modules.name(self._context.module_of(info)).lower().split(".")

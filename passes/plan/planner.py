@@ -7,10 +7,10 @@ from amp_fx.passes.context import Context
 from amp_fx.passes.graph import aliasing, mask_sizes
 from amp_fx.passes.graph.autocast import AutocastScope
 from amp_fx.passes.graph.nodes import ITEM, NodeInfo, NodeInfos, is_pure_cast, source_line
-from amp_fx.passes.plan import cost_model, groups, layouts, narrow, roles, widths
+from amp_fx.passes.plan import cost_model, dtypes, groups, layouts, quantization, roles
 from amp_fx.passes.plan.decisions import Decision, Plan
+from amp_fx.passes.plan.dtypes import FP32, Typing
 from amp_fx.passes.plan.heads import Heads
-from amp_fx.passes.plan.narrow import FP32, Typing
 from amp_fx.passes.plan.roles import Choice
 from amp_fx.policy import Role, formats, ops
 from amp_fx.policy.tables import Authority
@@ -30,11 +30,11 @@ class _Planner:
         self._choices = roles.assign(infos, scopes, context)
         self._costs, heads = cost_model.CostModel(infos, context), Heads(infos, context)
         self._choices = self._costs.weigh(self._choices, scopes, heads)
-        self._choices = widths.choose(infos, self._choices, self._costs, heads, context)
+        self._choices = quantization.choose(infos, self._choices, self._costs, heads, context)
         self._groups = groups.find(infos, self._choices)
         for node, info in infos.items():
             self._choices[node] = self._with_aliasing(info, self._choices[node])
-        self._types = narrow.Narrowing(infos, self._choices, self._groups, context).solve()
+        self._types = dtypes.DtypeSolver(infos, self._choices, self._groups, context).solve()
         self._relayout: set[fx.Node] = set()
 
     def _with_aliasing(self, info: NodeInfo, choice: Choice) -> Choice:
@@ -88,7 +88,7 @@ class _Planner:
             seconds=self._costs.seconds(info, choice.scaled or typing.compute or info.dtype),
             inputs=tuple((arg.name, dtype) for arg, dtype in inputs.items()),
             mask=mask,
-            averages=formats.is_narrow(mask) or (is_written_out and info.differentiable),
+            averages=formats.has_fp16_range(mask) or (is_written_out and info.differentiable),
             result=typing.result,
             stored=typing.stored,
             view=planned_view and node is not group.root,
@@ -112,7 +112,7 @@ class _Planner:
         if info.op in ops.NORM and set(as_stored.values()) != {compute}:
             return {arg: compute if arg is info.first else FP32 for arg in info.floats}, None
         promotes = choice.role is Role.FOLLOW and info.op in ops.PROMOTING
-        if promotes and (info.in_place or narrow.promoted(info, self._types) == compute):
+        if promotes and (info.in_place or dtypes.promoted(info, self._types) == compute):
             return as_stored, None
         if info.op not in ops.ATTENTION:
             return dict.fromkeys(info.floats, compute), None
@@ -132,7 +132,7 @@ class _Planner:
 
     def _of_any_dtype(self, info: NodeInfo) -> list[fx.Node]:
         """The inputs of a kept node that need not be cast back."""
-        follows = narrow.follows_other(info, self._groups, self._context)
+        follows = dtypes.follows_other(info, self._groups, self._context)
         if info.op == ITEM or info.op in ops.METADATA or follows:
             return info.floats
         # A cast that was traced as a no-op returns its input, which must then be the traced one.
@@ -157,6 +157,6 @@ class _Planner:
             return choice.reason
         if typing.compute != FP32:
             return "its inputs are 16-bit, and widening them would gain nothing"
-        if any(self._types[arg].stored == FP32 for arg in narrow.operands(info)):
+        if any(self._types[arg].stored == FP32 for arg in dtypes.operands(info)):
             return "an input is float32"
         return "its result is not rounded next, or its kernel or constants need float32"

@@ -3,7 +3,7 @@
 import torch
 from torch import fx
 
-from amp_fx.passes.graph import products
+from amp_fx.passes.graph import matmuls
 from amp_fx.passes.graph.autocast import AutocastScope
 from amp_fx.passes.graph.nodes import ITEM, NodeInfo, NodeInfos
 from amp_fx.policy import formats, ops
@@ -28,7 +28,7 @@ class Provenance:
     def _note(self, info: NodeInfo, scope: AutocastScope) -> None:
         node = info.node
         if node.op in ("placeholder", "get_attr") and info.results:
-            if products.is_weight(node):
+            if matmuls.is_weight(node):
                 self.weights.add(node)
         elif (info.op in ops.ANY_VIEW or info.op == ITEM) and info.first in self.weights:
             self.weights.add(node)

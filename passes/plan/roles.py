@@ -11,7 +11,7 @@ from torch import fx
 
 from amp_fx import compat
 from amp_fx.passes.context import Context
-from amp_fx.passes.graph import examples, module_names, nodes, stack
+from amp_fx.passes.graph import examples, module_names, nodes
 from amp_fx.passes.graph.autocast import Autocast, AutocastScope
 from amp_fx.passes.graph.nodes import ITEM, NodeInfo, NodeInfos
 from amp_fx.passes.plan import dataflow
@@ -165,7 +165,7 @@ class Chooser:
 
     def _for_range(self, info: NodeInfo, choice: Choice) -> Choice | None:
         is_ours = choice.by is Authority.TABLE and not self._policy.mimics_autocast
-        if is_ours and choice.role is Role.LOW and formats.is_narrow(choice.dtype):
+        if is_ours and choice.role is Role.LOW and formats.has_fp16_range(choice.dtype):
             return self._protected(info, dataflow.RANGE_RULES)
         return None
 
@@ -177,7 +177,7 @@ class Chooser:
         """Whether a float32 result prevents an overflow, and keeps the node on tensor cores."""
         return (
             (choice.role, choice.by) == (Role.LOW, Authority.TABLE)
-            and formats.is_narrow(choice.dtype)
+            and formats.has_fp16_range(choice.dtype)
             and not self._policy.mimics_autocast
             and self._context.device(info).writes_float32(info, choice.dtype, self._context)
             and dataflow.residual_write(info, self._flow)
@@ -247,7 +247,7 @@ class Chooser:
         if info.op in ops.MATRIX and info.dtype == torch.float32 and scope == start and info.device:
             state = scope.on(info.device.type)
             is_off = state is not None and state.disabled and not scope.as_traced
-            if is_off and not self._context.is_subgraph and stack.is_outermost_frame():
+            if is_off and not self._context.is_subgraph and self._context.caller.is_outermost:
                 self._context.warn(
                     "this call is inside torch.autocast(enabled=False), so it runs in float32. "
                     "Remove that block for mixed precision."
@@ -274,13 +274,13 @@ class Chooser:
         dtype = choice.dtype if choice.dtype in formats.HALF else self._named_dtype(state, target)
         if dtype is None:
             dtype = target.default_dtype()
-            if formats.is_narrow(dtype) and self._context.is_training:
+            if formats.has_fp16_range(dtype) and self._context.is_training:
                 self._context.warn(_NEEDS_LOSS_SCALING.format(target=target))
                 reason = f"{target} has only float16, which is not safe without a loss scale"
                 return Choice(Role.FP32, Authority.CONTRACT, reason)
-        is_scaled = choice.dtype in formats.SCALED or options.scaled is not None
+        is_quantized = choice.dtype in formats.QUANTIZED or options.scaled is not None
         weighed = options.cost_model and not self._policy.mimics_autocast
-        weighed = weighed and (not by_rule or choice.dtype in formats.SCALED)
+        weighed = weighed and (not by_rule or choice.dtype in formats.QUANTIZED)
         if weighed and dtype not in (fast := target.fast_dtypes()):
             cause = f"{target} has no fast {formats.name_of(dtype)}"
             if target.device == "cpu" and not onednn_is_on():
@@ -290,7 +290,7 @@ class Chooser:
                 if fast
                 else ""
             )
-            if not (is_scaled and target.scaled_rates()):
+            if not (is_quantized and target.scaled_rates()):
                 self._context.warn(
                     f"{cause}, so matrix work stays in float32. "
                     f"Passing {other}options={{'cost_model': False}} lowers it regardless."

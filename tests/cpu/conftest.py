@@ -29,8 +29,8 @@ def winner(monkeypatch):
         def times(kernels, inputs, device):
             return {each: 1e-3 if each == name else 1.0 for each in kernels}
 
-        monkeypatch.setattr(autotune.contest, "_time", times)
-        monkeypatch.setattr(autotune.contest, "_ALLOWANCE", 1e9)
+        monkeypatch.setattr(autotune.benchmarking, "_time", times)
+        monkeypatch.setattr(autotune.benchmarking, "_ALLOWANCE", 1e9)
         monkeypatch.setattr(autotune.cache, "read", lambda key: None)
         monkeypatch.setattr(autotune.cache, "write", lambda key, entry: None)
 

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import amp_fx
 from amp_fx import compat
-from amp_fx.passes.device import Lowering
+from amp_fx.passes.device import AtenPassContext
 from tests.cpu import builds
 from tests.cpu.compiling import Seen, build, step
 from tests.support import BF16, FP32, assert_rounded, error, strides
@@ -191,7 +191,9 @@ def test_the_stock_kernels_run_where_they_win(winner):
     "options", [{"cost_model": False}, {"kernels": "inductor"}, {"policy": "autocast"}, {}]
 )
 def test_nothing_is_timed_when_asked_for_the_same_result_everywhere(monkeypatch, options):
-    monkeypatch.setattr(amp_fx.autotune.contest, "fastest", lambda *a, **k: pytest.fail("timed"))
+    monkeypatch.setattr(
+        amp_fx.autotune.benchmarking, "fastest", lambda *a, **k: pytest.fail("timed")
+    )
     layer, x = nn.Linear(256, 512), torch.randn(256, 256)
     run, seen = build(layer, **options)
     torch.use_deterministic_algorithms(not options)
@@ -264,8 +266,8 @@ def test_the_role_keep_reaches_inductors_graphs_forward_and_backward():
 
 def test_a_report_names_the_kernels_also_of_a_graph_from_inductors_cache(monkeypatch):
     layer, x, matches = nn.Linear(64, 48), torch.randn(32, 64), []
-    note = Lowering.note
-    monkeypatch.setattr(Lowering, "note", lambda *args: matches.append(note(*args)))
+    note = AtenPassContext.note
+    monkeypatch.setattr(AtenPassContext, "note", lambda *args: matches.append(note(*args)))
     with fresh_cache():
         for _ in range(2):
             torch.compiler.reset()

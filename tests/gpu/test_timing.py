@@ -14,15 +14,17 @@ def every_match_is_timed(monkeypatch, tmp_path):
     monkeypatch.setenv("AMP_FX_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(timing, "LEAST_FLOPS", 4096)
     monkeypatch.setattr(timing, "LEAST_ELEMENTS", 64)
-    monkeypatch.setattr("amp_fx.autotune.contest._recently_spent", lambda: 0)
-    monkeypatch.setattr(kernels, "_judge", lambda found, read, _: timing.contest(found, read, None))
+    monkeypatch.setattr("amp_fx.autotune.benchmarking._recently_spent", lambda: 0)
+    monkeypatch.setattr(
+        kernels, "_judge", lambda found, read, _: timing.benchmark(found, read, None)
+    )
 
 
 def decide(monkeypatch, winner, program, *inputs):
     def times(candidates, inputs, device):
         return {name: 1.0 if name == winner else 2.0 for name in candidates}
 
-    monkeypatch.setattr("amp_fx.autotune.contest._time", times)
+    monkeypatch.setattr("amp_fx.autotune.benchmarking._time", times)
     options = {"kernels": "triton", "target": "cuda:sm_90", "dtype": "bf16"}
     got, (gm,) = rewritten(program, *inputs, **options)
     assert got.requires_grad

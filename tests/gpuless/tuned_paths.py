@@ -47,7 +47,9 @@ def norm_contest():
     inputs = [torch.randn(shape, requires_grad=True) for shape in ((8, 32), (32, 32), (32,))]
     with (
         mock.patch.object(timing, "LEAST_ELEMENTS", 1),
-        mock.patch.object(kernels, "_judge", lambda m, reader, _: timing.contest(m, reader, None)),
+        mock.patch.object(
+            kernels, "_judge", lambda m, reader, _: timing.benchmark(m, reader, None)
+        ),
         amp_fx.collect() as collected,
     ):
         options = OPTIONS | {"kernels": "triton"}

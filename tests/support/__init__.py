@@ -56,7 +56,7 @@ def planned(program, dynamic=None, **options):
     parsed, decisions = Options.parse({"dtype": "bf16", "cost_model": False} | options), []
 
     def backend(gm, inputs):
-        rehearsal = dataclasses.replace(parsed, inner="eager", rehearses=parsed)
+        rehearsal = dataclasses.replace(parsed, inner="eager", emulated_options=parsed)
         decisions.extend(pipeline.run(gm, rehearsal).walk())
         return gm.forward
 

@@ -66,7 +66,7 @@ def takes_mixed_dtypes(info: NodeInfo, context: Context) -> bool:
     return info.op != "rms_norm" and context.runs_on_cpu(info.device)
 
 
-class Narrowing:
+class DtypeSolver:
     """Every follow node starts narrow and is widened, never the reverse, so the loop ends."""
 
     def __init__(

@@ -8,7 +8,7 @@ from torch import fx
 
 from amp_fx import compat
 from amp_fx.passes.context import Context
-from amp_fx.passes.graph import products, strides
+from amp_fx.passes.graph import matmuls, strides
 from amp_fx.passes.graph.examples import tensor
 from amp_fx.passes.graph.nodes import NodeInfo, NodeInfos
 from amp_fx.passes.plan.cost_model import CostModel
@@ -41,7 +41,7 @@ def choose(
         choice = choices[node]
         rule = choice.rule if isinstance(choice.rule, Rule) else None
         wanted = rule.dtype if rule and rule.dtype else context.options.scaled
-        if wanted not in formats.SCALED:
+        if wanted not in formats.QUANTIZED:
             continue
         if "grouped_mm" in str(info.op) and rule is None:
             weights[_NO_LAYER] += _weight_elements(info)
@@ -76,7 +76,7 @@ def choose(
 
 
 def _weight_elements(info: NodeInfo) -> int:
-    held = (tensor(arg) for arg in info.floats if products.weight_behind(arg) is not None)
+    held = (tensor(arg) for arg in info.floats if matmuls.weight_behind(arg) is not None)
     is_layer = info.op not in ops.ATTENTION
     return sum(compat.size_hint(weight.numel()) or 0 for weight in held if is_layer)
 
@@ -96,8 +96,8 @@ def _why_not(
         other = "".join(f" It has {formats.FORMATS[each].name}." for each in offered)
         context.warn(f"{target} has no {name} path, so matrix work keeps its other types.{other}")
         return f"{target} has no path for it"
-    found = products.operands(info)
-    if found is None or tensor(found.right).dim() != 2 or not products.weight_behind(found.right):
+    found = matmuls.operands(info)
+    if found is None or tensor(found.right).dim() != 2 or not matmuls.weight_behind(found.right):
         return _NO_LAYER
     values = [tensor(node) for node in found if node is not None]
     columns = tensor(found.right).shape[info.op != "linear"]

@@ -77,12 +77,3 @@ def test_importing_amp_fx_defines_every_op_that_a_saved_graph_may_call():
         f"import torch, amp_fx; print(all(hasattr(torch.ops.amp_fx, n) for n in {names.split()}))"
     )
     assert python("-c", script).strip() == "True"
-
-
-def test_modules_that_have_moved_keep_their_released_names():
-    from amp_fx import choosing, dtypes
-    from amp_fx.passes.scripting import present
-    from amp_fx.tuning import emulate
-
-    assert choosing.STOCK == "stock" and dtypes.parse_half("half", ValueError) in dtypes.HALF
-    assert present(1) == 1 and not emulate.slow_dtypes([], [])

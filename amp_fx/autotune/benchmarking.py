@@ -1,4 +1,4 @@
-"""One contest: check each candidate against the stock kernel, time them, and keep the winner."""
+"""Autotuning: check each candidate against the stock kernel, time them, and pick the fastest."""
 
 import collections
 import contextlib
@@ -13,18 +13,17 @@ from typing import Any
 
 import torch
 
-from amp_fx import compat
+from amp_fx import compat, timing
 from amp_fx.autotune import cache
-from amp_fx.compat import gpu
 from amp_fx.errors import AmpFxWarning
 
 STOCK = "stock"
 Candidate = Callable[..., Any]
 
-_CLOSE = 0.93
-_ROUNDS = (3, 25)  # at least, at most
-_SECONDS = 0.15  # for one contest, once it has had its least number of rounds
-_ALLOWANCE, _WINDOW = 12.0, 60.0  # contests take at most so many of the last so many seconds
+_CLOSE = 0.93  # another kernel must take less than this share of the favoured one's time
+_MIN_ROUNDS, _MAX_ROUNDS = 3, 25
+_BUDGET = 0.15  # seconds for one benchmark, once it has run its minimum of rounds
+_ALLOWANCE, _WINDOW = 12.0, 60.0  # autotuning takes at most 12 of the last 60 seconds
 
 _lock = threading.RLock()
 _spent: collections.deque[tuple[float, float]] = collections.deque()  # (when it ended, seconds)
@@ -32,12 +31,14 @@ _spent: collections.deque[tuple[float, float]] = collections.deque()  # (when it
 
 @dataclasses.dataclass(frozen=True)
 class Verdict:
+    """The name of the chosen candidate, and why it was chosen."""
+
     name: str
     reason: str
 
 
 def size_class(size: int, limit: int | None = None) -> int:
-    """The nearest power of two, which stands for all sizes around it."""
+    """Return the nearest power of two, so that similar sizes share one benchmark."""
     nearest = 1 << round(math.log2(max(size, 1)))
     return nearest if limit is None else min(nearest, limit)
 
@@ -52,12 +53,12 @@ def fastest(
     tolerance: float,
     favoured: str = STOCK,
 ) -> Verdict:
-    """The fastest of `candidates` whose results agree with those of ``candidates[STOCK]``.
+    """Pick the fastest of `candidates` whose results agree with those of ``candidates[STOCK]``.
 
     Each is called with the real tensors of ``make_inputs()`` and returns tensors in any nesting.
     They agree if each relative L2 distance is within `tolerance`. Nothing is called where the
     verdict for `shape_class` is cached. A close result goes to `favoured`.
-    Grad mode is off, and the random state is put back. If the contest fails, the stock one wins.
+    Grad mode is off, and the random state is restored. A failed benchmark picks the stock kernel.
     """
     if len(candidates) == 1:
         return Verdict(STOCK, "no other kernel applies")
@@ -74,8 +75,8 @@ def fastest(
         if _recently_spent() > _ALLOWANCE:
             return Verdict(STOCK, "the time allowed for timing kernels had run out")
         try:
-            with _on_the_device(device):
-                verdict = _hold(kind, device, candidates, make_inputs(), tolerance, favoured)
+            with _benchmarking_on(device):
+                verdict = _benchmark(kind, device, candidates, make_inputs(), tolerance, favoured)
         except torch.OutOfMemoryError:
             return Verdict(STOCK, "the device had no memory to spare for timing kernels")
         except Exception as error:  # compilers, drivers and allocators raise types of their own
@@ -88,7 +89,10 @@ def fastest(
 
 
 def has_peers() -> bool:
-    """Kernels differ in what they save for backward, and so in the collectives recomputed there."""
+    """Whether this process is one of several ranks, which must all pick the same kernels.
+
+    Kernels differ in what they save for backward, and so in the collectives recomputed there.
+    """
     ranks = torch.distributed
     return ranks.is_available() and ranks.is_initialized() and ranks.get_world_size() > 1
 
@@ -100,8 +104,7 @@ def _recently_spent() -> float:
 
 
 @contextlib.contextmanager
-def _on_the_device(device: torch.device) -> Iterator[None]:
-
+def _benchmarking_on(device: torch.device) -> Iterator[None]:
     start, gpus = time.monotonic(), [device] if device.type == "cuda" else []
     try:
         with compat.real_tensors(), torch.random.fork_rng(gpus), torch.no_grad():
@@ -110,7 +113,7 @@ def _on_the_device(device: torch.device) -> Iterator[None]:
         _spent.append((time.monotonic(), time.monotonic() - start))
 
 
-def _hold(
+def _benchmark(
     kind: str,
     device: torch.device,
     candidates: Mapping[str, Candidate],
@@ -119,7 +122,7 @@ def _hold(
     favoured: str,
 ) -> Verdict:
     expected = candidates[STOCK](*inputs)
-    sound, dropped = {STOCK: candidates[STOCK]}, ""
+    correct, dropped = {STOCK: candidates[STOCK]}, ""
     for name, kernel in candidates.items():
         if name == STOCK:
             continue
@@ -128,11 +131,11 @@ def _hold(
             warnings.warn(message, AmpFxWarning, stacklevel=2)
             dropped += f"; {name} was dropped, because it {fault}"
         else:
-            sound[name] = kernel
-    times = _time(sound, inputs, device)
-    winner = min(times, key=lambda name: times[name] * (_CLOSE if name == favoured else 1))
+            correct[name] = kernel
+    times = _time(correct, inputs, device)
+    best = min(times, key=lambda name: times[name] * (_CLOSE if name == favoured else 1))
     figures = ", ".join(f"{name} {seconds * 1e3:.3g} ms" for name, seconds in times.items())
-    return Verdict(winner, f"timed on this device: {figures}{dropped}")
+    return Verdict(best, f"timed on this device: {figures}{dropped}")
 
 
 def _fault(kernel: Candidate, inputs: Sequence[Any], expected: Any, tolerance: float) -> str | None:
@@ -160,33 +163,14 @@ def _signature(value: Any) -> Any:
 def _time(
     kernels: Mapping[str, Candidate], inputs: Sequence[Any], device: torch.device
 ) -> dict[str, float]:
-    """The best time of each, taking turns. Noise only ever adds time."""
-    once = _on_a_gpu if device.type == "cuda" else _on_the_host
-    best, end = dict.fromkeys(kernels, math.inf), time.perf_counter() + _SECONDS
-    for done in range(_ROUNDS[1]):
-        if done >= _ROUNDS[0] and time.perf_counter() > end:
-            break
-        for name, kernel in kernels.items():
-            best[name] = min(best[name], once(functools.partial(kernel, *inputs), device))
-    return best
-
-
-def _on_the_host(call: Callable[[], Any], device: torch.device) -> float:
-    start = time.perf_counter()
-    call()
-    return time.perf_counter() - start
-
-
-def _on_a_gpu(call: Callable[[], Any], device: torch.device) -> float:
-    """The card's own time. An eager call's Python can take longer, and compiled code has none.
-
-    So the card is kept busy until the host has queued the whole call.
-    """
-    with torch.cuda.device(device):
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        gpu.spin(2 * _on_the_host(call, device))
-        start.record()
-        call()
-        end.record()
-        end.synchronize()
-    return start.elapsed_time(end) / 1e3
+    """Return the minimum time of each kernel, since noise only ever adds time."""
+    clock = timing.gpu_seconds if device.type == "cuda" else timing.wall_seconds
+    timers = {
+        name: functools.partial(clock, functools.partial(kernel, *inputs), device)
+        for name, kernel in kernels.items()
+    }
+    # In a fixed order no kernel runs twice in a row, which would find its own data in the cache.
+    times = timing.interleaved(
+        timers, _MAX_ROUNDS, budget=_BUDGET, min_rounds=_MIN_ROUNDS, alternate=False
+    )
+    return {name: min(seconds) for name, seconds in times.items()}

@@ -1,4 +1,4 @@
-"""The timing cache: one small file for each contest, so that writers never meet."""
+"""The autotuning cache. Each benchmark has its own file, so concurrent writers need no lock."""
 
 import contextlib
 import functools
@@ -24,7 +24,7 @@ def key(kind: str, shape_class: str, device: torch.device, names: list[str]) -> 
 
 
 def read(key: str) -> dict[str, Any] | None:
-    """The stored entry. One that is damaged or unreadable is as good as absent."""
+    """Return the stored entry, or None if it is absent, damaged or unreadable."""
     path = _path(key)
     if path in _IN_MEMORY:
         return _IN_MEMORY[path]
@@ -60,7 +60,7 @@ def _hardware(device: torch.device) -> str:
 
 @functools.cache
 def _cpu() -> str:
-    """Virtual machines give different processors one name, so the features count too."""
+    """Identify the CPU by name and features, since virtual machines give many CPUs one name."""
     found = torch.cpu.get_capabilities()
     features = hashlib.sha256(repr(sorted(found.items())).encode()).hexdigest()[:8]
     return f"{found.get('cpu_name', platform.machine())} {features}"

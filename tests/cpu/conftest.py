@@ -12,7 +12,7 @@ from tests.cpu import builds
 
 @pytest.fixture
 def kernels(monkeypatch):
-    """Without AVX512-BF16 they are built in plain C++, and the CPU passes for one that has it."""
+    """Provides the CPU kernels. Without AVX512-BF16, a plain C++ build emulates that CPU."""
     if Setup.now().has_kernels and not os.environ.get("AMP_FX_TEST_PORTABLE"):
         return "native"
     monkeypatch.setattr(library, "_load", lambda: builds.built("portable"))
@@ -23,7 +23,7 @@ def kernels(monkeypatch):
 
 @pytest.fixture
 def winner(monkeypatch):
-    """Makes a named kernel win each contest that it enters, once it has passed the check."""
+    """Makes autotuning choose the named kernel wherever it is a candidate that passes the check."""
 
     def force(name):
         def times(kernels, inputs, device):

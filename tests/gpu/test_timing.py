@@ -1,4 +1,4 @@
-"""The contest that kernels="auto" holds on a GPU, here at tiny sizes and on any device."""
+"""The autotuning that kernels="auto" does on a GPU, here at tiny sizes and on any device."""
 
 import pytest
 import torch
@@ -57,7 +57,7 @@ def test_a_wrong_kernel_is_dropped_however_fast(monkeypatch, q):
         assert decide(monkeypatch, "amp_fx", attend, q)[1].kernel == ""
 
 
-def test_a_contest_that_fails_leaves_the_program_running(monkeypatch, q):
+def test_a_benchmark_that_fails_leaves_the_program_running(monkeypatch, q):
     monkeypatch.setattr(timing, "_stock_attention", None)
     with pytest.warns(amp_fx.AmpFxWarning, match="the timing failed with TypeError"):
         got, _ = decide(monkeypatch, "amp_fx", attend, q)

@@ -39,6 +39,7 @@ gpu:
 
 docs: $(VENV)/.core
 	$(BIN)/python docs/generate_ops.py > docs/ops.md
+	$(BIN)/python docs/generate_api.py > docs/api.md
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

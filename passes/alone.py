@@ -32,8 +32,7 @@ def decide(
         gm, node = _graph(function, args)
         node.meta[nodes.ORIGINS_KEY] = origins
         node.meta[module_names.OWNER_KEY] = ("L[]", "self", *filter(None, name.split(".")))
-        names = module_names.ModuleNames(gm, running=model)
-        context = Context.of(_eager(options), Caller(autocast.ambient(), names), pipeline.DEVICES)
+        context = Context.of(_eager(options), Caller.capture(gm, running=model), pipeline.DEVICES)
         infos = nodes.describe_all(gm)
         context = context.for_graph(infos)
         plan = planner.make(infos, autocast.track(gm.graph, context.scope), context)

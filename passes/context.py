@@ -1,12 +1,10 @@
 """What the steps know beyond the graph in hand."""
 
 import dataclasses
-import functools
 from collections.abc import Mapping
 
 import torch
 
-from amp_fx import compat
 from amp_fx.options import Options
 from amp_fx.passes.device import Device
 from amp_fx.passes.graph import aliasing
@@ -22,7 +20,7 @@ from amp_fx.passes.graph.module_names import (
 )
 from amp_fx.passes.graph.nodes import NodeInfo, NodeInfos
 from amp_fx.policy import Rule, ops
-from amp_fx.policy.hardware import Target, onednn_is_on
+from amp_fx.policy.hardware import Target
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +44,11 @@ class Context:
     def modules(self) -> ModuleNames:
         return self.caller.modules
 
+    @property
+    def fallback_random(self) -> bool:
+        """Whether Inductor must draw the same random numbers as eager mode."""
+        return self.options.inductor.get("fallback_random", self.caller.fallback_random)
+
     def for_graph(self, infos: NodeInfos) -> "Context":
         computes = (info for info in infos.values() if info.floats and not aliasing.is_view(info))
         is_training = self.is_training or any(info.differentiable for info in computes)
@@ -57,12 +60,9 @@ class Context:
     def target(self, device: torch.device) -> Target:
         """The hardware to plan for."""
         if device not in self.targets:
-            self.targets[device] = target = self.options.target or Target.of(device)
-            if target.device in compat.autocast_devices():  # Dynamo guards it only inside a block
-                named = functools.partial(torch.get_autocast_dtype, target.device)
-                compat.guard_on(named, "autocast's dtype")
-            if target.device == "cpu":
-                compat.guard_on(onednn_is_on, "oneDNN is on")
+            given = self.options.target
+            is_this_cpu = given == Target("cpu") if given else device.type == "cpu"
+            self.targets[device] = self.caller.cpu if is_this_cpu else given or Target.of(device)
         return self.targets[device]
 
     def device(self, info: NodeInfo) -> Device:

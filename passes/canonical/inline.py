@@ -135,14 +135,8 @@ def as_traced(info: NodeInfo, scope: AutocastScope) -> Iterator[None]:
     """Enter the grad mode and the autocast state in which the node was traced."""
     assert info.device is not None
     device, state = info.device.type, scope.on(info.device.type)
-    with torch.set_grad_enabled(info.differentiable), contextlib.ExitStack() as stack:
-        if state is not None:
-            stack.callback(torch.set_autocast_enabled, device, torch.is_autocast_enabled(device))
-            stack.callback(torch.set_autocast_dtype, device, torch.get_autocast_dtype(device))
-            stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
-            torch.set_autocast_enabled(device, state.enabled)
-            torch.set_autocast_dtype(device, state.dtype)
-            torch.set_autocast_cache_enabled(False)
+    switches = () if state is None else ((device, state.enabled, state.dtype),)
+    with torch.set_grad_enabled(info.differentiable), autocast.switched_to(switches):
         yield
 
 

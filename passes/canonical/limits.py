@@ -103,7 +103,7 @@ class Judge:
         hints = [compat.size_hint(width) or 0 for width in widths]
         if max(hints) > _WIDEST_HEAD:
             return f"no fused kernel is fast for heads of more than {_WIDEST_HEAD}"
-        if found.dropout and compat.inductor_setting("fallback_random", options.inductor):
+        if found.dropout and self._context.fallback_random:
             return "fallback_random asks for the masks of eager mode"
         if not self._context.runs_on_cpu(info.device):
             if self._context.target(info.device).device != "cuda":

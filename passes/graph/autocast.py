@@ -22,6 +22,8 @@ _STATE_CHANGES = (
     torch.set_autocast_dtype,
 )
 
+Switches = tuple[tuple[str, bool, torch.dtype], ...]  # each device, whether it is on, its dtype
+
 
 @dataclasses.dataclass(frozen=True)
 class Autocast:
@@ -79,23 +81,45 @@ def outside_blocks() -> AutocastScope:
     return AutocastScope(tuple((device, Autocast(torch.bfloat16)) for device in devices))
 
 
-def ambient() -> AutocastScope:
-    """The state around this call. Dynamo is told to compile again where the state differs."""
-    compat.guard_on(inside_disabled_block, "inside autocast(enabled=False)")
+def current_switches() -> Switches:
+    """Read whether autocast is enabled on this thread, and its dtype, for each device."""
+    return tuple(
+        (device, torch.is_autocast_enabled(device), torch.get_autocast_dtype(device))
+        for device in compat.autocast_devices()
+    )
+
+
+@contextlib.contextmanager
+def switched_to(switches: Switches) -> Iterator[None]:
+    """Set autocast's state for a block. Its cache is off, so that it keeps no fake tensor."""
+
+    def switch(switches: Switches, cache: bool) -> None:
+        torch.set_autocast_cache_enabled(cache)
+        for device, enabled, dtype in switches:
+            torch.set_autocast_enabled(device, enabled)
+            torch.set_autocast_dtype(device, dtype)
+
+    before = current_switches(), torch.is_autocast_cache_enabled()
+    try:
+        switch(switches, False)
+        yield
+    finally:
+        switch(*before)
+
+
+def current_scope() -> AutocastScope:
+    """Read the scope that the running code is in, from the thread and the Python stack."""
     blocked = inside_disabled_block()
     states = []
-    for device in compat.autocast_devices():
-        dtype, enabled = torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
+    for device, enabled, dtype in current_switches():
         disabled = dtype not in formats.HALF if enabled else blocked
         states.append((device, Autocast(dtype, enabled and not disabled, disabled)))
+    scope = AutocastScope(tuple(states))
     if compat.in_compiled_autograd():
-        return AutocastScope(
-            tuple(states), "it is a backward op, whose dtype the forward pass decided"
-        )
+        reason = "it is a backward op, whose dtype the forward pass decided"
+        return dataclasses.replace(scope, as_traced=reason)
     in_custom_fwd = any(frame.f_code.co_name in _CUSTOM_WRAPPERS for frame in stack.frames())
-    return (
-        _custom_fwd(AutocastScope(tuple(states))) if in_custom_fwd else AutocastScope(tuple(states))
-    )
+    return _custom_fwd(scope) if in_custom_fwd else scope
 
 
 @dataclasses.dataclass

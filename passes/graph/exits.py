@@ -1,4 +1,4 @@
-"""What becomes of a graph's results, where a graph break keeps the rest of the program unseen."""
+"""What the program does with a graph's results, where a graph break hides the rest of it."""
 
 from typing import NamedTuple
 
@@ -11,15 +11,13 @@ _SINES = frozenset(("sin", "cos", "sin_", "cos_", "polar"))
 
 
 class Exit(NamedTuple):
-    goes_on: bool = False  # more of the compiled program reads them
+    goes_on: bool = False  # more of the compiled program reads the results
     to_sine: bool = False  # and that part calls sin or cos
 
 
 def of(gm: fx.GraphModule) -> Exit:
-    """For the graph that Dynamo is handing over."""
-    if compat.frame_being_compiled() is None:
-        return Exit()
-    frames = stack.frames()
+    """Read from the Python stack what follows the graph that Dynamo is handing over."""
+    frames = stack.frames()[1:]  # a list that held this frame would be a reference cycle
     entries = [at for at, frame in enumerate(frames) if compat.backend_entered_by(frame)]
     inside = [at for at, frame in enumerate(frames) if compat.converts_a_frame(frame)]
     program = frames[max(inside, default=0) : max(entries, default=0)]

@@ -78,31 +78,42 @@ def refined_path(node: fx.Node) -> ModulePath:
 
 
 class ModuleNames:
-    """Names the modules of one compile."""
+    """Names the modules of one graph, and matches rules against them.
 
-    def __init__(self, gm: fx.GraphModule, running: nn.Module | None = None) -> None:
-        """Outside Dynamo, `running` is the module that paths know as ``L['self']``."""
+    Only the constructor reads the stack and the frame being compiled. It keeps their modules.
+    """
+
+    def __init__(
+        self, gm: fx.GraphModule, running: nn.Module | None = None, root: object = None
+    ) -> None:
+        """The arguments are those of `Caller.capture`."""
         self._gm = gm
-        self._scopes: dict[str, Mapping[str, Any]] = {}
+        self._anchors: dict[ModulePath, nn.Module] = {}
         self._callers: list[nn.Module] = []  # outermost first
-        self._own: nn.Module | None = None
+        self._own: nn.Module | None = None  # the module whose method the graph is of
+        if running is not None:
+            self._anchors, self._own = {("L[]", "self"): running}, running
+            self._callers = stack.modules_in(stack.frames())[::-1]
+        elif frame := compat.frame_being_compiled():
+            code, local, globals_ = frame
+            self._anchors = dict(_anchors(gm, {"L[]": local, "G[]": globals_}))
+            self._read_stack(code, local)
+        start = next((at for at, caller in enumerate(self._callers) if caller is root), 0)
+        del self._callers[:start]
+        held = {id(m): m for m in (*self._anchors.values(), self._own, *self._callers[-1:])}
+        modules = (each for m in held.values() if m is not None for each in m.modules())
+        self._in_eval_mode = {id(module) for module in modules if not module.training}
+        # The rest are caches, which every plan of the graph shares.
         self._refs: dict[tuple[ModulePath, frozenset[str]], ModuleRef] = {}
+        self._refs_by_name: dict[str, set[ModuleRef]] = {}
         self._names: dict[int, dict[str, nn.Module]] = {}
         self._matches: dict[tuple[Rule, ModuleRef], Match] = {}
         self._found: dict[tuple[str | None, int], bool] = {}
         self._candidates: dict[ModuleRef, tuple[Sequence[Rule], list[Rule]]] = {}
         self._known_users: dict[tuple[ModuleRef, int], list[tuple[str, frozenset[str]]]] = {}
         self._aliases: dict[tuple[int, int], list[str]] = {}
-        if running is not None:
-            self._scopes, self._own = {"L[]": {"self": running}}, running
-            self._callers = stack.modules_in(stack.frames())[::-1]
-        elif frame := compat.frame_being_compiled():
-            self._look_around(*frame)
 
-    def _look_around(
-        self, code: Any, local: Mapping[str, Any], globals_: Mapping[str, Any]
-    ) -> None:
-        self._scopes = {"L[]": local, "G[]": globals_}
+    def _read_stack(self, code: Any, local: Mapping[str, Any]) -> None:
         # A resumed frame may have dropped `self`, but the frame that it resumes still has it.
         resumed = compat.is_resumed(code)
         self._own = None if resumed else stack.receiver(code, local)
@@ -117,6 +128,7 @@ class ModuleNames:
                 self._callers.insert(0, module)
 
     def find(self, node: fx.Node, path: ModulePath) -> ModuleRef:
+        """The module at `path`, with the types of the modules that were calling `node`."""
         called = node.meta.get("nn_module_stack", {}).values()
         types = frozenset(name for _, kind in called for name in _type_names(kind))
         if (path, types) not in self._refs:
@@ -146,22 +158,30 @@ class ModuleNames:
     def _anchor(self, path: ModulePath) -> tuple[nn.Module | None, ModulePath]:
         if not path[0].endswith("[]"):
             return None, path
-        found: Any = self._scopes.get(path[0])
-        for index, token in enumerate(path[1:], 2):
-            found = _member(found, token)
-            if isinstance(found, nn.Module):
-                return found, path[index:]
+        for length in range(2, len(path) + 1):
+            if (anchor := self._anchors.get(path[:length])) is not None:
+                return anchor, path[length:]
         # The frame is gone, as when a graph is rewritten some time after Dynamo made it.
         return None, path[3:] if path[1] == "args" else path[2:]
 
     def module(self, ref: ModuleRef) -> nn.Module | None:
         return None if ref.anchor is None else self._modules(ref.anchor).get(ref.name, ref.anchor)
 
+    def is_training(self, ref: ModuleRef) -> bool:
+        """Whether the module was in training mode. One that is not known counts as training."""
+        return id(self.module(ref)) not in self._in_eval_mode
+
     def name(self, ref: ModuleRef) -> str:
-        """The name in the outermost model."""
-        if ref.anchor is None:
-            return ref.name
-        return stack.join(self._names_of(ref.anchor, self._roots(ref.anchor)[0])[0], ref.name)
+        """The module's name in the outermost model."""
+        name = ref.name
+        if ref.anchor is not None:
+            name = stack.join(self._names_of(ref.anchor, self._roots(ref.anchor)[0])[0], name)
+        self._refs_by_name.setdefault(name, set()).add(ref)
+        return name
+
+    def matches_all(self, rule: Rule, name: str) -> bool:
+        """Whether a rule holds for every module that a plan has reported under this name."""
+        return all(self.match(rule, ref) is Match.YES for ref in self._refs_by_name.get(name, ()))
 
     def match(self, rule: Rule, ref: ModuleRef) -> Match:
         """Whether the `module` and `module_type` of a rule hold for a module."""
@@ -244,6 +264,22 @@ class ModuleNames:
         if id(root) not in self._names:
             self._names[id(root)] = dict(stack.named(root))
         return self._names[id(root)]
+
+
+def _anchors(
+    gm: fx.GraphModule, scopes: Mapping[str, Mapping[str, Any]]
+) -> Iterator[tuple[ModulePath, nn.Module]]:
+    """The first module on each path that the graph or a subgraph mentions, with the path to it."""
+    nodes = [n for m in gm.modules() if isinstance(m, fx.GraphModule) for n in m.graph.nodes]
+    called = {path for n in nodes for path, _ in n.meta.get("nn_module_stack", {}).values()}
+    owners = (each for n in nodes for each in (owner_of(n), n.meta.get(OWNER_KEY)))
+    for path in filter(None, {*map(parse, called), *owners}):
+        found: Any = scopes.get(path[0])
+        for length, token in enumerate(path[1:], 2):
+            found = _member(found, token)
+            if isinstance(found, nn.Module):
+                yield path[:length], found
+                break
 
 
 def _shape(module: nn.Module) -> list[tuple[int, ...]]:

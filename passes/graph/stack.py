@@ -34,7 +34,7 @@ def is_users(file: str) -> bool:
 
 def is_outermost_frame() -> bool:
     """Whether Dynamo is compiling the very function that the user called, and no callee of it."""
-    inner = frames()
+    inner = frames()[1:]  # a list that held this frame would be a reference cycle
     entries = [at for at, frame in enumerate(inner) if compat.backend_entered_by(frame) is not None]
     callers = inner[: entries[-1]] if entries else inner
     is_resumed = any(compat.is_generated(frame.f_code) for frame in callers)

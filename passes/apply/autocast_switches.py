@@ -12,12 +12,12 @@ from torch import fx
 
 from amp_fx.passes.graph import autocast
 from amp_fx.passes.graph.autocast import AutocastScope
-from amp_fx.passes.graph.nodes import ITEM, NodeInfo, NodeInfos
+from amp_fx.passes.graph.nodes import VIEWS, NodeInfo, NodeInfos
 from amp_fx.passes.plan import Plan
 from amp_fx.policy import Role, ops
 
 _SWITCH_KEY = "amp_fx_switch"
-_UNAFFECTED = ops.ANY_VIEW | ops.CAST | ops.METADATA | {ITEM}
+_UNAFFECTED = VIEWS | ops.CAST | ops.METADATA
 
 
 def insert(

@@ -16,6 +16,7 @@ from torch import fx
 from amp_fx import compat
 from amp_fx.passes.device import AtenPass, AtenPassContext
 from amp_fx.passes.graph import aten_graph as g
+from amp_fx.passes.graph import editing, walks
 from amp_fx.passes.graph.aten_graph import CONVERT, RESHAPES, aten, value
 from amp_fx.policy import formats, ops
 
@@ -42,7 +43,7 @@ def _key(lowering: AtenPassContext) -> str | None:
 
 
 def merge(graph: fx.Graph, _: AtenPassContext) -> None:
-
+    """Replace the casts of each run of neighbouring slices by one cast."""
     place = {node: index for index, node in enumerate(graph.nodes)}
     families: dict[_Family, dict[int, list[fx.Node]]] = collections.defaultdict(dict)
     for cast in graph.find_nodes(op="call_function", target=CONVERT):
@@ -60,7 +61,7 @@ def merge(graph: fx.Graph, _: AtenPassContext) -> None:
                     shaped = g.call(cast, aten.view.default, piece, list(value(cast).shape))
                     cast.replace_all_uses_with(shaped)
     # Only now, because one family's base can be another's cast.
-    g.erase(*(cast for casts in families.values() for each in casts.values() for cast in each))
+    editing.erase_unused(c for casts in families.values() for each in casts.values() for c in each)
 
 
 def _stands_alone(cast: fx.Node) -> bool:
@@ -77,10 +78,7 @@ def _stands_alone(cast: fx.Node) -> bool:
 
 def _slice(cast: fx.Node) -> tuple[fx.Node, int, int, int] | None:
     """The base, dimension, start and length of the slice that is cast."""
-
-    piece = g.source(cast)
-    while piece.target in _RESHAPES:
-        piece = g.source(piece)
+    piece = walks.back(g.source(cast), lambda each: each.target in _RESHAPES)[-1]
     is_item = piece.target is operator.getitem
     cut = g.source(piece) if is_item else piece
     if cut.target not in (aten.select.int, aten.slice.Tensor, aten.unbind.int, *_SPLITS):

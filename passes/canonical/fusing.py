@@ -86,9 +86,8 @@ class _Fuser:
                 node.meta[str(examples.key_of(node))] = shared
         last.replace_all_uses_with(result.node)
         self._replaced[last] = result.node
+        editing.erase_export_checks(found.inside)
         for node in found.inside:
-            for check in list(node.users):
-                graph.erase_node(check)
             graph.erase_node(node)
 
     def _proxy(self, node: Any) -> Any:

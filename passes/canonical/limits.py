@@ -9,7 +9,7 @@ from torch import fx
 from amp_fx import compat
 from amp_fx.passes.canonical.attention import Written
 from amp_fx.passes.context import Context
-from amp_fx.passes.graph import aliasing, autocast, examples, mask_sizes, strides
+from amp_fx.passes.graph import aliasing, autocast, examples, mask_sizes, nodes, strides
 from amp_fx.passes.graph.examples import tensor
 from amp_fx.passes.graph.nodes import NodeInfos
 from amp_fx.passes.plan import dataflow, roles
@@ -17,14 +17,14 @@ from amp_fx.policy import Role, formats
 
 SDPA = "scaled_dot_product_attention"
 _WIDEST_HEAD, _ALIGNMENT = 256, 8  # CUDA's SDPA falls back to float32 products for other widths
-_EXPORT_CHECK = "_assert_tensor_metadata"
 
 
 class Judge:
     def __init__(self, gm: fx.GraphModule, infos: NodeInfos, context: Context) -> None:
         self._infos, self._context = infos, context
-        writes = itertools.accumulate(map(self._writes, infos), initial=0)
-        self._writes_before = dict(zip(infos, writes, strict=False))
+        self._barriers = aliasing.barriers(infos)
+        counts = itertools.accumulate((node in self._barriers for node in infos), initial=0)
+        self._barriers_before = dict(zip(infos, counts, strict=False))
         self.scopes = autocast.track(gm.graph, context.scope)
         self._flow, self.segment = dataflow.Flow(infos), aliasing.segments(infos)
 
@@ -32,20 +32,15 @@ class Judge:
         reasons = (self._by_dataflow, self._by_policy, self._by_fills, self._unfit)
         return next(filter(None, (reason(found) for reason in reasons)), None)
 
-    def _writes(self, node: fx.Node) -> bool:
-        return bool(self._infos[node].written) and node.target is not getattr
-
     def _by_dataflow(self, found: Written) -> str | None:
         inside = set(found.inside)
         for node in found.inside[1:]:
-            others = (user for user in node.users if self._infos[user].op != _EXPORT_CHECK)
-            if node in _inputs(found) or not inside.issuperset(others):
+            if node in _inputs(found) or not inside.issuperset(nodes.readers(node)):
                 return f"its intermediate value {node.name} is also read elsewhere"
             if not compat.same_shape(tensor(node).shape, tensor(found.first).shape):
                 return "a mask has more elements than the scores"
-        writes = self._writes_before[found.last] - self._writes_before[found.first]
-        is_disturbed = writes > sum(map(self._writes, inside))
-        if is_disturbed or self.segment[found.first] != self.segment[found.last]:
+        between = self._barriers_before[found.last] - self._barriers_before[found.first]
+        if between > len(self._barriers & inside):
             return "a tensor is written in place, or grad mode changes, in the middle of it"
         return None
 
@@ -91,7 +86,7 @@ class Judge:
             return "an input is a tensor subclass, or is inside a torch.func transform"
         scores, result = tensor(found.first), tensor(found.last)
         sizes = [compat.size_hint(n) for n in (*scores.shape, *result.shape, *values[0].shape)]
-        dropout = examples.value_of(found.dropout) if isinstance(found.dropout, fx.Node) else None
+        dropout = examples.value_of(found.dropout)
         if not all(sizes) or (dropout is not None and compat.hint(dropout) is None):
             return "a size or a number in it is zero or depends on data"
         if (

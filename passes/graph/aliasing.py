@@ -43,10 +43,21 @@ def may_be_written(node: fx.Node) -> bool:
     return False
 
 
+def barriers(infos: NodeInfos) -> set[fx.Node]:
+    """The nodes that no read may move across, because they write memory or change grad mode."""
+    calls = (info for node, info in infos.items() if node.target is not getattr)  # as in `x.dtype`
+    return {info.node for info in calls if info.written or _changes_mode(info)}
+
+
 def segments(infos: NodeInfos) -> dict[fx.Node, int]:
     """Number the stretches in which grad mode and the like are constant. No cast spans two."""
     numbers, current = {}, 0
     for node, info in infos.items():
-        current += info.observes and not info.results and examples.value_of(node) is None
+        current += _changes_mode(info)
         numbers[node] = current
     return numbers
+
+
+def _changes_mode(info: NodeInfo) -> bool:
+    """An unknown call that returns nothing is there for its effect."""
+    return info.observes and examples.value_of(info.node) is None

@@ -9,7 +9,7 @@ from torch import fx
 
 from amp_fx import compat
 from amp_fx.compat.sizes import served
-from amp_fx.passes.graph import walks
+from amp_fx.passes.graph import editing, walks
 
 aten = torch.ops.aten
 CONVERT = torch.ops.prims.convert_element_type.default
@@ -60,7 +60,7 @@ def is_zeros(node: Any) -> bool:
 
 
 def is_in_graph(node: fx.Node) -> bool:
-    return node.prev.next is node
+    return editing.is_in_graph(node)
 
 
 def is_view(node: fx.Node, *, whole: bool = False) -> bool:
@@ -72,11 +72,8 @@ def is_view(node: fx.Node, *, whole: bool = False) -> bool:
 
 def past_views(node: fx.Node, *, whole: bool = False) -> tuple[fx.Node, list[fx.Node]]:
     """The node that made this memory, and the views that lead from it to `node`."""
-    views: list[fx.Node] = []
-    while is_view(node, whole=whole):
-        views.insert(0, node)
-        node = node.all_input_nodes[0]
-    return node, views
+    base, *views = reversed(walks.back(node, lambda each: is_view(each, whole=whole)))
+    return base, views
 
 
 def readers(node: fx.Node) -> list[fx.Node]:
@@ -123,7 +120,7 @@ def call(
 
 
 def evaluate(node: fx.Node) -> None:
-
+    """Give a node its example value, from those of its inputs."""
     args, kwargs = fx.map_arg((node.args, node.kwargs), value)
     mode = compat.fake_mode_of((args, kwargs)) or compat.current_fake_mode()
     assert mode is not None and callable(node.target)
@@ -139,11 +136,5 @@ def replace(old: fx.Node, new: fx.Node) -> None:
     erase(*inputs)
 
 
-def erase(*unread: fx.Node) -> None:
-    pending = dict.fromkeys(unread)
-    while pending:
-        node, _ = pending.popitem()
-        is_call = node.op == "call_function" and is_in_graph(node)
-        if is_call and not node.users and not node.is_impure():
-            pending.update(dict.fromkeys(node.all_input_nodes))
-            node.graph.erase_node(node)
+def erase(*unused: fx.Node) -> None:
+    editing.erase_unused(unused)

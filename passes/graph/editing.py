@@ -1,13 +1,13 @@
-"""Adding nodes to Dynamo's graph."""
+"""Add, change and erase the nodes of a graph."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch import fx
 
 from amp_fx import compat
-from amp_fx.passes.graph import examples, module_names
+from amp_fx.passes.graph import examples, module_names, nodes
 
 _INHERITED = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom", "recompute")
 
@@ -70,3 +70,33 @@ def set_argument(node: fx.Node, position: int, name: str, value: Any) -> None:
         node.update_arg(position, value)
     else:
         node.update_kwarg(name, value)
+
+
+def erase_unused(
+    candidates: Iterable[fx.Node], may_erase: Callable[[fx.Node], bool] | None = None
+) -> None:
+    """Erase the `candidates` that have no user, and then their inputs that have none left.
+
+    A node is erased only if `may_erase` accepts it. By default, that is a call with no side effect.
+    """
+    pending = dict.fromkeys(candidates)
+    while pending:
+        node, _ = pending.popitem()
+        if is_in_graph(node) and not node.users and (may_erase or _is_pure_call)(node):
+            pending.update(dict.fromkeys(node.all_input_nodes))
+            node.graph.erase_node(node)
+
+
+def erase_export_checks(checked: Iterable[fx.Node]) -> None:
+    """Erase torch.export's assertions on these nodes."""
+    for check in {user for node in checked for user in node.users if nodes.is_export_check(user)}:
+        check.graph.erase_node(check)
+
+
+def is_in_graph(node: fx.Node) -> bool:
+    """Whether a node has not been erased."""
+    return node.prev.next is node
+
+
+def _is_pure_call(node: fx.Node) -> bool:
+    return node.op == "call_function" and not node.is_impure()

@@ -18,9 +18,12 @@ def key_of(node: fx.Node) -> str | None:
     return next((key for key in (DYNAMO, EXPORT, OURS) if key in node.meta), None)
 
 
-def value_of(node: fx.Node) -> Any:
-    key = key_of(node)
-    return None if key is None else node.meta[key]
+def value_of(arg: Any) -> Any:
+    """A node's example value, or None if it has none. An argument that is no node is its own."""
+    if not isinstance(arg, fx.Node):
+        return arg
+    key = key_of(arg)
+    return None if key is None else arg.meta[key]
 
 
 def tensors_of(node: fx.Node) -> list[torch.Tensor]:
@@ -33,12 +36,22 @@ def tensors_of(node: fx.Node) -> list[torch.Tensor]:
 
 def tensor(node: Any) -> Any:
     """A node's example value if that is a tensor, or None."""
-    value = value_of(node) if isinstance(node, fx.Node) else None
+    value = value_of(node)
     return value if isinstance(value, torch.Tensor) else None
 
 
 def is_float(node: Any) -> bool:
     return tensor(node) is not None and tensor(node).dtype in formats.MANAGED
+
+
+def is_number(arg: Any) -> bool:
+    """Whether an argument is a Python number, or a node that gives one."""
+    return isinstance(value_of(arg), int | float | torch.SymInt | torch.SymFloat)
+
+
+def holds_floats(node: fx.Node) -> bool:
+    """Whether any of a node's results is a floating or a complex tensor."""
+    return any(t.is_floating_point() or t.is_complex() for t in tensors_of(node))
 
 
 def attribute(gm: fx.GraphModule, node: fx.Node) -> Any:

@@ -7,7 +7,7 @@ import torch
 from torch import fx
 
 from amp_fx import compat
-from amp_fx.passes.graph import examples, nodes
+from amp_fx.passes.graph import examples, nodes, weights
 from amp_fx.policy import ops
 
 SHIFTED_KEY = "amp_fx_shifted"  # on a mask whose rows have their maximum at zero
@@ -40,8 +40,7 @@ def may_swallow(mask: fx.Node) -> bool:
     while pending:
         node = pending.pop()
         value = examples.value_of(node)
-        is_learned = isinstance(value, torch.nn.Parameter) and value.requires_grad
-        if node in seen or node.meta.get(SHIFTED_KEY) or is_learned:
+        if node in seen or node.meta.get(SHIFTED_KEY) or weights.is_trained(node):
             continue
         seen.add(node)
         if not isinstance(value, torch.Tensor) or not value.is_floating_point():

@@ -6,11 +6,12 @@ import torch
 from torch import fx
 
 from amp_fx import compat
-from amp_fx.passes.graph import examples, module_names, nodes
-from amp_fx.passes.graph.nodes import ITEM, NodeInfo
+from amp_fx.passes.graph import examples, weights
+from amp_fx.passes.graph.nodes import NodeInfo
 from amp_fx.policy import ops
 
 FEW_COLUMNS = 16
+WITH_ADDEND = ("addmm", "_addmm_activation", "addmv", "baddbmm", "addbmm")
 _ARGUMENTS = {
     "linear": ("input", "weight", "bias"),
     "matmul": ("input", "other"),
@@ -43,6 +44,29 @@ def operands(info: NodeInfo) -> Operands | None:
     return None
 
 
+def float_arguments(info: NodeInfo) -> list[fx.Node]:
+    """The floating arguments of a matrix op, in order, without attention's mask."""
+    given: list[fx.Node] = []
+    fx.map_arg((info.node.args, info.node.kwargs), given.append)
+    floats = [node for node in given if node in info.floats]
+    return floats[:3] if info.op in ops.ATTENTION else floats
+
+
+def factors(info: NodeInfo) -> tuple[list[fx.Node], Any]:
+    """What any matrix op multiplies, and the bias or other addend that it adds to the result."""
+    given = float_arguments(info)
+    if info.op in WITH_ADDEND:
+        return given[1:], info.first
+    if info.op == "linear" or info.op in ops.CONVOLUTION:
+        named = [info.argument(0, "input"), info.argument(1, "weight")]
+        return [node for node in named if node in given], info.argument(2, "bias")
+    return given, None
+
+
+def is_transposed_convolution(info: NodeInfo) -> bool:
+    return "transpose" in str(info.op) or info.argument(6, "transposed") is True
+
+
 def has_few_columns(info: NodeInfo) -> bool:
     """Whether a product or a convolution gives only a few values for each row or pixel."""
     if info.op not in ops.MATRIX - ops.ATTENTION or not info.results:
@@ -61,15 +85,5 @@ def _right_of(info: NodeInfo) -> Any:
     return found.right if found else info.floats[-1] if info.op in ("mv", "addmv") else None
 
 
-def is_weight(node: fx.Node) -> bool:
-    """Whether this is an input that holds a parameter or a buffer."""
-    is_parameter = isinstance(examples.value_of(node), torch.nn.Parameter)
-    return is_parameter or module_names.owner_of(node) is not None
-
-
 def weight_behind(node: fx.Node) -> fx.Node | None:
-    """The parameter or buffer that this node is, or is a view or a cast of."""
-    info = nodes.of(node)
-    while info.first is not None and info.op in ops.ANY_VIEW | ops.CAST | {ITEM}:
-        info = nodes.of(info.first)
-    return info.node if is_weight(info.node) else None
+    return weights.behind(node)

@@ -15,7 +15,8 @@ from amp_fx.passes.graph import examples
 from amp_fx.policy import ops
 
 ORIGINS_KEY = "amp_fx_origins"  # on an inlined node: the composite ops that it came from
-ITEM = "tuple_item"
+ITEM = "tuple_item"  # the op of a node that takes one result out of a tuple
+VIEWS = ops.ANY_VIEW | {ITEM}  # the ops whose result may be their first input's memory
 # The quoted lines of a stack trace are indented further.
 _FRAME = re.compile(r'^ {0,2}File "(.*)", line (\d+), in (.*)$', re.MULTILINE)
 _WITH_RUNNING_STATISTICS = ("batch_norm", "instance_norm")
@@ -42,8 +43,7 @@ class NodeInfo:
     @property
     def first(self) -> fx.Node | None:
         """The tensor that a method, a view or a norm acts on."""
-        first = self.argument(0, "input") or self.node.kwargs.get("self")
-        return first if isinstance(first, fx.Node) else None
+        return first_input(self.node)
 
     @property
     def device(self) -> torch.device | None:
@@ -65,13 +65,11 @@ class NodeInfo:
         return any(t.requires_grad for t in self.results)
 
     def argument(self, position: int, name: str) -> Any:
-        args = self.node.args
-        return args[position] if position < len(args) else self.node.kwargs.get(name)
+        return argument(self.node, position, name)
 
     def constants(self) -> Iterator[Any]:
         """The arguments that are no tensors, with example values in the place of nodes."""
-        for arg in (*self.node.args, *self.node.kwargs.values()):
-            value = examples.value_of(arg) if isinstance(arg, fx.Node) else arg
+        for value in map(examples.value_of, (*self.node.args, *self.node.kwargs.values())):
             if not isinstance(value, torch.Tensor):
                 yield value
 
@@ -79,12 +77,33 @@ class NodeInfo:
 NodeInfos = dict[fx.Node, NodeInfo]
 
 
+def argument(node: fx.Node, position: int, name: str, default: Any = None) -> Any:
+    """An argument of a call, whether it was given by position or by name."""
+    return node.args[position] if position < len(node.args) else node.kwargs.get(name, default)
+
+
+def first_input(node: fx.Node) -> fx.Node | None:
+    """The node that a method, a view, a cast or a norm acts on."""
+    first = argument(node, 0, "input") or node.kwargs.get("self")
+    return first if isinstance(first, fx.Node) else None
+
+
+def is_export_check(node: fx.Node) -> bool:
+    """Whether this is the assertion that torch.export puts before each cast."""
+    return compat.qualified_name(node.target) == "aten::_assert_tensor_metadata"
+
+
+def readers(node: fx.Node) -> list[fx.Node]:
+    """The users of a node, without torch.export's assertions."""
+    return [user for user in node.users if not is_export_check(user)]
+
+
 def describe_all(gm: fx.GraphModule) -> NodeInfos:
     return {node: describe(gm, node) for node in gm.graph.nodes}
 
 
 def describe(gm: fx.GraphModule, node: fx.Node) -> NodeInfo:
-    floats = [arg for arg in node.all_input_nodes if _holds_floats(arg)]
+    floats = [arg for arg in node.all_input_nodes if examples.holds_floats(arg)]
     info = NodeInfo(node, None, examples.tensors_of(node), floats)
     if not node.op.startswith("call"):
         return info
@@ -138,17 +157,12 @@ def _is_opaque_higher_order(gm: fx.GraphModule, node: fx.Node) -> bool:
     return isinstance(node.target, compat.HigherOrderOperator) and not bodies(gm, node)
 
 
-def _holds_floats(node: fx.Node) -> bool:
-    return any(t.is_floating_point() or t.is_complex() for t in examples.tensors_of(node))
-
-
 def _op(node: fx.Node, layer: torch.nn.Module | None) -> ops.Op | None:
     if layer is not None:
         known = type(layer).__module__.startswith("torch.nn.") and not compat.has_hooks(layer)
         name = ops.MODULE_OPS.get(type(layer).__name__) if known else None
         return ops.Op(name) if name else None
-    first = node.args[0] if node.args else None
-    receiver = examples.value_of(first) if isinstance(first, fx.Node) else None
+    receiver = examples.value_of(node.args[0]) if node.args else None
     if node.target is operator.getitem:
         if not isinstance(receiver, torch.Tensor):
             return ops.Op(ITEM)

@@ -7,7 +7,7 @@ import torch
 from torch import fx
 
 from amp_fx import compat
-from amp_fx.passes.graph import examples
+from amp_fx.passes.graph import examples, nodes
 
 
 def dense_order(tensor: torch.Tensor) -> list[int] | None:
@@ -33,16 +33,13 @@ def dense_order(tensor: torch.Tensor) -> list[int] | None:
 def only_merges_heads(result: fx.Node, op_of: Callable[[fx.Node], str | None]) -> bool:
     """Whether the program only puts attention's heads side by side, so that no stride can show."""
 
-    def readers(node: fx.Node) -> list[fx.Node]:
-        return [user for user in node.users if op_of(user) != "_assert_tensor_metadata"]
-
     def order(node: fx.Node) -> list[int] | None:
         return dense_order(examples.value_of(node))
 
-    users = readers(result)
+    users = nodes.readers(result)
     if len(users) != 1 or op_of(users[0]) not in ("transpose", "permute"):
         return False
-    merges = readers(users[0])  # each is a copy. As views, two would share memory.
+    merges = nodes.readers(users[0])  # each is a copy. As views, two would share memory.
     return (
         (order(result), order(users[0])) == ([0, 1, 2, 3], [0, 2, 1, 3])
         and len(merges) == 1

@@ -4,7 +4,6 @@ import math
 from typing import Any, NamedTuple
 
 import torch
-from torch import fx
 
 from amp_fx.compat.numbers import served_number
 from amp_fx.passes.graph import examples
@@ -16,7 +15,6 @@ from amp_fx.policy import ops
 PICKS = ops.PICK | {ITEM}
 MOVES = ops.ANY_VIEW | ops.CAST | ops.REARRANGE | PICKS
 SUMS = ("add", "sub", "rsub")
-_WITH_ADDEND = ("addmm", "_addmm_activation", "addmv", "baddbmm", "addbmm")
 _DYNAMIC = 4096  # stands for a dynamic size that has no smaller bound
 _EXTREME = 1e30
 
@@ -52,7 +50,7 @@ ONE = Gain()
 
 def number(arg: Any) -> float | None:
     """An argument that is a number. A dynamic size counts as large, whatever was traced."""
-    return served_number(examples.value_of(arg) if isinstance(arg, fx.Node) else arg, _DYNAMIC)
+    return served_number(examples.value_of(arg), _DYNAMIC)
 
 
 def gain_of(arg: Any) -> Gain:
@@ -93,17 +91,6 @@ def offset(info: NodeInfo) -> float | None:
     return number(info.argument(1, "min")) if info.op in ("clamp", "clamp_min") else None
 
 
-def operands(info: NodeInfo) -> tuple[list[fx.Node], Any]:
-    """The factors of a matrix op, and what is added to their product."""
-    given = costs.operand_nodes(info)
-    if info.op in _WITH_ADDEND:
-        return given[1:], info.first
-    if info.op == "linear" or info.op in ops.CONVOLUTION:
-        named = [info.argument(0, "input"), info.argument(1, "weight")]
-        return [node for node in named if node in given], info.argument(2, "bias")
-    return given, None
-
-
 def terms_summed(info: NodeInfo) -> float:
     """How many terms go into each result of a matrix op or a reduction."""
     if not info.results or not (outputs := elements(info.results[0].shape)):
@@ -114,10 +101,6 @@ def terms_summed(info: NodeInfo) -> float:
     sizes = costs.Sizes()
     flops = sizes.largest(costs.flops(info, sizes))
     return _DYNAMIC if flops is None else flops / 2 / outputs
-
-
-def holds_floats(info: NodeInfo) -> bool:
-    return any(t.is_floating_point() or t.is_complex() for t in info.results)
 
 
 def makes_index(info: NodeInfo) -> bool:

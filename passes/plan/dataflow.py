@@ -10,9 +10,9 @@ from collections.abc import Callable
 import torch
 
 from amp_fx import compat
-from amp_fx.passes.graph import nodes
-from amp_fx.passes.graph.nodes import ITEM, NodeInfo
-from amp_fx.passes.plan import arithmetic, facts, leaves, ranges
+from amp_fx.passes.graph import matmuls, nodes, walks, weights
+from amp_fx.passes.graph.nodes import NodeInfo
+from amp_fx.passes.plan import arithmetic, facts, ranges
 from amp_fx.passes.plan.arithmetic import ONE
 from amp_fx.passes.plan.facts import Form
 from amp_fx.passes.plan.flow import Flow as Flow
@@ -51,7 +51,7 @@ def angles_ahead(info: NodeInfo, flow: Flow) -> bool:
     if value not in flow.uses.returned or arithmetic.elements(value.shape[-1:]) >= _VOCABULARY:
         return False
     is_fast = flow.uses.returned[value].then(value.scale).size >= facts.FREQUENCY
-    is_frozen = any(leaves.is_frozen(operand.base.info) for operand in value.operands)
+    is_frozen = any(weights.is_frozen(operand.base.info.node) for operand in value.operands)
     is_projection = is_frozen and info.op != "linear" and not value.parts
     is_fixed = any(operand.is_fixed for operand in value.operands)
     return flow.exit.to_sine or is_fast or is_fixed or is_projection
@@ -153,7 +153,7 @@ def stencil(info: NodeInfo, flow: Flow) -> bool:
         return has_fp16_range or value.filtered is not None
     if gain.over:
         return has_fp16_range or weight.is_fixed
-    is_filter = weight.is_fixed or (has_fp16_range and leaves.is_frozen(weight.base.info))
+    is_filter = weight.is_fixed or (has_fp16_range and weights.is_frozen(weight.base.info.node))
     return is_filter and not signal.has_parameter
 
 
@@ -169,12 +169,10 @@ def factorized(info: NodeInfo, flow: Flow) -> bool:
 def widened_operand(info: NodeInfo, flow: Flow) -> bool:
     if info.node.meta.get(RULE_KEY) == widened_operand.__name__:
         return True  # an earlier rewrite removed the cast, which did nothing
-    sources = []
-    for operand in arithmetic.operands(info)[0]:
-        source = flow.infos[operand]
-        while (source.op in ops.ANY_VIEW or source.op == ITEM) and source.first is not None:
-            source = flow.infos[source.first]
-        sources.append(source)
+    sources = [
+        flow.infos[walks.back(operand, lambda each: flow.infos[each].op in nodes.VIEWS)[-1]]
+        for operand in matmuls.factors(info)[0]
+    ]
     is_widened = [
         source.op in ops.CAST
         and source.dtype == torch.float32

@@ -15,9 +15,9 @@ import torch
 from torch import fx
 
 from amp_fx import compat
-from amp_fx.passes.graph import matmuls
+from amp_fx.passes.graph import matmuls, walks, weights
 from amp_fx.passes.graph.nodes import NodeInfo, NodeInfos
-from amp_fx.passes.plan import arithmetic, leaves
+from amp_fx.passes.plan import arithmetic
 from amp_fx.passes.plan.arithmetic import MOVES, ONE, PICKS, SUMS, Gain
 from amp_fx.policy import ops
 
@@ -141,7 +141,7 @@ class Value:
         if self.is_channelwise:
             filters, channels = (arithmetic.elements([size]) for size in weight.shape[:2])
             is_tiny = channels == 1 and filters <= _FEW_CHANNELS
-            if is_tiny or not weight.has_parameter or leaves.is_frozen(weight.base.info):
+            if is_tiny or not weight.has_parameter or weights.is_frozen(weight.base.info.node):
                 return signal
         return signal if weight.is_fixed else weight if signal.is_fixed else None
 
@@ -150,7 +150,7 @@ class Value:
         """Whether this is a convolution that mixes next to no channels."""
         if self.op not in ops.CONVOLUTION or len(self.operands) != 2:
             return False
-        is_transposed = "transpose" in str(self.op) or self.info.argument(6, "transposed") is True
+        is_transposed = matmuls.is_transposed_convolution(self.info)
         channels = self.operands[1].shape[int(not is_transposed) : 2]
         return all(arithmetic.elements([count]) <= _FEW_CHANNELS for count in channels)
 
@@ -179,8 +179,8 @@ def gather(infos: NodeInfos) -> dict[fx.Node, Value]:
         if node.op.startswith("call"):
             _derive(value, picks)
         elif node.op != "output":
-            value.has_parameter = leaves.is_parameter(info)
-            value.has_data = not (value.has_parameter or leaves.is_buffer(info))
+            value.has_parameter = weights.is_parameter(node)
+            value.has_data = not weights.is_weight(node)
         if info.in_place and info.first in value.inputs:
             assert info.first is not None
             tensors[node] = tensors.get(info.first, info.first)
@@ -229,16 +229,18 @@ def _is_narrow(branch: Value) -> bool:
 
 def _viewed(info: NodeInfo, infos: NodeInfos) -> Any:
     """The node that this one is a view of, or None."""
-    node = None
-    while info.op in ops.VIEW and info.first is not None:
-        info = infos[node := info.first]
-    return node
+    *views, base = walks.back(info.node, lambda each: infos[each].op in ops.VIEW)
+    return base if views else None
+
+
+def _holds_floats(value: Value) -> bool:
+    return any(t.is_floating_point() or t.is_complex() for t in value.info.results)
 
 
 def _derive(value: Value, picks: dict[Any, Value]) -> None:
     info = value.info
     if info.op in ops.MATRIX:
-        value.operands = [value.inputs[node] for node in arithmetic.operands(info)[0]]
+        value.operands = [value.inputs[node] for node in matmuls.factors(info)[0]]
     value.parts = [(part, gain) for part, gain in _parts(value) if part is not None]
     moved = value.first if info.op in MOVES else None
     read = [moved] if moved else [] if info.op in _SHAPED else value.inputs.values()
@@ -246,7 +248,7 @@ def _derive(value: Value, picks: dict[Any, Value]) -> None:
     value.has_parameter = any(each.has_parameter for each in read)
     if not info.results:
         return
-    if moved and not arithmetic.holds_floats(moved.info):
+    if moved and not _holds_floats(moved):
         if moved.info.results[0].dtype == torch.bool or moved.form is Form.FRACTION:
             value.form, value.least = Form.FRACTION, 0.0
     elif (main := _main_part(value)) is not None:
@@ -262,14 +264,14 @@ def _derive(value: Value, picks: dict[Any, Value]) -> None:
 def _parts(value: Value) -> list[tuple[Any, Gain]]:
     info, op = value.info, value.op
     floats = [value.of(node) for node in info.floats]
-    if not (arithmetic.holds_floats(info) or op == "setitem"):
+    if not (_holds_floats(value) or op == "setitem"):
         return []
     if op in MOVES or op == "neg":
         return [(value.first, Gain(-1.0) if op == "neg" else ONE)] * (info.first in info.floats)
     if op in ops.EXACT or op in ops.JOIN:
         return [(each, ONE) for each in floats]
     if op in ops.MATRIX:
-        return [(value.of(arithmetic.operands(info)[1]), arithmetic.option(info, "beta"))]
+        return [(value.of(matmuls.factors(info)[1]), arithmetic.option(info, "beta"))]
     if op == "addcmul":
         a, b = info.argument(1, "tensor1"), info.argument(2, "tensor2")
         gain = arithmetic.option(info, "value").then(Gain(times=True))

@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Callable
 
-import torch
 from torch import fx
 
 from amp_fx import compat
@@ -116,10 +115,8 @@ class Flow:
 
 def _is_activation(arg: fx.Node, reader: NodeInfo) -> bool:
     """Whether an operand of a pointwise op has its result's size, as no bias or scale has."""
-    value, result = examples.value_of(arg), examples.value_of(reader.node)
-    if not isinstance(value, torch.Tensor) or not isinstance(result, torch.Tensor):
-        return False
-    return compat.same_shape(value.shape, result.shape)
+    value, result = examples.tensor(arg), examples.tensor(reader.node)
+    return value is not None and result is not None and compat.same_shape(value.shape, result.shape)
 
 
 def _selects(info: NodeInfo) -> bool:

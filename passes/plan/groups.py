@@ -11,7 +11,7 @@ import torch
 from torch import fx
 
 from amp_fx import compat
-from amp_fx.passes.graph import aliasing, examples
+from amp_fx.passes.graph import aliasing, examples, walks
 from amp_fx.passes.graph.nodes import ITEM, NodeInfos
 from amp_fx.passes.plan.roles import Choice
 from amp_fx.policy import Role, ops
@@ -70,9 +70,8 @@ def find(infos: NodeInfos, choices: dict[fx.Node, Choice]) -> Groups:
 
 
 def _is_planned(node: fx.Node, infos: NodeInfos, choices: dict[fx.Node, Choice]) -> bool:
-    while infos[node].op == ITEM and (first := infos[node].first) is not None:
-        node = first
-    return choices[node].role is not Role.KEEP
+    call = walks.back(node, lambda each: infos[each].op == ITEM)[-1]
+    return choices[call].role is not Role.KEEP
 
 
 def _join(infos: NodeInfos) -> tuple[Groups, set[fx.Node]]:

@@ -3,9 +3,9 @@
 import torch
 from torch import fx
 
-from amp_fx.passes.graph import matmuls
+from amp_fx.passes.graph import weights
 from amp_fx.passes.graph.autocast import AutocastScope
-from amp_fx.passes.graph.nodes import ITEM, NodeInfo, NodeInfos
+from amp_fx.passes.graph.nodes import VIEWS, NodeInfo, NodeInfos
 from amp_fx.policy import formats, ops
 
 
@@ -27,10 +27,8 @@ class Provenance:
 
     def _note(self, info: NodeInfo, scope: AutocastScope) -> None:
         node = info.node
-        if node.op in ("placeholder", "get_attr") and info.results:
-            if matmuls.is_weight(node):
-                self.weights.add(node)
-        elif (info.op in ops.ANY_VIEW or info.op == ITEM) and info.first in self.weights:
+        is_input = not node.op.startswith("call")
+        if weights.is_weight(node) if is_input else info.op in VIEWS and info.first in self.weights:
             self.weights.add(node)
         if info.dtype not in formats.HALF or info.op in ops.CAST or info.device is None:
             return

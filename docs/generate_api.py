@@ -21,11 +21,11 @@ INTRO = """\
 # API reference
 
 `make docs` generates this page from the docstrings. `**options` are always the backend's
-[options](options.md). Names without the prefix `amp_fx.` are the types of results, which you read but
-do not import."""
+[options](options.md). Names without the prefix `amp_fx.` are the types of results, which you
+read but do not import."""
 
 # Members of result types that only amp_fx's own code calls.
-INTERNAL = {"Decision.is_fixed", "Plan.changed", "Summary.of"}
+INTERNAL = {"Decision.is_fixed", "Plan.changed"}
 SECTIONS = ("Args", "Attributes", "Returns", "Yields", "Raises")
 PROPERTIES = (property, functools.cached_property)
 
@@ -149,12 +149,18 @@ def gaps(name: str, thing: Any) -> Iterator[str]:
                 yield from gaps(f"{name}.{key}", member)
 
 
-if __name__ == "__main__":
+def all_gaps() -> list[str]:
+    return [gap for name, thing in public().items() for gap in gaps(name, thing)]
+
+
+def page() -> str:
     things = public()
-    if sys.argv[1:] == ["--gaps"]:
-        sys.stdout.writelines(f"{gap}\n" for pair in things.items() for gap in gaps(*pair))
-    else:
-        anchors = {name: name.replace(".", "").lower() for name in things}
-        index = ", ".join(f"[`{name.rpartition('.')[2]}`](#{to})" for name, to in anchors.items())
-        page = [block for pair in things.items() for block in blocks(*pair) if block]
-        print(INTRO, textwrap.fill(index, 100, break_long_words=False), *page, sep="\n\n")
+    links = (f"[`{name.rpartition('.')[2]}`](#{name.replace('.', '').lower()})" for name in things)
+    index = textwrap.fill(", ".join(links), 100, break_long_words=False)
+    body = [block for name, thing in things.items() for block in blocks(name, thing) if block]
+    return "\n\n".join([INTRO, index, *body]) + "\n"
+
+
+if __name__ == "__main__":
+    is_check = sys.argv[1:] == ["--gaps"]
+    sys.stdout.write("".join(f"{gap}\n" for gap in all_gaps()) if is_check else page())

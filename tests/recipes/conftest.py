@@ -1,4 +1,4 @@
-"""Runs the code blocks of docs/recipes.md."""
+"""Runs the code blocks of the docs."""
 
 import re
 import sys
@@ -11,12 +11,14 @@ import transformers
 import amp_fx
 from tests.support import ROOT
 
+PAGES = ("recipes", "training", "serving", "debugging")
+
 
 @pytest.fixture
 def options(monkeypatch):
     """What is added to a recipe's own options, so that it is lowered on any CPU and runs soon."""
     added = {"cost_model": False, "inner": "eager"}
-    compile_, rewrite, whole = torch.compile, amp_fx.rewrite, amp_fx.compile
+    compile_ = torch.compile
 
     def compile_with_options(*args, **kwargs):
         if kwargs.get("backend") == "amp_fx":
@@ -24,19 +26,22 @@ def options(monkeypatch):
             kwargs["options"] = added | mode | (kwargs.get("options") or {})
         return compile_(*args, **kwargs)
 
+    def with_options(function):
+        return lambda *args, **given: function(*args, **added | given)
+
     monkeypatch.setattr(torch, "compile", compile_with_options)
-    monkeypatch.setattr(amp_fx, "rewrite", lambda *args, **given: rewrite(*args, **added | given))
-    monkeypatch.setattr(amp_fx, "compile", lambda model, **given: whole(model, **added | given))
+    for name in ("compile", "explain", "rewrite"):
+        monkeypatch.setattr(amp_fx, name, with_options(getattr(amp_fx, name)))
     return added
 
 
 @pytest.fixture
 def recipe(options, tmp_path, monkeypatch):
     """Runs the block under a heading with the given variables, and returns all its variables."""
-    page = (ROOT / "docs/recipes.md").read_text()
+    pages = "".join((ROOT / f"docs/{name}.md").read_text() for name in PAGES)
 
     def run(heading, **variables):
-        section = page.partition(f"\n## {heading}\n")[2].partition("\n## ")[0]
+        section = pages.partition(f"\n## {heading}\n")[2].partition("\n## ")[0]
         (code,) = re.findall(r"```py\n(.*?)```", section, re.DOTALL)
         (file := tmp_path / "recipe.py").write_text(code)  # Dynamo and amp_fx read source lines
         monkeypatch.setitem(sys.modules, "recipe", module := types.ModuleType("recipe"))

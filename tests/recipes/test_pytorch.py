@@ -61,6 +61,29 @@ def test_autocast_covers_calls_past_the_recompile_limit(options, model, x):
             assert matrix_dtypes(fast, x[None]) == [BF16, BF16]
 
 
+def test_a_training_loop(recipe, model):
+    batches, reference = torch.randn(1, 2, 8, 16), copy.deepcopy(model)
+    optimizer = torch.optim.SGD(model.parameters(), 1.0)
+    given = {"optimizer": optimizer, "batches": batches, "loss_of": F.mse_loss}
+    with Kernels() as kernels:
+        recipe("A training loop", model=model, **given)
+    F.mse_loss(reference(batches[0, 0]), batches[0, 1]).backward()
+    assert set(kernels.matrix) == {BF16}
+    assert_rounded(reference.up.weight - model.up.weight, reference.up.weight.grad)
+
+
+def test_the_first_culprits_rule_repairs_a_bad_layer(recipe, tmp_path, monkeypatch):
+    model = nn.Sequential(nn.Linear(64, 64, bias=False), nn.ReLU(), nn.Linear(64, 64)).eval()
+    model[0].weight.data -= model[0].weight.data.mean(1, keepdim=True)
+    x = torch.randn(32, 64) + 100  # the first layer cancels this offset
+    monkeypatch.chdir(tmp_path)
+    report = recipe("Find the op", model=model, x=x)["report"]
+    fast = recipe("Keep it in float32", model=model, report=report)["fast"]
+    assert report.error > 0.05
+    assert matrix_dtypes(fast, x) == [FP32, BF16]
+    assert_rounded(fast(x), model(x))
+
+
 def scaled_training(recipe, model, batches, loss_of):
     optimizer = torch.optim.SGD(model.parameters(), 1.0)
     given = {"optimizer": optimizer, "batches": batches, "loss_of": loss_of, "accumulated": 2}
@@ -230,6 +253,24 @@ def test_a_rewritten_export_exports_again_as_plain_aten(strict, recipe, monkeypa
     assert_rounded(fast(*args), model(*args))
     assert set(matrix_dtypes(fast, *args)) == {BF16}
     assert namespaces(packaged[0].graph) <= {"aten", "_operator"}
+
+
+@pytest.mark.parametrize(
+    ("given", "needs_amp_fx"),
+    [
+        ({"dtype": "bf16"}, False),
+        ({"dtype": "fp16"}, True),
+        ({"dtype": "fp16", "policy": Policy().with_rule(role="low")}, False),
+    ],
+)
+def test_which_cuda_exports_need_amp_fx(given, needs_amp_fx, recipe, options, monkeypatch):
+    monkeypatch.setattr(torch._inductor, "aoti_compile_and_package", lambda p, package_path: None)
+    monkeypatch.setattr(torch._inductor, "aoti_load_package", lambda path: None)
+    options |= {"target": "cuda:sm_90"} | given
+    model, args = GPT(32, 2, 1, 8).eval(), (torch.randint(256, (2, 8)),)
+    lowered = recipe("AOTInductor", model=model, args=args, path=None)["lowered"]
+    assert {BF16, FP16} & {*matrix_dtypes(lowered, *args)}
+    assert ("amp_fx" in namespaces(lowered.graph)) == needs_amp_fx
 
 
 def namespaces(graph):

@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from amp_fx import cpu_kernels, triton_kernels  # noqa: F401  (they define their ops)
+from amp_fx import cpu_kernels, migrations, triton_kernels  # noqa: F401  (stored files need them)
 from amp_fx.errors import AmpFxError, AmpFxWarning, OptionError, PolicyError
 from amp_fx.library import compile
 from amp_fx.observe import record

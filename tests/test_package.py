@@ -67,13 +67,3 @@ def test_the_benchmark_runs_offline_and_writes_json(tmp_path):
     assert 1e-5 < results["amp_fx"]["error"] < 2e-2
     assert report["hardware"]["threads"] >= 1
     assert "torch" in report["versions"]
-
-
-def test_importing_amp_fx_defines_every_op_that_a_saved_graph_may_call():
-    names = "cpu_matmul cpu_linear cpu_attention cpu_convolution cpu_unpool cpu_dropout_mask"
-    names += " wide_matmul scaled_matmul attention layer_norm rms_norm"
-    names += " cpu_int8_matmul fp8_linear fp8_fused_linear gpu_int8_linear"
-    script = (
-        f"import torch, amp_fx; print(all(hasattr(torch.ops.amp_fx, n) for n in {names.split()}))"
-    )
-    assert python("-c", script).strip() == "True"

@@ -64,10 +64,7 @@ def _in_four_dimensions(
     fill: float | None,
     source: str,
 ) -> Tensor:
-    """`fill` takes the place of each score that a boolean mask hides, instead of -inf.
-
-    Only graphs that an earlier release rewrote pass one.
-    """
+    """The body of ``amp_fx::attention``. It broadcasts to [batch, head, position, feature]."""
     leading = limits.batch_shape(q, k, v, enable_gqa)
     assert leading is not None
     *batch, heads = [1] * (2 - len(leading)) + leading
@@ -114,10 +111,12 @@ def _forward(
     compute_dtype: torch.dtype,
     out_dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor, Tensor]:
+    if fill is not None:  # it stays in the schemas, because stored graphs pass None for it
+        raise OptionError("attention: the kernel takes no fill value. Rewrite this graph again.")
     out = _laid_out_like(q, v.shape[-1], out_dtype)
     log_sum = q.new_empty(q.shape[:3], dtype=torch.float32)
     top = log_sum.new_empty((0,) if mask is None else q.shape[:3])
-    call = _Call(q, k, v, mask, seed, dropout_p, is_causal, scale, fill, compute_dtype, [out])
+    call = _Call(q, k, v, mask, seed, dropout_p, is_causal, scale, compute_dtype, [out])
     tensors = (*_strided(out), log_sum, None if mask is None else top)
     call.launch(kernels.attention_forward, flash_configs.FORWARD, tensors)
     return out, log_sum, top
@@ -148,7 +147,7 @@ def _backward(
     allocate = log_sum.new_zeros if is_causal else log_sum.new_empty  # hidden tiles are skipped
     ds = allocate((*q.shape[:3], k.shape[2]) if for_mask else (0,))
     others = [grad, out, dq, dk, dv]
-    call = _Call(q, k, v, mask, seed, dropout_p, is_causal, scale, fill, compute_dtype, others)
+    call = _Call(q, k, v, mask, seed, dropout_p, is_causal, scale, compute_dtype, others)
     shared = (*_strided(grad), log_sum, top, delta)
     tensors = (*_strided(out), *shared, *_strided(dq), ds if for_mask else None)
     call.launch(
@@ -193,7 +192,6 @@ class _Call:
         dropout_p: float,
         is_causal: bool,
         scale: float,
-        fill: float | None,
         compute_dtype: torch.dtype,
         others: list[Tensor],
     ) -> None:
@@ -201,8 +199,7 @@ class _Call:
         kind = kernels.NO_MASK
         masking: tuple[Any, ...] = (None, 0, 0, 0, 0)
         if mask is not None:
-            kind = kernels.BOOLEAN if fill is None else kernels.FILLED
-            kind = kind if mask.dtype == torch.bool else kernels.ADDITIVE
+            kind = kernels.BOOLEAN if mask.dtype == torch.bool else kernels.ADDITIVE
             masking = (mask, *(0 if mask.shape[d] == 1 else mask.stride(d) for d in range(4)))
         self._inputs = (*_strided(q), *_strided(k), *_strided(v), *masking, seed)
 
@@ -211,7 +208,7 @@ class _Call:
         group = q.shape[1] // k.shape[1] if k.shape[1] else 1
         boost = 1 / (1 - dropout_p) if dropout_p < 1 else 0.0
         sizes = (q.shape[1], group, q.shape[2], k.shape[2], *widths)
-        self._numbers = (*sizes, float(scale), float(fill or 0), float(dropout_p), boost)
+        self._numbers = (*sizes, float(scale), float(dropout_p), boost)
         tensors = [q, k, v, *others] + ([] if mask is None else [mask])
         self._head_size = max(blocks)
         self._constants = {

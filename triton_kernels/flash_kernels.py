@@ -16,7 +16,7 @@ An integer argument that equals 1 arrives as a constant, and so has no methods.
 import triton
 import triton.language as tl
 
-NO_MASK, BOOLEAN, FILLED, ADDITIVE = (tl.constexpr(kind) for kind in range(4))
+NO_MASK, BOOLEAN, ADDITIVE = (tl.constexpr(kind) for kind in range(3))
 LOG2_E = tl.constexpr(1.4426950408889634)
 
 
@@ -46,7 +46,7 @@ def store_rows(base, rows, stride, length, width, value, BLOCK: tl.constexpr, PA
 
 @triton.jit
 def scores(
-    products, m, n, MASK, mask_at, mask_m, mask_n, queries, keys, scale, fill,
+    products, m, n, MASK, mask_at, mask_m, mask_n, queries, keys, scale,
     KIND: tl.constexpr, CAUSAL: tl.constexpr, EDGE: tl.constexpr,
 ):
     """`m` and `n` are a column and a row of positions, in either order."""
@@ -56,8 +56,6 @@ def scores(
         given = tl.load(MASK + mask_at + (m * mask_m + n * mask_n), (m < queries) & (n < keys), 0)
         if KIND == ADDITIVE:
             s = products * scale + given.to(tl.float32)
-        elif KIND == FILLED:
-            s = tl.where(given != 0, products * scale, fill)
         else:
             s = tl.where(given != 0, products * scale, float("-inf"))
     if EDGE:
@@ -102,13 +100,13 @@ def key_ranges(first, keys, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, CAUSAL
 def attention_forward(
     Q, q_b, q_h, q_m, K, k_b, k_h, k_n, V, v_b, v_h, v_n, MASK, mask_b, mask_h, mask_m, mask_n,
     SEED, OUT, out_b, out_h, out_m, LOG_SUM, TOP,
-    heads, group, queries, keys, width, v_width, scale, fill, dropout, boost,
+    heads, group, queries, keys, width, v_width, scale, dropout, boost,
     LOW: tl.constexpr, INDEX: tl.constexpr, KIND: tl.constexpr, CAUSAL: tl.constexpr,
     DROPS: tl.constexpr, PADDED: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_V: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ):
     # Inductor passes Python floats as float64.
-    scale, fill = tl.cast(scale, tl.float32), tl.cast(fill, tl.float32)
+    scale = tl.cast(scale, tl.float32)
     dropout, boost = tl.cast(dropout, tl.float32), tl.cast(boost, tl.float32)
     blocks = (queries + BLOCK_M - 1) // BLOCK_M
     head = (tl.program_id(0) // blocks).to(tl.int64)
@@ -132,7 +130,7 @@ def attention_forward(
             k = load_rows(K, n, k_n, keys, width, BLOCK_D, PADDED, LOW)
             s = scores(
                 tl.dot(q, tl.trans(k)), m[:, None], n[None, :], MASK, mask_at, mask_m, mask_n,
-                queries, keys, scale, fill, KIND, CAUSAL, EDGE,
+                queries, keys, scale, KIND, CAUSAL, EDGE,
             )
             higher = tl.maximum(top, tl.max(s, 1))
             if KIND == NO_MASK:
@@ -162,13 +160,13 @@ def attention_backward_queries(
     Q, q_b, q_h, q_m, K, k_b, k_h, k_n, V, v_b, v_h, v_n, MASK, mask_b, mask_h, mask_m, mask_n,
     SEED, OUT, out_b, out_h, out_m, GRAD, grad_b, grad_h, grad_m, LOG_SUM, TOP, DELTA,
     DQ, dq_b, dq_h, dq_m, DS,
-    heads, group, queries, keys, width, v_width, scale, fill, dropout, boost,
+    heads, group, queries, keys, width, v_width, scale, dropout, boost,
     LOW: tl.constexpr, INDEX: tl.constexpr, KIND: tl.constexpr, CAUSAL: tl.constexpr,
     DROPS: tl.constexpr, PADDED: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_V: tl.constexpr,
     STORES_DS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ):
     """Writes the queries' gradient, and for each row ``delta = sum(grad * out)``."""
-    scale, fill = tl.cast(scale, tl.float32), tl.cast(fill, tl.float32)
+    scale = tl.cast(scale, tl.float32)
     dropout, boost = tl.cast(dropout, tl.float32), tl.cast(boost, tl.float32)
     blocks = (queries + BLOCK_M - 1) // BLOCK_M
     head = (tl.program_id(0) // blocks).to(tl.int64)
@@ -202,7 +200,7 @@ def attention_backward_queries(
             v = load_rows(V, n, v_n, keys, v_width, BLOCK_V, PADDED, LOW)
             s = scores(
                 tl.dot(q, tl.trans(k)), m[:, None], n[None, :], MASK, mask_at, mask_m, mask_n,
-                queries, keys, scale, fill, KIND, CAUSAL, EDGE,
+                queries, keys, scale, KIND, CAUSAL, EDGE,
             )
             p = probabilities(s, log_sum[:, None], top[:, None], KIND)
             dp = tl.dot(grad, tl.trans(v))
@@ -210,8 +208,6 @@ def attention_backward_queries(
                 kept = survives(seed, head, m[:, None], n[None, :], dropout)
                 dp = tl.where(kept, dp * boost, 0.0)
             ds = p * (dp - delta[:, None])
-            if KIND == FILLED:
-                ds = tl.where(s == fill, 0.0, ds)
             if STORES_DS:
                 at = (head * queries + m[:, None]) * keys + n[None, :]
                 tl.store(DS + at, ds, (m[:, None] < queries) & (n[None, :] < keys))
@@ -224,7 +220,7 @@ def attention_backward_keys(
     Q, q_b, q_h, q_m, K, k_b, k_h, k_n, V, v_b, v_h, v_n, MASK, mask_b, mask_h, mask_m, mask_n,
     SEED, GRAD, grad_b, grad_h, grad_m, LOG_SUM, TOP, DELTA,
     DK, dk_b, dk_h, dk_n, DV, dv_b, dv_h, dv_n,
-    heads, group, queries, keys, width, v_width, scale, fill, dropout, boost,
+    heads, group, queries, keys, width, v_width, scale, dropout, boost,
     LOW: tl.constexpr, INDEX: tl.constexpr, KIND: tl.constexpr, CAUSAL: tl.constexpr,
     DROPS: tl.constexpr, PADDED: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_V: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
@@ -233,7 +229,7 @@ def attention_backward_keys(
 
     Tiles are [key, query]. A query past the end has a zero gradient and so adds nothing.
     """
-    scale, fill = tl.cast(scale, tl.float32), tl.cast(fill, tl.float32)
+    scale = tl.cast(scale, tl.float32)
     dropout, boost = tl.cast(dropout, tl.float32), tl.cast(boost, tl.float32)
     blocks = (keys + BLOCK_N - 1) // BLOCK_N
     shared = (tl.program_id(0) // blocks).to(tl.int64)
@@ -256,7 +252,7 @@ def attention_backward_keys(
             q = load_rows(Q + b * q_b + h * q_h, m, q_m, queries, width, BLOCK_D, PADDED, LOW)
             s = scores(
                 tl.dot(k, tl.trans(q)), m[None, :], n[:, None], MASK, b * mask_b + h * mask_h,
-                mask_m, mask_n, queries, keys, scale, fill, KIND, CAUSAL, True,
+                mask_m, mask_n, queries, keys, scale, KIND, CAUSAL, True,
             )
             log_sum = tl.load(LOG_SUM + head * queries + m, m < queries, 0.0)
             top = log_sum
@@ -274,8 +270,6 @@ def attention_backward_keys(
             else:
                 dv = tl.dot(p.to(LOW), grad, dv)
             ds = p * (dp - tl.load(DELTA + head * queries + m, m < queries, 0.0)[None, :])
-            if KIND == FILLED:
-                ds = tl.where(s == fill, 0.0, ds)
             dk = tl.dot(ds.to(LOW), q, dk)
     store_rows(DK + b * dk_b + g * dk_h, n, dk_n, keys, width, dk * scale, BLOCK_D, PADDED)
     store_rows(DV + b * dv_b + g * dv_h, n, dv_n, keys, v_width, dv * boost, BLOCK_V, PADDED)

@@ -11,7 +11,7 @@ BUILD_ERRORS = (exc.CppCompileError, exc.InvalidCxxCompiler, OSError)
 _LIBTORCH = Path(torch.__file__).with_name("lib") / "libtorch_cpu.so"
 
 
-def has_tile_product() -> bool:
+def has_brgemm() -> bool:
     """Whether libtorch exports its thread pool, and oneDNN's tile product behind it."""
     if sys.platform != "linux" or not torch.backends.mkldnn.is_available():
         return False

@@ -21,9 +21,9 @@ OPS = torch.library.Library("amp_fx", "FRAGMENT")
 # The two builds, for AVX512-BF16 and for any CPU. The files use each other in this order.
 WHOLE = (
     *("runtime", "vectors", "packing", "epilogue", "panels", "blocked", "few_rows", "matmul"),
-    *("int8", "attention", "convolution", "pooling", "dropout", "ops"),
+    *("int8", "attention", "convolution", "pooling", "ops"),
 )
-BASIC = ("runtime", "short_vectors", "epilogue", "panels", "widening", "int8", "ops")
+BASIC = ("runtime", "short_vectors", "epilogue", "panels", "upcasting", "int8", "ops")
 ARCHS = ("amx_fp16", "amx", "avx512_bf16")  # that get the whole
 _ZEROS = [(0,) * (4 - rank) for rank in range(5)]
 
@@ -37,7 +37,7 @@ def _load() -> ctypes.CDLL | None:
     """One build serves a process. It keeps to the instructions that oneDNN is allowed."""
     from amp_fx.compat import cpu
 
-    if not cpu.has_tile_product():
+    if not cpu.has_brgemm():
         return None
     arch = hardware.instruction_set()
     try:
@@ -61,7 +61,7 @@ def available(*, whole: bool = True) -> bool:
     """Whether the kernels, or the basic ones, can run now. The first call builds them."""
     if not torch.backends.mkldnn.enabled or (built := _load()) is None:
         return False
-    return not whole or hasattr(built, "amp_fx_dropout")
+    return not whole or hasattr(built, "amp_fx_full_build")
 
 
 def _unavailable() -> AmpFxError:

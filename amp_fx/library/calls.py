@@ -49,11 +49,9 @@ class Part:
     ) -> None:
         self.compiler, self.base, self.overflows_fp16 = compiler, base, overflows_fp16
         self.takes_calls = takes_calls  # a ``forward`` on the instance hides ours
-        self.settings, self.options = (
-            (compiler, overflows_fp16, takes_calls),
-            compiler.settings.given,
-        )
-        self.layers = layers.Layers(compiler.settings.options)
+        self.arguments = compiler, overflows_fp16, takes_calls  # to give a copy its class
+        self.options = compiler.settings.given  # `explain` and `tune` read them
+        self.layers = layers.Layers(compiler.settings)
         self.broken: set[tuple[Any, ...]] = set()  # the kinds of call that are not one graph
         self._functions: dict[Callable[..., Any], Callable[..., Any]] = {}
 

@@ -44,12 +44,12 @@ def _is_bound(method: Any, module: nn.Module, function: Any) -> bool:
     return inspect.ismethod(method) and method.__self__ is module and method.__func__ is function
 
 
-def _set_class(module: nn.Module, *settings: Any) -> None:
+def _set_class(module: nn.Module, *arguments: Any) -> None:
     kind = type(module)
     if compat.is_parametrized(module):  # its class must stay on top, to be taken off again
-        kind = type(kind.__name__, (_subclass(kind.__bases__[0], *settings),), dict(vars(kind)))
+        kind = type(kind.__name__, (_subclass(kind.__bases__[0], *arguments),), dict(vars(kind)))
     else:
-        kind = _subclass(kind, *settings)
+        kind = _subclass(kind, *arguments)
     object.__setattr__(module, "__class__", kind)
 
 
@@ -107,7 +107,7 @@ def _as_base(name: str) -> Callable[..., Any]:
         finally:
             object.__setattr__(self, "__class__", kind)
         if isinstance(result, nn.Module) and result is not self:
-            _set_class(result, *part.settings)
+            _set_class(result, *part.arguments)
         return result
 
     return method
@@ -118,12 +118,12 @@ def _reduce(self: nn.Module, protocol: int) -> Any:
     assert part is not None
     build, args, *rest = super(part.owner, self).__reduce_ex__(protocol)
     build, *args = (part.base if calls.is_class_of(part, each) else each for each in (build, *args))
-    return rebuilt, (build, tuple(args), *part.settings), *rest
+    return rebuilt, (build, tuple(args), *part.arguments), *rest
 
 
-def rebuilt(build: Callable[..., nn.Module], args: tuple[Any, ...], *settings: Any) -> nn.Module:
+def rebuilt(build: Callable[..., nn.Module], args: tuple[Any, ...], *arguments: Any) -> nn.Module:
     """Pickled models name this function."""
-    _set_class(module := build(*args), *settings)
+    _set_class(module := build(*args), *arguments)
     return module
 
 

@@ -6,7 +6,6 @@ import torch
 
 from amp_fx.library import calls, classes, parts
 from amp_fx.library.settings import Settings
-from amp_fx.library.stored import Part as Part  # stored models name it here
 
 Model = TypeVar("Model")
 

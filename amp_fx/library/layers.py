@@ -19,8 +19,8 @@ from torch.overrides import TorchFunctionMode
 from amp_fx import backend, compat
 from amp_fx.autotune import size_class
 from amp_fx.compat import checkpoints, frames
+from amp_fx.library.settings import Settings
 from amp_fx.library.subclasses import namesake
-from amp_fx.options import Options
 from amp_fx.passes import alone
 from amp_fx.passes.graph import autocast
 from amp_fx.passes.plan import Decision
@@ -40,8 +40,8 @@ _OWN_CLASS = "amp_fx_own_class"
 class Layers:
     """Those of one compiled class, with the decisions made so far."""
 
-    def __init__(self, options: Options) -> None:
-        self.options, self.decisions = options, dict[Any, Decision]()
+    def __init__(self, settings: Settings) -> None:
+        self.settings, self.decisions = settings, dict[Any, Decision]()
 
     @contextlib.contextmanager
     def lowered(self, model: nn.Module) -> Iterator[None]:
@@ -120,7 +120,8 @@ class _Call:
         shapes = [(tuple(map(size_class, t.shape)), t.requires_grad) for t in _floats(args)]
         state = torch.is_grad_enabled(), torch.get_autocast_dtype(x.device.type)
         if (key := (name, function, x.dtype, x.device, *state, *shapes)) not in layers.decisions:
-            decision, warnings = alone.decide(function, args, self.model, name, layers.options)
+            options = layers.settings.options
+            decision, warnings = alone.decide(function, args, self.model, name, options)
             backend.amp_fx.warn_once(warnings)
             layers.decisions[key] = decision
         return layers.decisions[key]

@@ -1,6 +1,7 @@
 """The arguments of `compile`, checked once."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -21,8 +22,9 @@ _CACHE_DTYPES = {
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
+    """The arguments as the user gave them. A pickle holds only these, and no parsed options."""
+
     given: Mapping[str, Any]  # the backend's options
-    options: Options
     dynamic: bool | None
     fullgraph: bool
     autocast: bool
@@ -52,7 +54,19 @@ class Settings:
                 raise OptionError(unknown("cache_dtype", cache_dtype, _CACHE_DTYPES))
             cache_dtype = _CACHE_DTYPES[spelling]
         given = {**given, "policy": options.policy}  # a file is read now, and only now
-        return cls(given, options, dynamic, fullgraph, autocast, cache_dtype)
+        return cls(given, dynamic, fullgraph, autocast, cache_dtype)
+
+    @functools.cached_property
+    def options(self) -> Options:
+        """Parsed on first use, so that a model loads before its inner backend is registered."""
+        return Options.parse(self.given)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Stored models may also hold `options`, with the fields of the release that wrote them.
+        vars(self).update({field.name: state[field.name] for field in dataclasses.fields(self)})
 
     def low_dtype(self, device: torch.device) -> torch.dtype | None:
         """The 16-bit type that the plan gives to float32 matrix work, if it gives one."""

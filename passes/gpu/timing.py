@@ -141,7 +141,7 @@ def _stock_attention(
     attn_mask: Tensor | None,
     compute_dtype: torch.dtype,
     out_dtype: torch.dtype,
-    fill: float | None,
+    fill: None,  # the op's schema has it for stored graphs
     **arguments: Any,
 ) -> Tensor:
     q, k, v = (arguments.pop(name).to(compute_dtype) for name in "qkv")

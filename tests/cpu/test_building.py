@@ -9,6 +9,8 @@ import torch
 
 from amp_fx.compat import cpu
 from amp_fx.cpu_kernels import library
+from amp_fx.policy import hardware
+from tests.cpu import builds
 from tests.support.slices import long
 
 
@@ -25,6 +27,19 @@ def test_other_compilers_take_them(compiler, files, cpu_name):
     assert done.returncode == 0, done.stderr[-2000:]
 
 
+def test_the_full_build_is_recognised_and_the_basic_one_is_not(kernels, monkeypatch):
+    """If the full build went unrecognised, the bf16 kernels would be off without an error."""
+    assert library.available()
+    monkeypatch.setattr(library, "_load", lambda: builds.built("plain"))
+    assert library.available(whole=False) and not library.available()
+
+
+@pytest.mark.skipif(hardware.instruction_set() not in library.ARCHS, reason="needs AVX512-BF16")
+def test_a_cpu_with_avx512_bf16_gets_the_full_build():
+    """The `kernels` fixture would fall back to the portable build."""
+    assert library.available() == cpu.has_brgemm()
+
+
 COUNTING = """
 #include <array>
 #include <set>
@@ -39,7 +54,7 @@ void at::native::counted::brgemm_release(bool) {}
 extern "C" int multiply(int rows, int columns, int depth) {
   static Word a[96 * 1024], b[1024 * PANEL];
   static float c[96 * PANEL];
-  tile_product(false, rows, columns, depth, a, depth, b, c, PANEL, false);
+  tile_matmul(false, rows, columns, depth, a, depth, b, c, PANEL, false);
   return shapes.size();
 }
 """

@@ -12,7 +12,6 @@ from amp_fx import AmpFxError
 from amp_fx.cpu_kernels import library
 from amp_fx.cpu_kernels.attention import HEADS_INSIDE, attention
 from amp_fx.cpu_kernels.convolution import convolution, input_gradient, weight_gradient
-from amp_fx.cpu_kernels.masks import dropout_mask
 from amp_fx.cpu_kernels.matmul import ACTIVATIONS, matmul, pack
 from amp_fx.cpu_kernels.pooling import unpool
 from tests.support import BF16, FP32
@@ -106,7 +105,7 @@ def test_an_empty_batch_of_images():
 
 def test_turning_onednn_off_is_a_clear_error(without_onednn, kernels):
     with without_onednn(), pytest.raises(AmpFxError, match="now off"):
-        dropout_mask([4], torch.tensor(1), 0.5)
+        input_gradient(torch.ones(1, 3, 5), torch.ones(3, 2, 1), [5], [1], [0])
     if kernels == "native":
         with without_onednn(), pytest.raises((AmpFxError, RuntimeError), match="oneDNN"):
             matmul(torch.ones(2, 2), torch.ones(2, 2), None, BF16, FP32, "none")
@@ -237,21 +236,3 @@ def test_unpool(draw):
     gradient = strided(draw, out.shape, draw.choice([BF16, FP32]))
     got = unpool(gradient, chosen.to(torch.int8), size, taps, stride, padding, FP32)
     torch.testing.assert_close(got, torch.autograd.grad(out, x, gradient.float())[0])
-
-
-def test_dropout_draws_the_published_words_of_philox():
-    words = torch.tensor([0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8])  # of counter and key 0
-    for threshold in (*words, *words + 1):
-        kept = dropout_mask([32], torch.tensor(0), threshold.item() / 2**32)
-        assert torch.equal(kept[::8].bool(), words >= threshold)
-
-
-@pytest.mark.parametrize("seed", range(4))
-def test_dropout_keeps_its_share_with_no_pattern(draw):
-    key, probability = draw.getrandbits(63), draw.choice([0.1, 0.5, 0.9])
-    kept, other = (dropout_mask([1001, 999], torch.tensor(key ^ n), probability) for n in (0, 1))
-    assert kept.double().mean().item() == pytest.approx(1 - probability, abs=3e-3)
-    flat = kept.flatten().double()
-    for second in (other.flatten(), *(flat.roll(lag) for lag in (1, 8, 32, 1 << 16))):
-        assert torch.corrcoef(torch.stack([flat, second]))[0, 1].abs() < 6e-3
-    assert torch.equal(dropout_mask([77], torch.tensor(key), probability), kept[0, :77])

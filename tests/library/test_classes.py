@@ -1,8 +1,6 @@
 """The generated class. tests/sweeps/test_lifecycles.py has copies, hooks and exports at random."""
 
 import copy
-import pickle
-from pathlib import Path
 
 import pytest
 import torch
@@ -82,13 +80,3 @@ def test_an_export_is_the_plain_model(export):
 def test_new_models_of_its_class_are_plain():
     model = compile(network(), **EAGER)
     assert type(model[:1]) is nn.Sequential and matrix_dtypes(model[:1], X) == [FP32]
-
-
-@pytest.mark.parametrize(("name", "dtypes"), [("plain", [BF16, FP32]), ("own_forward", [BF16])])
-def test_a_model_that_was_stored_with_our_state_on_the_instance_loads(name, dtypes):
-    """Release 5e85c9f saved these, with an fp32 rule for the second of two layers."""
-    file = Path(__file__).with_name("stored") / "state_on_instance.pt"
-    model, x = torch.load(file, weights_only=False)[name], torch.ones(2, 4)
-    assert matrix_dtypes(model, x) == dtypes and "_amp_fx" not in vars(model)
-    twin = pickle.loads(pickle.dumps(copy.deepcopy(model)))
-    assert torch.equal(twin(x), model(x)) and matrix_dtypes(twin, x) == dtypes

@@ -29,10 +29,10 @@ class Row {
     state = (state ^ state >> 27) * 0x94d049bb133111eb;
     stream_ = state ^ state >> 31;
     threshold_ = uint32_t(p.dropout * 4294967296.0);
-    boost_ = 1 / (1 - p.dropout);
+    keep_scale_ = 1 / (1 - p.dropout);
   }
 
-  // The masked scores of 16 keys, from their products.
+  // The masked scores of 16 keys, from their dot products with the query.
   INLINE Vec scores(const float* products, Int j) const {
     Vec x = _mm512_load_ps(products + j) * scale_;
     __mmask16 lanes = j + 16 <= visible ? 0xffff : first(visible - j);
@@ -49,7 +49,7 @@ class Row {
     bits = (bits ^ bits >> 15) * 0x846ca68b;
     bits = (bits ^ bits >> 16) * 0x9e3779b1;
     __mmask16 kept = _mm512_cmpge_epu32_mask(__m512i(bits), _mm512_set1_epi32(threshold_));
-    return _mm512_maskz_mul_ps(kept, x, all(boost_));
+    return _mm512_maskz_mul_ps(kept, x, all(keep_scale_));
   }
 
   const Int visible;
@@ -61,23 +61,23 @@ class Row {
   const Int first_key_;
   uint64_t stream_ = 0;
   uint32_t threshold_ = 0;
-  float boost_ = 1;
+  float keep_scale_ = 1;
 };
 
 INLINE Vec exp_of(Vec x) { return exp2(x * LOG2E); }
 
 // Stores 32 floats as a left operand.
 INLINE void store_words(Word* row, Int j, bool half, Vec low, Vec high) {
-  if (half) return _mm512_store_ps(row + j / 2, rounded_pair(low, high));
+  if (half) return _mm512_store_ps(row + j / 2, downcast_pair(low, high));
   _mm512_store_ps(row + j, low);
   _mm512_store_ps(row + j + 16, high);
 }
 
 // c[rows, columns] (+)= a * b, over the panels of b.
-inline void panel_product(bool half, Int rows, Int columns, Int words, Block a, Block b, float* c,
+inline void panel_matmul(bool half, Int rows, Int columns, Int words, Block a, Block b, float* c,
                           Int c_stride, bool accumulate) {
   for (Int j = 0; j < columns; j += PANEL)
-    tile_product(half, rows, round_up(std::min(PANEL, columns - j), 16), words, a.data, a.stride,
+    tile_matmul(half, rows, round_up(std::min(PANEL, columns - j), 16), words, a.data, a.stride,
                  b.data + j / PANEL * b.stride, c + j, c_stride, accumulate);
 }
 
@@ -86,7 +86,8 @@ inline void store_row(Tensor target, Int row, const float* source, Int count, fl
     store(target.at(row, d), target.half, first(count - d), _mm512_load_ps(source + d) * factor);
 }
 
-// No query of a block sees a key past this. Causal and padding masks often arrive as tensors.
+// Returns the position from which all keys are masked for a block of queries. Causal
+// and padding masks often arrive as tensors.
 inline Int key_limit(const Attention& p, Int batch, Int head, Span queries) {
   Int limit = p.causal ? std::min(p.keys, queries.begin + queries.count) : p.keys;
   if (!p.mask.data) return limit;
@@ -133,7 +134,7 @@ void attention_forward(const Attention& p) {
         for (Int key = 0, limit = key_limit(p, batch, head, queries); key < limit; key += KEY_BLOCK) {
           const Span keys{key, std::min(KEY_BLOCK, limit - key)};
           const Int words = round_up(words_of(keys.count, half), 8), end = round_up(keys.count, 32);
-          panel_product(half, queries.count, keys.count, q_shape.words, {q, q_shape.row_stride()},
+          panel_matmul(half, queries.count, keys.count, q_shape.words, {q, q_shape.row_stride()},
                         block_of_right(k, k_shape, keys, {0, 0}), scores, SCORE_STRIDE, false);
           float before[QUERY_BLOCK];
           for (Int i = 0; i < queries.count; i++) {
@@ -166,7 +167,7 @@ void attention_forward(const Attention& p) {
             }
             total[i] += _mm512_reduce_add_ps(sum);
           }
-          panel_product(half, queries.count, p.width, words, {weights, weight_stride},
+          panel_matmul(half, queries.count, p.width, words, {weights, weight_stride},
                         block_of_right(v, v_shape, {0, 0}, {key / per_word, 0}), sums, padded, key > 0);
         }
         const Tensor out = p.out.matrix(batch, head), lse = p.lse.matrix(batch, head);
@@ -195,12 +196,12 @@ inline void store_transposed(Tensor target, const float* sums, Int keys, Int wid
     }
 }
 
-// Beside an lse of this size, float32 has lost part of the logarithm of the row's sum. A row that a
-// mask hides everywhere with -1e9 has lost all of it.
+// In a log-sum-exp of this size, float32 has lost part of the logarithm of the row's sum. A row that
+// is masked everywhere with -1e9 has lost all of it.
 constexpr float COARSE_LSE = 256;
 
 // The gradients of k and v are summed transposed, so that no block of scores has to be. With too few
-// heads for the threads, each head's blocks of queries are shared out, and the shares added up.
+// heads for the threads, each head's blocks of queries are split among threads, whose sums are added.
 void attention_backward(const Attention& p) {
   constexpr Int ROWS = 64, COLUMNS = 256, STRIDE = COLUMNS + 16;
   const bool half = p.half;
@@ -253,7 +254,7 @@ void attention_backward(const Attention& p) {
         }
         const Int limit = key_limit(p, batch, head, queries);
         auto with_keys = [&](Span keys, const Word* a, const Word* b, float* c) {
-          panel_product(half, queries.count, keys.count, rows_shape.words, {a, rows_shape.row_stride()},
+          panel_matmul(half, queries.count, keys.count, rows_shape.words, {a, rows_shape.row_stride()},
                         block_of_right(b, by_key, keys, {0, 0}), c, STRIDE, false);
         };
         // A row whose lse is coarse has its weights summed again, and is divided by that sum.
@@ -290,14 +291,14 @@ void attention_backward(const Attention& p) {
             for (Int j = 0; j < keys.count; j += 32)
               store_words(as_left + i * left_stride, j, half, step(j), step(j + 16));
           }
-          panel_product(half, queries.count, p.width, round_up(words_of(keys.count, half), 8),
+          panel_matmul(half, queries.count, p.width, round_up(words_of(keys.count, half), 8),
                         {as_left, left_stride}, block_of_right(k_across, by_width, {0, 0}, {key / per_word, 0}),
                         d_q, padded, key > 0);
           auto over_queries = [&](const Word* a, float* b, float* sums) {
             const Packed shape(half, keys.count, queries.count);
             shape.right(as_right, floats(b, STRIDE).transposed(), keys.count);
             for (Int j = 0; j < keys.count; j += PANEL)
-              tile_product(half, p.width, round_up(std::min(PANEL, keys.count - j), 16), round_up(shape.words, 8),
+              tile_matmul(half, p.width, round_up(std::min(PANEL, keys.count - j), 16), round_up(shape.words, 8),
                            a, across.row_stride(), as_right + j / PANEL * shape.panel_stride(),
                            sums + (key + j) * p.width, PANEL, true);
           };

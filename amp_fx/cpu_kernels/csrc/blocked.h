@@ -1,11 +1,11 @@
-// The blocked product that matmul and convolution share.
+// The cache-blocked GEMM that matmul and convolution share.
 
 namespace {
 
 constexpr Int STRIP = 96;        // the rows of a tile
-constexpr Int BLOCK_WORDS = 768;  // the depth of a block: a strip and a panel fit in L2 together
+constexpr Int BLOCK_WORDS = 768;  // the K of a block: a strip and a panel fit in L2 together
 
-// A block of an operand, in the layout of the tile product.
+// A block of an operand, in the layout of the tile matmul.
 struct Block {
   const Word* data;
   Int stride;
@@ -20,7 +20,7 @@ constexpr Int even_pieces(Int total, Int limit, Int unit) {
   return round_up(ceil_div(total, ceil_div(total, limit)), unit);
 }
 
-// How a product is cut into tasks, and a task into blocks.
+// How a matmul is cut into tasks, and a task into blocks.
 struct Blocking {
   bool half;
   Int rows, columns, words;  // of the whole
@@ -55,15 +55,15 @@ struct Blocking {
                       std::pair(&sums, one_block ? STRIP * PANEL : height * round_up(width, PANEL)));
     const Int strip = even_pieces(height, STRIP, 6);
     for (Int w = 0; w < words; w += block_words) {
-      const Span depth{w, std::min(block_words, words - w)};
-      const Block b = right(Span{column, width}, depth, right_scratch);
+      const Span k_size{w, std::min(block_words, words - w)};
+      const Block b = right(Span{column, width}, k_size, right_scratch);
       for (Int i = 0; i < height; i += strip) {
         const Int m = std::min(strip, height - i);
-        const Block a = left(Span{row + i, m}, depth, left_scratch);
+        const Block a = left(Span{row + i, m}, k_size, left_scratch);
         for (Int j = 0; j < width; j += PANEL) {
           const Int n = std::min(PANEL, width - j);
           float* tile = one_block ? sums : sums + j * height + i * PANEL;
-          tile_product(half, m, round_up(n, 16), depth.count, a.data, a.stride,
+          tile_matmul(half, m, round_up(n, 16), k_size.count, a.data, a.stride,
                        b.data + j / PANEL * b.stride, tile, PANEL, w > 0);
           if (w + block_words >= words) epilogue.apply(tile, PANEL, row + i, m, column + j, n);
         }

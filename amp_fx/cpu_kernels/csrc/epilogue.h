@@ -1,4 +1,4 @@
-// What happens to a tile of a product before it is stored, in float32.
+// The epilogue of a matmul: what is applied to a tile, in float32, before it is stored.
 
 namespace {
 
@@ -24,7 +24,7 @@ INLINE Vec normal_cdf(Vec x) {
 
 enum Activation : Int { NONE, RELU, GELU, GELU_TANH, SILU };
 
-// result = activation(product * scale + bias + residual). A tensor with no data is left out.
+// result = activation(matmul * scale + bias + residual). A tensor with no data is left out.
 struct Epilogue {
   Tensor result, scale, bias, residual;
   Int activation;
@@ -72,8 +72,8 @@ struct Epilogue {
 };
 
 struct Matmul {
-  Int threads, half, batches, rows, columns, depth;
-  Tensor a, b;  // b is [column, depth]
+  Int threads, half, batches, rows, columns, k_size;
+  Tensor a, b;  // b is [N, K]
   Int b_is_packed;
   Epilogue epilogue;
 };

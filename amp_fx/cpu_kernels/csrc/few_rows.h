@@ -1,13 +1,13 @@
-// Products with few rows. Their time goes into reading b, so b is read once, in order, where it
-// lies. A tile is a few rows of a by six rows of b, which holds [column, depth].
+// Matmuls with few rows. Their time goes into reading b, so b is read once, in order, without
+// packing. A tile is a few rows of a by six rows of b, which holds [N, K].
 
 namespace {
 
 constexpr Int FEW_ROWS = 32;
 
-// Dot products of `Rows` packed rows of a with 6 rows of b, which are read where they lie.
+// Dot products of `Rows` packed rows of a with 6 rows of b, which are not packed.
 template <bool Half, bool FromHalf, int Rows>
-INLINE void dots(const Word* a, Int a_stride, const char* (&b)[6], Int depth, float* tile,
+INLINE void dots(const Word* a, Int a_stride, const char* (&b)[6], Int k_size, float* tile,
                  const char*& ahead, Int lines) {
   constexpr Int ELEMENTS = Half ? 32 : 16;
   Vec sums[Rows][6] = {};
@@ -25,11 +25,11 @@ INLINE void dots(const Word* a, Int a_stride, const char* (&b)[6], Int depth, fl
     }
   };
   Int k = 0;
-  for (; k + ELEMENTS <= depth; k += ELEMENTS) {
+  for (; k + ELEMENTS <= k_size; k += ELEMENTS) {
     step(k, ELEMENTS);
     for (Int line = 0; line < lines; line++, ahead += 64) prefetch(ahead);
   }
-  if (k < depth) step(k, depth - k);
+  if (k < k_size) step(k, k_size - k);
 #pragma GCC unroll 4
   for (int i = 0; i < Rows; i++)
 #pragma GCC unroll 6
@@ -69,10 +69,10 @@ INLINE void quad_dots(const Word* a, const char* (&b)[6], Int words, float* tile
 template <bool Half, bool FromHalf>
 void few_rows(const Matmul& p) {
   constexpr Int WIDTH = 48, LINES = Half && !FromHalf ? 12 : 6;  // of b, for a step of `dots`
-  constexpr Int AHEAD = (Half ? 8 : 16) * LINES;  // in 16 bits, the rounding prefetches the other half
-  const Packed shape(Half, p.rows, p.depth);
+  constexpr Int AHEAD = (Half ? 8 : 16) * LINES;  // in 16 bits, the cast prefetches the other half
+  const Packed shape(Half, p.rows, p.k_size);
   const Int stride = shape.row_stride(), padded = round_up(p.rows, 16);
-  const bool in_quads = p.rows > 4 && (Half || p.depth % 4 == 0);
+  const bool in_quads = p.rows > 4 && (Half || p.k_size % 4 == 0);
   const Int words = round_up(shape.words, 4);
   Word *a, *quads;
   shared_scratch.split(std::pair(&a, shape.left_size()), std::pair(&quads, padded * words));
@@ -88,18 +88,18 @@ void few_rows(const Matmul& p) {
   const Int lines = ceil_div(LINES, ceil_div(p.rows, 4));
   in_parallel(p.threads, ceil_div(p.columns, run), [&](Tasks& tasks) {
     float tile[FEW_ROWS * PANEL];
-    Word* rounded = Half && in_quads ? own_scratch.take(6 * stride) : nullptr;
+    Word* downcast = Half && in_quads ? own_scratch.take(6 * stride) : nullptr;
     for (Int task; tasks.next(task);)
       for (Int n = task * run; n < std::min(p.columns, (task + 1) * run); n += WIDTH) {
         const Int width = std::min({WIDTH, run, p.columns - n});
         for (Int j = 0; j < width; j += 6) {
           const char *b[6], *ahead = p.b.at(n + j + 6);
           for (int r = 0; r < 6; r++) b[r] = p.b.at(std::min(n + j + r, p.columns - 1));
-          for (int r = 0; rounded && r < 6; r++) {  // once for all rows of a
+          for (int r = 0; downcast && r < 6; r++) {  // once for all rows of a
             for (Int w = 0; w < words; w += 16, prefetch(ahead), ahead += FromHalf ? 32 : 64)
-              _mm512_store_ps(rounded + r * stride + w,
-                              words_along<Half, FromHalf>(b[r] + w * (FromHalf ? 4 : 8), p.depth - 2 * w));
-            b[r] = (const char*)(rounded + r * stride);
+              _mm512_store_ps(downcast + r * stride + w,
+                              words_along<Half, FromHalf>(b[r] + w * (FromHalf ? 4 : 8), p.k_size - 2 * w));
+            b[r] = (const char*)(downcast + r * stride);
           }
           for (Int i = 0; i < p.rows; i += in_quads ? 16 : 4) {
             float* at = tile + i * PANEL + j;
@@ -108,9 +108,9 @@ void few_rows(const Matmul& p) {
             else if (in_quads)
               quad_dots<Half, AHEAD, 2>(quads + i * words, b, words, at, ahead);
             else if (p.rows == 1)
-              dots<Half, FromHalf, 1>(a, stride, b, p.depth, at, ahead, lines);
+              dots<Half, FromHalf, 1>(a, stride, b, p.k_size, at, ahead, lines);
             else
-              dots<Half, FromHalf, 4>(a + i * stride, stride, b, p.depth, at, ahead, lines);
+              dots<Half, FromHalf, 4>(a + i * stride, stride, b, p.k_size, at, ahead, lines);
           }
         }
         p.epilogue.apply(tile, PANEL, 0, p.rows, n, width);

@@ -1,4 +1,4 @@
-// result = epilogue(a * b), where a and b are rounded to the compute type as they are packed.
+// result = epilogue(a * b), where a and b are cast to the compute type as they are packed.
 
 namespace {
 
@@ -29,7 +29,7 @@ struct HalfDot {
 constexpr Int FEW_ROWS_PACKED = 96;
 
 inline void few_rows_on_packed(const Matmul& p) {
-  const Packed a_shape(true, p.rows, p.depth), b_shape(true, p.columns, p.depth);
+  const Packed a_shape(true, p.rows, p.k_size), b_shape(true, p.columns, p.k_size);
   Word* a = shared_scratch.take(a_shape.left_size());
   a_shape.left(a, p.a, p.rows);
   const Int panels = ceil_div(p.columns, PANEL), groups = std::min(panels, p.threads == 1 ? 1 : 3 * p.threads);
@@ -50,19 +50,19 @@ void matmul(const Matmul& p) {
   const bool half = p.half, single = p.batches == 1;
   fault_in(p.threads, p.epilogue.result.data, p.batches * p.rows * p.columns * p.epilogue.result.size());
   if (half && p.b_is_packed && p.rows <= (amp_fx_whole_tiles ? 4 : FEW_ROWS_PACKED)) return few_rows_on_packed(p);
-  if (single && !p.b_is_packed && p.b.stride[3] == 1 && p.rows <= FEW_ROWS && p.depth >= 128) {
+  if (single && !p.b_is_packed && p.b.stride[3] == 1 && p.rows <= FEW_ROWS && p.k_size >= 128) {
     if (!half && !p.b.half) return few_rows<false, false>(p);
     if (half) return p.b.half ? few_rows<true, true>(p) : few_rows<true, false>(p);
   }
 
-  // An operand is read where it lies, or packed once for all, or packed by each task that needs it.
-  const Packed a_shape(half, p.rows, p.depth), b_shape(half, p.columns, p.depth);
+  // An operand is read in place, or packed once for all, or packed by each task that needs it.
+  const Packed a_shape(half, p.rows, p.k_size), b_shape(half, p.columns, p.k_size);
   const Int per_word = half ? 2 : 1;
   Block whole_a{nullptr, 0};
   const Word* whole_b = p.b_is_packed ? (const Word*)p.b.data : nullptr;
-  const bool a_fits = p.a.half == p.half && p.a.stride[3] == 1 && p.a.stride[2] >= p.depth &&
+  const bool a_fits = p.a.half == p.half && p.a.stride[3] == 1 && p.a.stride[2] >= p.k_size &&
                       p.a.stride[2] < 1 << 22 &&  // oneDNN addresses a tile in 32 bits
-                      p.depth == padded_words(a_shape.words, half) * per_word && p.a.stride[2] % per_word == 0;
+                      p.k_size == padded_words(a_shape.words, half) * per_word && p.a.stride[2] % per_word == 0;
   const bool tall = a_fits ? p.rows > 2048 || p.columns < 4 * PANEL * p.threads : p.rows > p.columns;
   if (single && !whole_b && tall && p.rows > STRIP && b_shape.right_size() <= SHARED_WORDS) {
     Word* packed = shared_scratch.take(b_shape.right_size());
@@ -81,9 +81,9 @@ void matmul(const Matmul& p) {
     blocking.task_rows = STRIP;
     blocking.task_columns = even_pieces(p.columns, 1024, PANEL);
   } else {
-    const bool wide = packs_a || p.b.stride[3] != 1 || a_shape.left_size() > SHARED_WORDS / 2;
+    const bool wide_tasks = packs_a || p.b.stride[3] != 1 || a_shape.left_size() > SHARED_WORDS / 2;
     blocking.task_rows = even_pieces(p.rows, whole_b ? 384 : 2048, 6);
-    blocking.task_columns = even_pieces(p.columns, wide ? 4 * PANEL : 2 * PANEL, PANEL);
+    blocking.task_columns = even_pieces(p.columns, wide_tasks ? 4 * PANEL : 2 * PANEL, PANEL);
     if (!whole_b)  // cutting the rows would pack b again
       while (blocking.task_columns > PANEL && !packs_a && blocking.tasks() * p.batches < 6 * p.threads &&
              p.threads > 1)
@@ -99,7 +99,7 @@ void matmul(const Matmul& p) {
       Epilogue epilogue = p.epilogue;
       epilogue.result = epilogue.result.matrix(0, task / each);
       auto part = [&](Span span, Span words) {
-        return Packed(half, span.count, std::min(words.count * per_word, p.depth - words.begin * per_word));
+        return Packed(half, span.count, std::min(words.count * per_word, p.k_size - words.begin * per_word));
       };
       auto left = [&](Span rows, Span words, Word* scratch) -> Block {
         if (whole_a.data) return {whole_a.data + rows.begin * whole_a.stride + words.begin, whole_a.stride};

@@ -11,8 +11,8 @@ extern "C" AOTITorchError torch_get_num_threads(uint32_t*);
 
 namespace {
 
-using Given = torch::stable::Tensor;
-using Maybe = std::optional<Given>;
+using TorchTensor = torch::stable::Tensor;
+using OptionalTensor = std::optional<TorchTensor>;
 using Dtype = torch::headeronly::ScalarType;
 
 void require(bool holds, const char* what) {
@@ -26,7 +26,7 @@ Int threads() {
 }
 
 // `order` lists the dimensions from the outermost in memory.
-Given empty(std::vector<Int> sizes, Dtype dtype, std::vector<Int> order = {}) {
+TorchTensor empty(std::vector<Int> sizes, Dtype dtype, std::vector<Int> order = {}) {
   std::vector<Int> strides(sizes.size());
   for (Int i = sizes.size() - 1, next = 1; i >= 0; i--) {
     const Int dim = order.empty() ? i : order[i];
@@ -35,11 +35,11 @@ Given empty(std::vector<Int> sizes, Dtype dtype, std::vector<Int> order = {}) {
   const auto code = dtype == Dtype::BFloat16 ? aoti_torch_dtype_bfloat16 : dtype == Dtype::Float ? aoti_torch_dtype_float32 : aoti_torch_dtype_int32;
   AtenTensorHandle made;
   require(!aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(), code(), aoti_torch_device_type_cpu(), -1, &made), "more memory");
-  return Given(made);
+  return TorchTensor(made);
 }
 
 // A dimension of size 1 gets the stride that lets it be broadcast, or be the dense one.
-Tensor described(const Maybe& given) {
+Tensor described(const OptionalTensor& given) {
   if (!given) return {};
   const Dtype dtype = given->scalar_type();
   require(given->dim() <= 4 && (dtype == Dtype::BFloat16 || dtype == Dtype::Float || dtype == Dtype::Int), "float32 or bfloat16");
@@ -49,9 +49,9 @@ Tensor described(const Maybe& given) {
   return found;
 }
 
-Given dense_rows(const Given& x) { return described(x).stride[3] == 1 ? x : torch::stable::contiguous(x); }
-Maybe dense_rows(const Maybe& x) { return x ? Maybe(dense_rows(*x)) : x; }
-Given dense_rows_or_columns(const Given& x) { return described(x).stride[2] == 1 ? x : dense_rows(x); }
+TorchTensor dense_rows(const TorchTensor& x) { return described(x).stride[3] == 1 ? x : torch::stable::contiguous(x); }
+OptionalTensor dense_rows(const OptionalTensor& x) { return x ? OptionalTensor(dense_rows(*x)) : x; }
+TorchTensor dense_rows_or_columns(const TorchTensor& x) { return described(x).stride[2] == 1 ? x : dense_rows(x); }
 
 Int activation_of(const std::string& name) {
   const std::string names[] = {"none", "relu", "gelu", "gelu_tanh", "silu"};
@@ -60,71 +60,71 @@ Int activation_of(const std::string& name) {
   return code;
 }
 
-// Runs `kernel` on a problem whose b is set, unless there is nothing to sum.
-Given product(void (*kernel)(const Matmul&), Matmul p, const Given& a, Maybe bias, Dtype result, const std::string& activation) {
+// Fills in the rest of `p`, whose b is set, and runs `kernel` on it unless K or the result is empty.
+TorchTensor run_matmul(void (*kernel)(const Matmul&), Matmul p, const TorchTensor& a, OptionalTensor bias, Dtype result, const std::string& activation) {
   const Int rank = a.dim();
-  p.threads = threads(), p.batches = rank > 2 ? a.size(0) : 1, p.rows = a.size(rank - 2), p.depth = a.size(rank - 1);
-  const Given out = rank > 2 ? empty({p.batches, p.rows, p.columns}, result) : empty({p.rows, p.columns}, result);
+  p.threads = threads(), p.batches = rank > 2 ? a.size(0) : 1, p.rows = a.size(rank - 2), p.k_size = a.size(rank - 1);
+  const TorchTensor out = rank > 2 ? empty({p.batches, p.rows, p.columns}, result) : empty({p.rows, p.columns}, result);
   require(result == Dtype::BFloat16 || result == Dtype::Float, "a result in float32 or bfloat16");
   require(!bias || bias->numel() == p.columns, "a bias for each column");
   bias = dense_rows(bias);
   p.a = described(a), p.epilogue = {described(out), {}, described(bias), {}, activation_of(activation)};
   const float zeros[PANEL] = {};
-  for (Int j = 0; !p.depth && j < p.columns; j += PANEL)
+  for (Int j = 0; !p.k_size && j < p.columns; j += PANEL)
     p.epilogue.result.stride[2] = p.columns, p.epilogue.apply(zeros, 0, 0, p.batches * p.rows, j, std::min(PANEL, p.columns - j));
-  if (p.depth && out.numel()) kernel(p);
+  if (p.k_size && out.numel()) kernel(p);
   return out;
 }
 
-Given cpu_matmul(Given a, Given b, Maybe bias, Dtype compute, Dtype result, std::string activation, std::optional<int64_t> packed) {
+TorchTensor cpu_matmul(TorchTensor a, TorchTensor b, OptionalTensor bias, Dtype compute, Dtype result, std::string activation, std::optional<int64_t> packed) {
   require(packed || (a.dim() == b.dim() && a.size(a.dim() - 1) == b.size(b.dim() - 2)), "operands whose sizes fit");
   b = packed ? torch::stable::contiguous(b) : dense_rows_or_columns(b);
   Matmul p{0, compute == Dtype::BFloat16};
   p.columns = packed ? *packed : b.size(b.dim() - 1), p.b_is_packed = bool(packed), p.b = described(b).transposed();
   if (packed) p.b.stride[0] = p.b.stride[1] = 0;
-  return product(matmul, p, LANES == 16 ? dense_rows_or_columns(a) : dense_rows(a), bias, result, activation);
+  return run_matmul(matmul, p, LANES == 16 ? dense_rows_or_columns(a) : dense_rows(a), bias, result, activation);
 }
 
-Given cpu_int8_pack(Given weight) {
-  const Int columns = weight.size(0), depth = weight.size(1);
-  const Given packed = empty({ceil_div(columns, PANEL), packed_words(depth), PANEL}, Dtype::Int), rows = dense_rows(weight);
-  if (columns) pack_int8(threads(), described(rows), columns, depth, (Word*)packed.data_ptr());
+TorchTensor cpu_int8_pack(TorchTensor weight) {
+  const Int columns = weight.size(0), k_size = weight.size(1);
+  const TorchTensor packed = empty({ceil_div(columns, PANEL), packed_words(k_size), PANEL}, Dtype::Int), rows = dense_rows(weight);
+  if (columns) pack_int8(threads(), described(rows), columns, k_size, (Word*)packed.data_ptr());
   return packed;
 }
 
-Given cpu_int8_matmul(Given a, Given packed, Maybe bias, Dtype result, std::string activation, int64_t columns) {
+TorchTensor cpu_int8_matmul(TorchTensor a, TorchTensor packed, OptionalTensor bias, Dtype result, std::string activation, int64_t columns) {
   require(a.dim() == 2 && packed.numel() == round_up(columns, PANEL) * packed_words(a.size(1)), "a weight that was packed for these sizes");
   packed = torch::stable::contiguous(packed);
   Matmul p{};
   p.columns = columns, p.b = described(packed);
-  return product(int8_matmul, p, dense_rows(a), bias, result, activation);
+  return run_matmul(int8_matmul, p, dense_rows(a), bias, result, activation);
 }
 
 #ifdef AMP_FX_LONG_VECTORS
-std::vector<Int> sizes_of(const Given& x) { return {x.size(0), x.size(1), x.size(2), x.size(3)}; }
+std::vector<Int> sizes_of(const TorchTensor& x) { return {x.size(0), x.size(1), x.size(2), x.size(3)}; }
 
-// Holds the copies that a call may need.
+// The arguments of an attention kernel, which own the contiguous copies that they point to.
 struct AttentionCall : Attention {
-  AttentionCall(const Given& q, const Given& k, const Given& v, Maybe added, const Maybe& seed, double dropout, bool causal, std::optional<double> scale)
+  AttentionCall(const TorchTensor& q, const TorchTensor& k, const TorchTensor& v, OptionalTensor added, const OptionalTensor& seed, double dropout, bool causal, std::optional<double> scale)
       : Attention{::threads(), q.scalar_type() == Dtype::BFloat16, q.size(0), q.size(1), k.size(1), q.size(2), k.size(2), q.size(3), causal,
                   seed ? *(uint64_t*)seed->data_ptr() : 0, scale ? *scale : 1 / std::sqrt(double(q.size(3))), dropout} {
     this->q = dense(q), this->k = dense(k), this->v = dense(v);
     if (added && keys > 1 && (!added->dim() || added->size(added->dim() - 1) == 1)) {
       std::vector<Int> sizes(added->sizes().begin(), added->sizes().end() - bool(added->dim()));
       sizes.push_back(keys);
-      Given whole = empty(sizes, added->scalar_type());
+      TorchTensor whole = empty(sizes, added->scalar_type());
       added = torch::stable::copy_(whole, *added);
     }
     if (added) mask = dense(*added);
   }
-  Tensor dense(const Given& x) { return described(held.emplace_back(dense_rows(x))); }
-  void set_lse(const Given& x) { lse = {(char*)x.data_ptr(), false, {x.stride(0), x.stride(1), x.stride(2), 1}}; }
-  std::vector<Given> held;
+  Tensor dense(const TorchTensor& x) { return described(held.emplace_back(dense_rows(x))); }
+  void set_lse(const TorchTensor& x) { lse = {(char*)x.data_ptr(), false, {x.stride(0), x.stride(1), x.stride(2), 1}}; }
+  std::vector<TorchTensor> held;
 };
 
-std::tuple<Given, Given> cpu_attention(Given q, Given k, Given v, Maybe mask, Maybe seed, double dropout, bool causal,
+std::tuple<TorchTensor, TorchTensor> cpu_attention(TorchTensor q, TorchTensor k, TorchTensor v, OptionalTensor mask, OptionalTensor seed, double dropout, bool causal,
                                        std::optional<double> scale, std::vector<int64_t> order) {
-  Given out = empty(sizes_of(q), q.scalar_type(), order), lse = empty({q.size(0), q.size(1), q.size(2)}, Dtype::Float, {0, 2, 1});
+  TorchTensor out = empty(sizes_of(q), q.scalar_type(), order), lse = empty({q.size(0), q.size(1), q.size(2)}, Dtype::Float, {0, 2, 1});
   if (!q.numel() || !k.numel()) return {torch::stable::zero_(out), torch::stable::zero_(lse)};
   AttentionCall p(q, k, v, mask, seed, dropout, causal, scale);
   p.out = described(out), p.set_lse(lse);
@@ -132,10 +132,10 @@ std::tuple<Given, Given> cpu_attention(Given q, Given k, Given v, Maybe mask, Ma
   return {out, lse};
 }
 
-std::tuple<Given, Given, Given> cpu_attention_backward(Given d_out, Given q, Given k, Given v, Given out, Given lse, Maybe mask,
-                                                       Maybe seed, double dropout, bool causal, std::optional<double> scale) {
-  auto like = [](const Given& x) { return empty(sizes_of(x), x.scalar_type(), {0, 2, 1, 3}); };
-  Given d_q = like(q), d_k = like(k), d_v = like(v);
+std::tuple<TorchTensor, TorchTensor, TorchTensor> cpu_attention_backward(TorchTensor d_out, TorchTensor q, TorchTensor k, TorchTensor v, TorchTensor out, TorchTensor lse, OptionalTensor mask,
+                                                       OptionalTensor seed, double dropout, bool causal, std::optional<double> scale) {
+  auto like = [](const TorchTensor& x) { return empty(sizes_of(x), x.scalar_type(), {0, 2, 1, 3}); };
+  TorchTensor d_q = like(q), d_k = like(k), d_v = like(v);
   if (!q.numel() || !k.numel()) return {torch::stable::zero_(d_q), torch::stable::zero_(d_k), torch::stable::zero_(d_v)};
   AttentionCall p(q, k, v, mask, seed, dropout, causal, scale);
   p.out = p.dense(out), p.d_out = p.dense(d_out), p.set_lse(lse);
@@ -146,6 +146,10 @@ std::tuple<Given, Given, Given> cpu_attention_backward(Given d_out, Given q, Giv
 #endif
 
 }  // namespace
+
+#ifdef AMP_FX_LONG_VECTORS
+extern "C" void amp_fx_full_build() {}  // library.py recognises the full build by this symbol
+#endif
 
 extern "C" void amp_fx_register(const char* space) {
   using Library = torch::stable::detail::StableLibrary;

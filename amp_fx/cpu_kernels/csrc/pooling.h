@@ -7,15 +7,15 @@ struct Unpool {
   Int threads, batches, channels;
   Axis y, x;
   Tensor gradient, result;  // [batch, y, x, channel]
-  const int8_t* chosen;     // each window's tap, laid out as the gradient is
+  const int8_t* chosen;     // each window's kernel offset, laid out as the gradient is
 };
 
-// Calls visit(output, tap) for each window of an axis that covers a position, given as a number
+// Calls visit(output, offset) for each window of an axis that covers a position, given as a number
 // of steps from the axis's origin and a remainder.
 template <class Visit>
 INLINE void windows_over(const Axis& axis, Int steps, Int remainder, Visit visit) {
-  for (Int tap = remainder, output = steps; tap < axis.taps && output >= 0; tap += axis.step, output--)
-    if (output < axis.outputs) visit(output, tap);
+  for (Int offset = remainder, output = steps; offset < axis.kernel_size && output >= 0; offset += axis.step, output--)
+    if (output < axis.outputs) visit(output, offset);
 }
 
 void unpool(const Unpool& given) {
@@ -32,11 +32,11 @@ void unpool(const Unpool& given) {
         Int steps = -p.x.origin / p.x.step, remainder = -p.x.origin % p.x.step;
         for (Int x = 0; x < p.x.size; x++) {
           Int count = 0, where[128];
-          int8_t taps[128];
+          int8_t offsets[128];
           windows_over(p.y, y_steps, y_remainder, [&](Int row, Int ty) {
             windows_over(p.x, steps, remainder, [&](Int column, Int tx) {
               where[count] = ((batch * p.y.outputs + row) * p.x.outputs + column) * p.channels;
-              taps[count++] = ty * p.x.taps + tx;
+              offsets[count++] = ty * p.x.kernel_size + tx;
             });
           });
           if (++remainder == p.x.step) remainder = 0, steps++;
@@ -45,7 +45,7 @@ void unpool(const Unpool& given) {
             Vec sum = all(0);
             for (Int i = 0; i < count; i++) {
               __m128i chosen = _mm_maskz_loadu_epi8(lanes, p.chosen + where[i] + c);
-              __mmask16 mine = _mm_mask_cmpeq_epi8_mask(lanes, chosen, _mm_set1_epi8(taps[i]));
+              __mmask16 mine = _mm_mask_cmpeq_epi8_mask(lanes, chosen, _mm_set1_epi8(offsets[i]));
               sum += load(p.gradient.data + (where[i] + c) * p.gradient.size(), p.gradient.half, mine);
             }
             store(line.at(x, c), line.half, lanes, sum);

@@ -1,4 +1,4 @@
-// What the kernels take from libtorch: its thread pool, and oneDNN's tile product. They are
+// What the kernels take from libtorch: its thread pool, and oneDNN's brgemm. They are
 // declared here because ATen's headers take ten times longer to compile than the kernels.
 #include <sys/mman.h>
 
@@ -29,7 +29,7 @@ void brgemm_release(bool);
 extern "C" int32_t torch_parallel_for(int64_t, int64_t, int64_t, void (*)(int64_t, int64_t, void*),
                                       void*);
 
-// Whether oneDNN runs every 16-bit and 8-bit product, on whole tiles as AMX needs. Python sets it.
+// Whether oneDNN runs every 16-bit and 8-bit matmul, on whole tiles as AMX needs. Python sets it.
 extern "C" {
 int amp_fx_whole_tiles = 0;
 int amp_fx_own_shapes = 1536;  // see has_own_kernel
@@ -38,7 +38,7 @@ int amp_fx_own_shapes = 1536;  // see has_own_kernel
 namespace {
 
 using Int = int64_t;
-using Word = uint32_t;  // one float32, or two bfloat16 that are neighbours along the summed axis
+using Word = uint32_t;  // one float32, or two bfloat16 that are neighbours along K
 
 constexpr Int ceil_div(Int a, Int b) { return (a + b - 1) / b; }
 constexpr Int round_up(Int a, Int b) { return ceil_div(a, b) * b; }
@@ -46,10 +46,10 @@ constexpr Int words_of(Int elements, bool half) { return half ? (elements + 1) /
 
 constexpr Int PANEL = 64;  // the columns of a packed right operand
 
-// The words that a tile product reads of a sum over `words`. Those that it adds must be zero.
+// The number of words that brgemm reads for a K of `words`. The padding must be zero.
 inline Int padded_words(Int words, bool half) { return half && amp_fx_whole_tiles ? round_up(words, 16) : words; }
 
-inline void generated_product(bool half, Int rows, Int columns, Int words, const Word* a, Int a_stride,
+inline void brgemm_any_shape(bool half, Int rows, Int columns, Int words, const Word* a, Int a_stride,
                               const Word* b, float* c, Int c_stride, bool accumulate) {
   using at::native::cpublas::brgemm;
   using Half = const c10::BFloat16*;
@@ -73,9 +73,9 @@ inline bool has_own_kernel(std::initializer_list<Int> shape) {
   }
 }
 
-// The same product from a few hundred shapes: on copies with fixed strides and padded rows, and with
-// the sum cut into powers of two.
-inline void standard_product(bool half, Int rows, Int columns, Int words, const Word* a, Int a_stride,
+// The same matmul from a few hundred shapes: on copies with fixed strides and padded rows, and with
+// K cut into powers of two.
+inline void brgemm_standard_shapes(bool half, Int rows, Int columns, Int words, const Word* a, Int a_stride,
                              const Word* b, float* c, Int c_stride, bool accumulate) {
   constexpr Int ROWS = 48, WORDS = 256, STRIDE = WORDS + 16;
   alignas(64) Word left[ROWS * STRIDE];
@@ -85,7 +85,7 @@ inline void standard_product(bool half, Int rows, Int columns, Int words, const 
     for (Int done = 0, piece = WORDS; done < words; done += piece) {
       while (piece > words - done) piece /= 2;
       for (Int i = 0; i < padded; i++) std::memcpy(left + i * STRIDE, a + (top + std::min(i, height - 1)) * a_stride + done, 4 * piece);
-      generated_product(half, padded, columns, piece, left, STRIDE, b + done * PANEL, sums, PANEL, done > 0);
+      brgemm_any_shape(half, padded, columns, piece, left, STRIDE, b + done * PANEL, sums, PANEL, done > 0);
     }
     for (Int i = 0; i < height; i++) {
       float* row = c + (top + i) * c_stride;
@@ -95,11 +95,11 @@ inline void standard_product(bool half, Int rows, Int columns, Int words, const 
 }
 
 // c (+)= a * b, for a row-major `a` and one panel `b`. oneDNN uses AMX here where there is one.
-inline void tile_product(bool half, Int rows, Int columns, Int words, const Word* a, Int a_stride,
+inline void tile_matmul(bool half, Int rows, Int columns, Int words, const Word* a, Int a_stride,
                          const Word* b, float* c, Int c_stride, bool accumulate) {
   words = padded_words(words, half);
   const bool is_own = !words || has_own_kernel({half + 2 * accumulate, rows, columns, words, a_stride, c_stride});
-  (is_own ? generated_product : standard_product)(half, rows, columns, words, a, a_stride, b, c, c_stride, accumulate);
+  (is_own ? brgemm_any_shape : brgemm_standard_shapes)(half, rows, columns, words, a, a_stride, b, c, c_stride, accumulate);
 }
 
 // Memory that a thread reuses from call to call. Its contents do not survive `take`.
@@ -158,7 +158,7 @@ void in_parallel(Int threads, Int count, Worker worker) {
 }
 
 // A large result is often fresh memory, and faulting it in by small pages can cost as much as the
-// product. So ask for huge pages, as NumPy does from the same size on.
+// matmul. So ask for huge pages, as NumPy does from the same size on.
 inline void fault_in(Int threads, char* data, Int bytes) {
 #ifdef MADV_HUGEPAGE
   constexpr Int PAGE = 2 << 20;

@@ -1,4 +1,4 @@
-// What vectors.h has, on 8 floats and for any CPU. Only the kernels that need no more are built on it.
+// The functions of vectors.h on 8 floats, for any CPU. The basic build uses them.
 
 #if defined(__AVX2__) && !defined(AMP_FX_PORTABLE)
 #include <immintrin.h>

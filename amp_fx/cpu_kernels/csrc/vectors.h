@@ -29,7 +29,7 @@ INLINE void store(void* target, bool half, __mmask16 lanes, Vec value) {
     _mm512_mask_storeu_ps(target, lanes, value);
 }
 
-INLINE Vec rounded_pair(Vec low, Vec high) { return Vec(_mm512_cvtne2ps_pbh(high, low)); }
+INLINE Vec downcast_pair(Vec low, Vec high) { return Vec(_mm512_cvtne2ps_pbh(high, low)); }
 
 INLINE void transpose(Vec (&r)[16]) {
   Vec t[16];

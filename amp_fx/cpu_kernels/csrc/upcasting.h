@@ -1,10 +1,10 @@
-// The product for a CPU with no 16-bit instructions: float32 arithmetic on a weight that is widened
-// as it is read, where it lies. The weight holds [column, depth].
+// The matmul for a CPU with no 16-bit instructions: float32 arithmetic on a weight that is upcast
+// as it is read, without packing. The weight is [N, K].
 
 namespace {
 
 template <bool FromHalf, int Rows>
-void widening_dots(const float* a, Int stride, const char* (&b)[4], Int depth, float* tile, Int ahead) {
+void upcasting_dots(const float* a, Int stride, const char* (&b)[4], Int k_size, float* tile, Int ahead) {
   Vec sums[Rows][4] = {};
   auto step = [&](Int k, uint32_t lanes) __attribute__((always_inline)) {
 #pragma GCC unroll 4
@@ -15,12 +15,12 @@ void widening_dots(const float* a, Int stride, const char* (&b)[4], Int depth, f
     }
   };
   Int k = 0;
-  for (; k + LANES <= depth; k += LANES) {
+  for (; k + LANES <= k_size; k += LANES) {
     step(k, first(LANES));
     __builtin_prefetch(b[0] + ahead + k * (FromHalf ? 8 : 16), 0, 2);
     if (!FromHalf) __builtin_prefetch(b[0] + ahead + k * 16 + 64, 0, 2);
   }
-  if (k < depth) step(k, first(depth - k));
+  if (k < k_size) step(k, first(k_size - k));
 #pragma GCC unroll 3
   for (int i = 0; i < Rows; i++)
 #pragma GCC unroll 4
@@ -33,13 +33,13 @@ void widening_dots(const float* a, Int stride, const char* (&b)[4], Int depth, f
 }
 
 template <bool FromHalf>
-void widening_matmul(const Matmul& p) {
+void upcasting_matmul(const Matmul& p) {
   constexpr Int STRIP = 48;
-  const Int stride = round_up(p.depth, 16) | 16, panels = ceil_div(p.columns, PANEL), strips = ceil_div(p.rows, STRIP);
+  const Int stride = round_up(p.k_size, 16) | 16, panels = ceil_div(p.columns, PANEL), strips = ceil_div(p.rows, STRIP);
   float* const a = (float*)shared_scratch.take(p.rows * stride);
   for (Int i = 0; i < p.rows; i++)
-    for (Int k = 0; k < p.depth; k += LANES)
-      store(a + i * stride + k, false, first(LANES), load(p.a.at(i, k), p.a.half, first(p.depth - k)));
+    for (Int k = 0; k < p.k_size; k += LANES)
+      store(a + i * stride + k, false, first(LANES), load(p.a.at(i, k), p.a.half, first(p.k_size - k)));
   in_parallel(p.threads, panels * strips, [&](Tasks& tasks) {
     float tile[STRIP * PANEL];
     for (Int task; tasks.next(task);) {
@@ -49,8 +49,8 @@ void widening_matmul(const Matmul& p) {
         const char* b[4];
         for (int r = 0; r < 4; r++) b[r] = p.b.at(std::min(column + j + r, p.columns - 1));
         for (Int i = 0; i < height; i += 3) {
-          const auto dots = height - i == 1 ? widening_dots<FromHalf, 1> : height - i == 2 ? widening_dots<FromHalf, 2> : widening_dots<FromHalf, 3>;
-          dots(a + (row + i) * stride, stride, b, p.depth, tile + i * PANEL + j, p.b.at(4) - p.b.data);
+          const auto dots = height - i == 1 ? upcasting_dots<FromHalf, 1> : height - i == 2 ? upcasting_dots<FromHalf, 2> : upcasting_dots<FromHalf, 3>;
+          dots(a + (row + i) * stride, stride, b, p.k_size, tile + i * PANEL + j, p.b.at(4) - p.b.data);
         }
       }
       p.epilogue.apply(tile, PANEL, row, height, column, width);
@@ -59,9 +59,9 @@ void widening_matmul(const Matmul& p) {
 }
 
 void matmul(const Matmul& p) {
-  if (p.half || p.batches != 1 || p.b_is_packed || (p.b.stride[3] != 1 && p.depth > 1))
+  if (p.half || p.batches != 1 || p.b_is_packed || (p.b.stride[3] != 1 && p.k_size > 1))
     throw std::runtime_error("This graph was compiled for a CPU with AVX512-BF16. Compile it here.");
-  p.b.half ? widening_matmul<true>(p) : widening_matmul<false>(p);
+  p.b.half ? upcasting_matmul<true>(p) : upcasting_matmul<false>(p);
 }
 
 }  // namespace

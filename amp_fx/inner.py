@@ -27,7 +27,7 @@ class Inner:
     ) -> None:
         self._gm, self._inputs, self._plan = gm, inputs, plan
         self._keys: list[str] = []
-        self._lowering: AtenPassContext | None = None
+        self._context: AtenPassContext | None = None
         if options.inner != "inductor":
             given = {
                 "mode": options.mode != "default" and options.mode,
@@ -37,33 +37,33 @@ class Inner:
             self.compiler = compat.lookup_backend(options.inner)
             return
         self._keywords = {}
-        self._lowering = AtenPassContext(
+        self._context = AtenPassContext(
             options,
             dict(_tagged(gm, plan)),
             frozenset(t.device for t in inputs if isinstance(t, torch.Tensor)),
             tuple(i for i, t in enumerate(inputs) if isinstance(t, torch.nn.Parameter)),
         )
-        settings = self._settings(self._lowering)
+        settings = self._settings(self._context)
         try:
             self.compiler = compat.inductor_backend(options.mode, settings)
         except RuntimeError as error:  # a value of the wrong type
             raise OptionError(f"Inductor refuses an option: {error}.") from None
 
-    def _settings(self, lowering: AtenPassContext) -> dict[str, Any]:
+    def _settings(self, context: AtenPassContext) -> dict[str, Any]:
         """The user's Inductor options, with the settings and graph passes that the plan needs."""
         from amp_fx.compat.graph_passes import GraphPasses
 
-        settings = {k.replace("-", "_"): value for k, value in lowering.options.inductor.items()}
+        settings = {k.replace("-", "_"): value for k, value in context.options.inductor.items()}
         # Inductor (2.11 to 2.14) fuses a cast into its CPU flex_attention kernel, and then raises.
         flex = (d.op == "flex_attention" and d.role is not Role.KEEP for d in self._plan.walk())
-        if any(flex) and all(device.type == "cpu" for device in lowering.devices):
+        if any(flex) and all(device.type == "cpu" for device in context.devices):
             settings["epilogue_fusion"] = False
         hooks = {"joint": pipeline.JOINT, "post_grad": pipeline.POST_GRAD}
         for hook, passes in ((f"{name}_custom_post_pass", each) for name, each in hooks.items()):
-            keys = {each.run: key for each in passes if (key := each.key(lowering)) is not None}
+            keys = {each.run: key for each in passes if (key := each.key(context)) is not None}
             if keys:
                 theirs = settings.get(hook) or compat.inductor_setting(hook) or []
-                ours = verified([functools.partial(_run, run, lowering) for run in keys])
+                ours = verified([functools.partial(_run, run, context) for run in keys])
                 names = [f"{run.__module__}.{run.__name__}" for run in keys]
                 self._keys.append(
                     " ".join([sources.digest(), *names, *dict.fromkeys(keys.values())])
@@ -73,28 +73,28 @@ class Inner:
         return settings
 
     def compile(self) -> tuple[Callable[..., Any], Plan]:
-        """The compiled graph, and the plan with the kernels that were chosen inside Inductor."""
+        """Return the compiled graph, and the plan with the kernels chosen inside Inductor."""
         given = [examples.tensors_of(n) for n in self._gm.graph.find_nodes(op="placeholder")]
         shapes = [(t.dtype, t.shape, t.requires_grad) for each in given for t in each]
         key = repr((self._keys, self._gm.code, shapes, compat.inductor_setting("freezing")))
         with compat.backward_without_autocast():
             compiled = self.compiler(self._gm, self._inputs, **self._keywords)
-        if self._lowering is None or not self._keys:
+        if self._context is None or not self._keys:
             return compiled, self._plan
         # A graph that Inductor's cache serves runs none of our passes.
-        if kernels := self._lowering.kernels:
+        if kernels := self._context.kernels:
             cache.write(key, {"kernels": kernels})
         return compiled, self._plan.changed(kernels or (cache.read(key) or {}).get("kernels", {}))
 
 
 def _run(
-    run: Callable[[fx.Graph, AtenPassContext], None], lowering: AtenPassContext, graph: fx.Graph
+    run: Callable[[fx.Graph, AtenPassContext], None], context: AtenPassContext, graph: fx.Graph
 ) -> None:
-    run(graph, lowering)
+    run(graph, context)
 
 
 def _tagged(gm: Any, plan: Plan, path: str = "") -> Iterator[tuple[str, Decision]]:
-    """Each decision under its tag, which this also puts on the node."""
+    """Yield each decision with its tag, and put that tag on its node."""
     nodes = {node.name: node for node in gm.graph.nodes if node.op.startswith("call")}
     for decision in plan.decisions:
         node = nodes.get(decision.name)

@@ -11,13 +11,16 @@ import torch
 from amp_fx import compat
 from amp_fx.errors import OptionError, PolicyError, unknown
 from amp_fx.policy import Policy, formats
+from amp_fx.policy.formats import Format
 from amp_fx.policy.hardware import Target
 from amp_fx.policy.tables import BUILT_IN
 
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    dtype: torch.dtype | None = None
+    """Parsed options. `Options.parse` builds them."""
+
+    dtype: torch.dtype | None = None  # the `dtype` option, if it names a 16-bit type
     policy: Policy = dataclasses.field(default_factory=Policy)
     cost_model: bool = True
     kernels: str = "auto"
@@ -25,14 +28,17 @@ class Options:
     inner: str | compat.Compiler = "inductor"
     mode: str | None = None
     inductor: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    emulated_options: "Options | None" = (
-        None  # the compile that an eager run of the graph stands for
-    )
-    scaled: torch.dtype | None = None  # an 8-bit `dtype` option, which leaves `dtype` to the device
+    # Set where a graph runs eagerly, but must get the plan of a compile with these options.
+    emulated_options: "Options | None" = None
+    format: Format | None = None  # the `dtype` option, if it names a quantized format
+
+    @property
+    def scaled(self) -> torch.dtype | None:  # SHIM
+        return self.format.dtype if self.format else None
 
     @property
     def planned(self) -> "Options":
-        """The options that say which backend and kernels a plan is made for."""
+        """The options whose inner backend and kernels the plan is made for."""
         return self.emulated_options or self
 
     @property
@@ -41,15 +47,15 @@ class Options:
 
     @property
     def times_kernels(self) -> bool:
-        """Whether kernels other than the stock ones may run where they win a timing."""
+        """Whether kernels other than the stock ones may run where autotuning finds them faster."""
         return self.kernels == "auto" and self.cost_model and self.inner == "inductor"
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> "Options":
         """Check what a user passed. A value of None stands for the option's default."""
         ours = {k: _READERS[k](v) for k, v in given.items() if k in _READERS and v is not None}
-        if ours.get("dtype") in formats.QUANTIZED:
-            ours["scaled"] = ours.pop("dtype")
+        if named := ours.pop("dtype", None):
+            ours |= {"format": named} if named.is_quantized else {"dtype": named.dtype}
         return cls(
             **ours, inductor=_inductor({k: v for k, v in given.items() if k not in _READERS})
         )

@@ -26,10 +26,19 @@ def package(
     dynamic_shapes: Any = None,
     **options: Any,
 ) -> str:
-    """Export `model` for inference with frozen weights, and write a .pt2 package to `path`.
+    """Export a model for inference with frozen weights, and compile it to an AOTInductor package.
 
-    `args` and `dynamic_shapes` are ``torch.export.export``'s, and `options` are the backend's. The
-    process that loads the package must have run ``import amp_fx``.
+    The process that loads the package must have run ``import amp_fx``.
+
+    Args:
+        model: The model. It is not changed.
+        args: Example inputs, as for ``torch.export.export``.
+        path: The file to write. It must end in ``.pt2``.
+        dynamic_shapes: As for ``torch.export.export``.
+        **options: The backend's options. `inner` must be Inductor.
+
+    Returns:
+        The path of the package.
     """
     parsed = Options.parse(options)
     if not isinstance(model, nn.Module):

@@ -18,11 +18,19 @@ from amp_fx.passes.plan import Plan
 
 
 def rewrite(gm: fx.GraphModule, args: Sequence[Any], **options: Any) -> fx.GraphModule:
-    """Return a mixed-precision copy of `gm`, which shares its parameters and buffers.
+    """Rewrite an FX graph to mixed precision, without compiling it.
 
-    `gm` comes from Dynamo, ``torch.fx.symbolic_trace`` or ``torch.export.export(...).module()``.
-    `args` are example inputs, which are left as they are. `options` are those
-    of the backend. Nothing is compiled, so `inner`, `mode` and Inductor's options have no effect.
+    Args:
+        gm: A graph from Dynamo, ``torch.fx.symbolic_trace`` or
+            ``torch.export.export(...).module()``. It is not changed.
+        args: Example inputs. They are not changed.
+        **options: The backend's options. `inner`, `mode` and Inductor's options have no effect.
+
+    Returns:
+        A copy of `gm` that shares its parameters and buffers.
+
+    Raises:
+        OptionError: `gm` is no ``GraphModule``, or `args` or an option is invalid.
     """
     parsed = dataclasses.replace(Options.parse(options), inner="eager")
     if not isinstance(gm, fx.GraphModule):
@@ -43,7 +51,14 @@ def rewrite(gm: fx.GraphModule, args: Sequence[Any], **options: Any) -> fx.Graph
 
 
 def plan_of(gm: fx.GraphModule) -> Plan:
-    """The decisions behind a graph that `rewrite` returned, or that an `inner` backend received."""
+    """Return the decisions behind a rewritten graph.
+
+    Args:
+        gm: A graph that `rewrite` returned, or that an `inner` backend received.
+
+    Raises:
+        OptionError: amp_fx did not rewrite this graph.
+    """
     plan = pipeline.PLANS.get(gm)
     if plan is None:
         raise OptionError("This graph has no plan, because amp_fx did not rewrite it.")

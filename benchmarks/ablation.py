@@ -17,14 +17,15 @@ import torch
 if not __package__:  # run as a script
     sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
+from amp_fx import timing
 from amp_fx.backend import amp_fx
 from amp_fx.passes import cpu, pipeline
 from amp_fx.passes.device import AtenPass
-from benchmarks.measure import OURS, Step, interleaved, speedup
+from benchmarks.measure import OURS, Step
 from benchmarks.workloads import WORKLOADS, Source, Workload
 
 CPU = torch.device("cpu")
-PASSES = {each: name for name, each in vars(cpu.Cpu).items() if isinstance(each, AtenPass)}
+PASSES = {each: each.run.__name__ for each in cpu.CPU.joint_passes}
 
 
 @contextlib.contextmanager
@@ -32,11 +33,11 @@ def leaving_out(left_out: str | None, used: dict[str, None]) -> Iterator[None]:
     """`used` gets the names of the rewrites that change a graph."""
 
     def watched(each: AtenPass) -> AtenPass:
-        def run(graph: torch.fx.Graph, lowering: Any) -> None:
+        def run(graph: torch.fx.Graph, context: Any) -> None:
             before = list(graph.nodes)
             if PASSES[each] != left_out:
-                each.run(graph, lowering)
-            if before != list(graph.nodes) and each is not cpu.CPU.choose_kernels:
+                each.run(graph, context)
+            if before != list(graph.nodes) and each.run is not cpu.choose_kernels:
                 used[PASSES[each]] = None
 
         return each._replace(run=run) if each in PASSES else each
@@ -52,7 +53,7 @@ def leaving_out(left_out: str | None, used: dict[str, None]) -> Iterator[None]:
 
     with (
         mock.patch.object(pipeline, "JOINT", [*map(watched, pipeline.JOINT)]),
-        mock.patch.dict(cpu._MATCHERS, {op: matcher(m) for op, m in cpu._MATCHERS.items()}),
+        mock.patch.dict(cpu.MATCHERS, {op: matcher(m) for op, m in cpu.MATCHERS.items()}),
         torch._functorch.config.patch(enable_autograd_cache=False),
     ):
         yield
@@ -86,8 +87,9 @@ def main() -> None:
             whole = compiled(workload, None, used)
             for rewrite in (each for each in used if each in (given.rewrites or used)):
                 steps = {OURS: whole, rewrite: compiled(workload, rewrite, {})}
-                gain = speedup(interleaved(steps, CPU, given.rounds), rewrite)
-                figures = "{median:.3f} ({q1:.3f}-{q3:.3f})".format(**gain)
+                times = timing.wall_times(steps, CPU, given.rounds)
+                gain = timing.speedup(times[OURS], over=times[rewrite])
+                figures = "{median:.3f} ({q1:.3f}-{q3:.3f})".format(**gain._asdict())
                 print(f"{name:18}{rewrite:28}{figures}", flush=True)
         print(f"{name:18}is changed by {', '.join(used)}", flush=True)
 

@@ -1,60 +1,63 @@
-"""What a kind of device adds to the plan and to Inductor. `cpu` and `gpu` each export one."""
+"""The interface between the passes and a kind of device: `Device`, `Kernel` and `AtenPass`."""
 
 import dataclasses
+import enum
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import fx
 
+from amp_fx.autotune import Replacement
 from amp_fx.options import Options
-from amp_fx.passes.graph.nodes import NodeInfo
+from amp_fx.passes.graph.nodes import NodeInfo, NodeInfos
+from amp_fx.policy.formats import Format
 from amp_fx.policy.hardware import Rates
 
 if TYPE_CHECKING:
     from amp_fx.passes.context import Context
-    from amp_fx.passes.plan import Decision
+    from amp_fx.passes.plan import Decision, Plan
 
-TAG = "amp_fx"  # in a node's meta["custom"], which reaches the ATen nodes that come from it
+TAG = "amp_fx"  # a key of meta["custom"], which AOTAutograd copies from a node to its ATen nodes
 
 
-class Device:
-    """The questions that the plan asks. These are the answers of a device with no kernels of ours.
+class Feature(enum.Enum):
+    """Something that a kernel can do, and that changes what is planned for a node."""
 
-    Its fast formats and its rates are data, in ``policy/data/hardware.toml``.
-    """
+    FLOAT32_RESULT = enum.auto()  # it writes float32 from 16-bit operands, at full speed
+    DOWNCASTS_WEIGHTS = enum.auto()  # it casts a float32 weight in registers
+    UPCASTS_WEIGHTS = enum.auto()  # it computes in float32 from a 16-bit weight
+    MASKED_ATTENTION_BACKWARD = enum.auto()  # its gradient is right for fully masked rows
+    ATTENTION_DROPOUT = enum.auto()
 
-    def writes_float32(self, info: NodeInfo, dtype: torch.dtype | None, context: "Context") -> bool:
-        """Whether a product in `dtype` with a float32 result has a kernel at full speed."""
-        return False
 
-    def casts_weights_in_kernel(self, info: NodeInfo, context: "Context") -> bool:
-        """Whether a kernel can round this node's weight in registers, with no cast of its own."""
-        return False
+@dataclasses.dataclass(frozen=True)
+class Kernel:
+    """One of amp_fx's kernels: its formats, its cost, and how it is put into a graph."""
 
-    def upcasts_weights_in_kernel(self, info: NodeInfo, context: "Context") -> bool:
-        """Whether a float32 kernel can read this node's 16-bit weight as it is."""
-        return False
-
-    def has_attention(self, info: NodeInfo, context: "Context") -> bool:
-        """Whether our kernel is there for the attention that PyTorch's cannot train."""
-        return False
-
-    def drops_in_attention(self, info: NodeInfo, context: "Context") -> bool:
-        """Whether that kernel takes this call, which has dropout."""
-        return False
-
-    def why_not_scaled(self, info: NodeInfo, dtype: torch.dtype, context: "Context") -> str | None:
-        """Why this linear layer cannot run in an 8-bit format that the hardware has."""
-        return "amp_fx has no kernel for that on this device"
-
-    def float32_seconds(self, flops: int, traffic: int, rows: int, rates: Rates) -> float:
-        return max(flops / rates.fp32, traffic / rates.memory)
+    name: str
+    accepts: Callable[[Format], bool]
+    # It is put in either by a pass over Dynamo's graph, or by a matcher for each ATen op.
+    install: Callable[[fx.GraphModule, NodeInfos, "Plan", "Context"], "Plan"] | None = None
+    matchers: Mapping[Any, Callable[..., Replacement | None]] = dataclasses.field(
+        default_factory=dict
+    )
+    # The planner assigns nodes of these ops to the kernel, and inserts no casts for them, because
+    # the kernel converts their operands. `refusal` says why it cannot run one of those nodes.
+    ops: frozenset[str] = frozenset()
+    refusal: Callable[[NodeInfo, Format, "Context"], str | None] = lambda *_: None
+    # Its cost. `instructions` is a key of `Target.quantized_rates`, or None for 16-bit ones.
+    instructions: str | None = None
+    copied_bytes: int = 0  # extra memory traffic for each element of an operand
+    # Each feature, with the test for whether it holds for a node.
+    features: Mapping[Feature, Callable[[NodeInfo, "Context"], bool]] = dataclasses.field(
+        default_factory=dict
+    )
 
 
 @dataclasses.dataclass(frozen=True)
 class AtenPassContext:
-    """What a pass over one of Inductor's graphs knows, and where it notes its kernels."""
+    """What a pass over one of Inductor's graphs knows, and where it records its kernels."""
 
     options: Options
     decisions: Mapping[str, "Decision"]  # by tag
@@ -63,22 +66,61 @@ class AtenPassContext:
     kernels: dict[str, dict[str, str]] = dataclasses.field(default_factory=dict)  # by tag
 
     def is_fixed(self, node: fx.Node) -> bool:
-        """Whether the plan keeps the node that this one comes from on its stock kernel."""
-        decision = self.decisions.get(tag_of(node))
+        """Whether the plan keeps this ATen node on its stock kernel."""
+        decision = self.decisions.get(_tag_of(node))
         return decision is not None and decision.is_fixed
 
-    def note(self, tag: str, kernel: str, reason: str) -> None:
-        """Forward comes first, and its kernel is the one that the plan names."""
-        noted = self.kernels.setdefault(tag, {"kernel": kernel, "kernel_reason": reason})
-        if kernel != noted["kernel"]:
-            noted["kernel_reason"] += f"; its backward runs {kernel or 'the stock kernel'}"
+    def record(self, node: fx.Node, kernel: str, reason: str) -> None:
+        """Record the kernel chosen for a node. The forward kernel is reported."""
+        first = self.kernels.setdefault(_tag_of(node), {"kernel": kernel, "kernel_reason": reason})
+        if kernel != first["kernel"]:
+            first["kernel_reason"] += f"; its backward runs {kernel or 'the stock kernel'}"
 
 
-def tag_of(node: fx.Node) -> str:
+def _tag_of(node: fx.Node) -> str:
     return node.meta.get("custom", {}).get(TAG, "")
 
 
 class AtenPass(NamedTuple):
+    """A pass over Inductor's joint graph or its post-grad graphs."""
+
     run: Callable[[fx.Graph, AtenPassContext], None]
-    # None where it does not apply. Else all that it depends on beyond the graph, for cache keys.
+    # Returns all that the pass depends on beyond the graph, for cache keys, or None to skip it.
     key: Callable[[AtenPassContext], str | None]
+
+
+def roofline(flops: int, traffic: int, rows: int, rates: Rates) -> float:
+    """The seconds of a float32 matmul that reaches the peak of either arithmetic or memory."""
+    return max(flops / rates.fp32, traffic / rates.memory)
+
+
+@dataclasses.dataclass(frozen=True)
+class Device:
+    """What amp_fx adds for one device type. Its rates are in ``policy/data/hardware.toml``."""
+
+    kernels: tuple[Kernel, ...] = ()  # in the order in which they are put in
+    joint_passes: tuple[AtenPass, ...] = ()
+    post_grad_passes: tuple[AtenPass, ...] = ()
+    float32_seconds: Callable[[int, int, int, Rates], float] = roofline
+
+    def kernel_for(self, op: str | None, format: Format) -> Kernel | None:
+        """The kernel to which the planner may assign this op in this format."""
+        return next(
+            (each for each in self.kernels if op in each.ops and each.accepts(format)), None
+        )
+
+    def offers(
+        self, feature: Feature, info: NodeInfo, context: "Context", format: Format | None = None
+    ) -> bool:
+        """Whether some kernel has this feature for this node, in `format` if one is given."""
+        return any(
+            kernel.features[feature](info, context)
+            for kernel in self.kernels
+            if feature in kernel.features and (format is None or kernel.accepts(format))
+        )
+
+    def has_attention(self, info: NodeInfo, context: "Context") -> bool:  # SHIM
+        return self.offers(Feature.MASKED_ATTENTION_BACKWARD, info, context)
+
+    def drops_in_attention(self, info: NodeInfo, context: "Context") -> bool:  # SHIM
+        return self.offers(Feature.ATTENTION_DROPOUT, info, context)

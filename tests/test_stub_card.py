@@ -48,7 +48,7 @@ def test_an_fp8_layer_launches_moves_and_keeps_less_than_torchaos():
     ],
 )
 def test_8_bit_layers_pass_pytorchs_cuda_checks_at_any_size(name, card, product, products):
-    printed = python("-m", "tests.gpuless.eight_bit_calls", name, STUB_SM=card)
+    printed = python("-m", "tests.gpuless.quantized_calls", name, STUB_SM=card)
     launches = json.loads(printed.splitlines()[-1])
     assert launches["training"].count(product) == products
     assert launches["decoding"].count(product) == 2

@@ -1,80 +1,103 @@
-"""The number formats that amp_fx moves between. A new one is a row of `FORMATS`."""
+"""The number formats that amp_fx computes in. To add one, add a row to `FORMATS`."""
 
 import dataclasses
+import enum
 
 import torch
 
 from amp_fx.errors import AmpFxError, unknown
 
 
+class Scaling(enum.StrEnum):
+    """The elements that share one float32 scale in a quantized format."""
+
+    ROW = "row"
+    TENSOR = "tensor"
+    GROUP = "group"
+
+
 @dataclasses.dataclass(frozen=True)
 class Format:
+    """A number format. A kernel accepts a format for these properties, and not for its name."""
+
     name: str
-    dtype: torch.dtype  # how it is stored
-    spellings: tuple[str, ...] = ()  # beside its name and its dtype's
-    is_quantized: bool = (
-        False  # each row has a float32 scale, and no value leaves its op in this form
-    )
+    dtype: torch.dtype  # the storage
+    scaling: Scaling | None = None
+    rotation: int = 0  # the size of the Hadamard blocks that operands are rotated by, if any
+    aliases: tuple[str, ...] = ()
 
     @property
-    def largest(self) -> float:
-        return (torch.finfo if self.dtype.is_floating_point else torch.iinfo)(self.dtype).max
+    def is_quantized(self) -> bool:
+        """A quantized value has scales, so it exists only inside a kernel."""
+        return self.scaling is not None
 
     @property
-    def unit(self) -> float:
-        """The largest relative error of one rounding. An integer's is relative to its range."""
-        return (
-            torch.finfo(self.dtype).eps / 2 if self.dtype.is_floating_point else 0.5 / self.largest
-        )
+    def spellings(self) -> tuple[str, ...]:
+        return self.name, name_of(self.dtype), *self.aliases
+
+    def __str__(self) -> str:
+        return self.name
 
 
-FORMATS = {
-    row.dtype: row
+# Where several rows have one storage dtype, that dtype stands for the first of them.
+BY_NAME = {
+    row.name: row
     for row in (
         Format("bf16", torch.bfloat16),
-        Format("fp16", torch.float16, ("half", "f16")),
+        Format("fp16", torch.float16, aliases=("half", "f16")),
         Format("fp32", torch.float32),
-        Format("fp8", torch.float8_e4m3fn, ("float8", "f8", "e4m3"), is_quantized=True),
-        Format("int8", torch.int8, ("i8",), is_quantized=True),
+        Format("fp8", torch.float8_e4m3fn, Scaling.ROW, aliases=("float8", "f8", "e4m3")),
+        Format("int8", torch.int8, Scaling.ROW, rotation=64, aliases=("i8",)),
     )
 }
-QUANTIZED = tuple(dtype for dtype, row in FORMATS.items() if row.is_quantized)
-MANAGED = tuple(
-    dtype for dtype in FORMATS if dtype not in QUANTIZED
-)  # the dtypes that a plan may give to a value
+# The dtypes that a plan may give to a value in the graph.
+MANAGED = tuple(row.dtype for row in BY_NAME.values() if not row.is_quantized)
 HALF = tuple(dtype for dtype in MANAGED if dtype.itemsize == 2)
-LOW = (*HALF, *QUANTIZED)
 
 
 def name_of(dtype: torch.dtype | None) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def find(value: object) -> Format | None:
+    """The format that a `torch.dtype`, a name or any usual spelling stands for."""
+    spelling = str(value).strip().lower().removeprefix("torch.")
+    return next((row for row in BY_NAME.values() if spelling in row.spellings), None)
+
+
+def short_name(value: object) -> str:
+    """Such as ``bf16`` for bfloat16, and ``fp64`` for float64, which is no format."""
+    return str(find(value) or value).removeprefix("torch.").replace("float64", "fp64")
+
+
+def low() -> list[Format]:
+    """The 16-bit and the quantized formats, which the `dtype` option and a rule may name."""
+    return [row for row in BY_NAME.values() if row.dtype != torch.float32]
+
+
+def is_low(value: object) -> bool:
+    return find(value) in low()
+
+
+def is_quantized(value: object) -> bool:
+    return (found := find(value)) is not None and found.is_quantized
+
+
 def has_fp16_range(dtype: torch.dtype | None) -> bool:
-    """Whether a value that float32 holds can overflow or underflow in this dtype."""
-    return dtype in HALF and FORMATS[dtype].largest < 1e38
+    """Whether a value that float32 holds can overflow or underflow in this 16-bit dtype."""
+    return dtype in HALF and torch.finfo(dtype).max < 1e38
 
 
-_SPELLINGS = {
-    spelling: dtype
-    for dtype in LOW
-    for spelling in (FORMATS[dtype].name, name_of(dtype), *FORMATS[dtype].spellings)
-}
+def parse(value: object, error: type[AmpFxError]) -> Format:
+    """Return the 16-bit or quantized format that `value` names, or raise `error`."""
+    found = find(value)
+    if found is None or found not in low():
+        raise error(unknown("dtype", value, [each for row in low() for each in row.spellings]))
+    return found
 
 
-def _spelling(value: object) -> str:
-    return str(value).strip().lower().removeprefix("torch.")
-
-
-def names_low(value: object) -> bool:
-    return _spelling(value) in _SPELLINGS
-
-
-def parse(value: object, error: type[AmpFxError]) -> torch.dtype:
-    """Read a 16-bit or 8-bit dtype from a `torch.dtype` or any usual spelling, or raise `error`."""
-    if not names_low(value):
-        raise error(unknown("dtype", value, _SPELLINGS))
-    return _SPELLINGS[_spelling(value)]
-
-
-parse_half = parse  # its released name
+# SHIMS
+FORMATS = {row.dtype: row for row in BY_NAME.values()}
+QUANTIZED = tuple(row.dtype for row in BY_NAME.values() if row.is_quantized)
+LOW = (*HALF, *QUANTIZED)
+parse_half = parse

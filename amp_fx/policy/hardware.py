@@ -1,4 +1,4 @@
-"""How fast a device computes in each type. A static table: nothing here is timed."""
+"""How fast each device computes in each format, from a static table. Nothing is timed here."""
 
 import dataclasses
 import os
@@ -60,15 +60,15 @@ class Target:
         if device.type == "cpu":
             return cls("cpu", _cpu_arch())
         if device.type == "cuda" and torch.cuda.is_available():
-            card = torch.cuda.get_device_properties(device)
+            gpu = torch.cuda.get_device_properties(device)
             if torch.version.hip:
-                return cls("cuda", card.gcnArchName.partition(":")[0])
-            return cls("cuda", f"sm_{card.major}{card.minor}")
+                return cls("cuda", gpu.gcnArchName.partition(":")[0])
+            return cls("cuda", f"sm_{gpu.major}{gpu.minor}")
         return cls(device.type)
 
     @property
     def generation(self) -> int | None:
-        """The compute capability of an NVIDIA card."""
+        """The compute capability of an NVIDIA GPU."""
         match = _NVIDIA.fullmatch(self.arch or "")
         return int(match[1]) if match else None
 
@@ -80,7 +80,7 @@ class Target:
             names = [name for name, sm in _TABLE["nvidia_since"].items() if self.generation >= sm]
         else:
             names = _TABLE["exceptions"].get(self.arch or self.device, ["bf16", "fp16"])
-        return [formats.parse(name, OptionError) for name in names]
+        return [formats.BY_NAME[name].dtype for name in names]
 
     def named_dtype(self, autocast_dtype: torch.dtype) -> torch.dtype | None:
         """`autocast_dtype`, if ``torch.set_autocast_dtype`` has changed it from PyTorch's own."""
@@ -96,14 +96,17 @@ class Target:
         return self.named_dtype(torch.get_autocast_dtype(self.device)) or self.default_dtype()
 
     def rates(self) -> Rates | None:
-        """None where the table does not know the hardware."""
+        """The rates of this hardware, or None if the table lacks it."""
         row = self._row("rates")
         return Rates.of(row) if row in _TABLE["rates"] else None
 
-    def scaled_rates(self) -> dict[torch.dtype, float]:
-        """The 8-bit formats that have a path here, with their operations a second."""
-        row = _TABLE["scaled"].get("sm_90" if str(self) == "cuda" else self._row("scaled"), {})
-        return {formats.parse(name, OptionError): 1e9 * rate for name, rate in row.items()}
+    def quantized_rates(self) -> dict[str, float]:
+        """The operations a second of each 8-bit instruction set that this hardware has."""
+        name = "sm_90" if str(self) == "cuda" else self._row("quantized")
+        return {kind: 1e9 * rate for kind, rate in _TABLE["quantized"].get(name, {}).items()}
+
+    def scaled_rates(self) -> dict[torch.dtype, float]:  # SHIM
+        return {formats.BY_NAME[name].dtype: r for name, r in self.quantized_rates().items()}
 
     def _row(self, table: str) -> str:
         if self.generation:
@@ -116,7 +119,7 @@ class Target:
 
 
 def onednn_is_on() -> bool:
-    """Without it, PyTorch multiplies 16-bit matrices on a CPU with a scalar loop."""
+    """Without oneDNN, PyTorch multiplies 16-bit matrices on a CPU with a scalar loop."""
     return torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled)
 
 

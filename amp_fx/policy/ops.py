@@ -26,7 +26,9 @@ def _kind(name: str) -> frozenset[str]:
 # data/ops.toml says what each kind means.
 CONVOLUTION = _kind("convolution")
 ATTENTION = _kind("attention")
-MATRIX = _kind("matmul") | CONVOLUTION | ATTENTION
+MATMUL = _kind("matmul")
+GROUPED_MATMUL = _kind("grouped_matmul")
+MATRIX = MATMUL | GROUPED_MATMUL | CONVOLUTION | ATTENTION
 VIEW = _kind("view")
 VIEW_OR_COPY = _kind("view_or_copy")
 ANY_VIEW = VIEW | VIEW_OR_COPY

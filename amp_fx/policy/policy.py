@@ -14,7 +14,14 @@ from amp_fx.policy.tables import Role
 
 @dataclasses.dataclass(frozen=True)
 class Policy:
-    """Immutable and equal by value, because Dynamo compares a backend's options by equality."""
+    """A built-in table of roles, and rules on top of it.
+
+    A policy is immutable and equal by value, so an equal one causes no recompile.
+
+    Attributes:
+        base: The name of the built-in table.
+        rules: The rules. Where several match a node, the last one wins.
+    """
 
     base: str = "default"
     rules: tuple[Rule, ...] = ()
@@ -26,31 +33,53 @@ class Policy:
 
     @classmethod
     def named(cls, name: str) -> "Policy":
-        """A built-in policy: ``"default"``, ``"autocast"`` or ``"autocast-<device>"``."""
+        """Return a built-in policy.
+
+        Args:
+            name: ``"default"``, ``"autocast"`` or ``"autocast-<device>"``.
+        """
         return cls(str(name).strip().lower())
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Policy":
-        """Read a TOML file, and the files that it extends."""
+        """Read a policy file, and the files that it extends.
+
+        Args:
+            path: The TOML file.
+
+        Raises:
+            PolicyError: The file cannot be read or is no valid policy. The message says why.
+        """
         return cls(*files.load(Path(path)))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one self-contained TOML file. A reader sees the old file or the new, never part."""
+        """Write this policy as one self-contained TOML file, atomically.
+
+        Args:
+            path: The file to write or replace.
+        """
         files.save(Path(path), self.base, self.rules)
 
     def with_rule(self, **fields: Any) -> "Policy":
-        """A copy with one more rule, which wins over the earlier ones.
+        """Return a copy with one more rule, which wins over the earlier ones.
 
-        `role` is required. `op`, `module`, `module_type`, `source` and `device` choose the nodes,
-        `dtype` picks the format of a low role, and `reason` is quoted in the plan.
+        Args:
+            **fields: The attributes of a `Rule`. `role` is required.
+
+        Raises:
+            PolicyError: A field is unknown or invalid.
         """
         return Policy(self.base, (*self.rules, Rule.parse(**fields)))
 
     def table(self, device: str = "cpu") -> Mapping[str, Role]:
-        """The role of each op that the built-in table knows, on `device`."""
+        """Return the role of each op in the built-in table.
+
+        Args:
+            device: A device type. The ``autocast`` policy has a table for each.
+        """
         return tables.table(tables.table_name(self.base, device))
 
     @property
     def mimics_autocast(self) -> bool:
-        """Such a policy uses no cost model, dataflow rules or narrowing."""
+        """Whether the base is an ``autocast`` table, with no cost model or dataflow rules."""
         return self.base != "default"

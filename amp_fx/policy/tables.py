@@ -13,13 +13,21 @@ BUILT_IN = ("default", "autocast", *AUTOCAST_TABLES)
 
 
 class Role(enum.StrEnum):
-    """How a node's precision is chosen."""
+    """How a node's precision is chosen.
 
-    LOW = "low"  # operands are rounded to 16 bits
-    FP32 = "fp32"  # computed in float32
-    FOLLOW = "follow"  # the widest dtype among its inputs, or narrow where that pays
-    KEEP = "keep"  # exactly as traced
-    LOW_INPUTS = "low_inputs"  # 16-bit operands, a float32 result
+    Attributes:
+        LOW: It computes in 16 bits, or in 8 where that is asked for.
+        FP32: It computes in float32.
+        FOLLOW: It takes the dtype of its inputs, and stays in 16 bits where that pays.
+        KEEP: It runs exactly as traced.
+        LOW_INPUTS: Its operands are 16-bit and its result is float32.
+    """
+
+    LOW = "low"
+    FP32 = "fp32"
+    FOLLOW = "follow"
+    KEEP = "keep"
+    LOW_INPUTS = "low_inputs"
 
 
 LOW_ROLES = (Role.LOW, Role.LOW_INPUTS)

@@ -40,7 +40,7 @@ class _Rewriter:
         self._like: dict[fx.Node, fx.Node] = {}  # for a new node, the traced one of its shape
         self._key: dict[fx.Node, str | None] = {}  # where a helper node's example value goes
         self._shared: dict[tuple[Any, ...], Any] = {}
-        self._widened_from: dict[fx.Node, fx.Node] = {}
+        self._upcast_from: dict[fx.Node, fx.Node] = {}
         self._rounded_copies: set[fx.Node] = set()  # float32 again, but not the traced value
 
     def run(self) -> dict[fx.Node, torch.dtype]:
@@ -64,7 +64,7 @@ class _Rewriter:
                 continue
             given[arg] = self._cast(arg, wanted[arg.name], node)
             if decision.role is Role.LOW_INPUTS and wanted[arg.name] != torch.float32:
-                given[arg] = self._widened(given[arg], arg, node)
+                given[arg] = self._upcast(given[arg], arg, node)
         node.args, node.kwargs = fx.map_arg((node.args, node.kwargs), given.__getitem__)
         if node.meta.pop(mask_sizes.REPLACES_KEY, False):
             self._stop_leaks(info)
@@ -80,8 +80,8 @@ class _Rewriter:
         value, decision = self._value[arg], self._plan[arg]
         if self._dtype.get(value, dtype) == dtype:
             return value
-        if (narrow := self._widened_from.get(value)) is not None and self._dtype[narrow] == dtype:
-            return narrow
+        if (half := self._upcast_from.get(value)) is not None and self._dtype[half] == dtype:
+            return half
         if dtype == self._infos[arg].dtype == torch.float32 and not decision.view:
             return self._as_traced(arg, reader)
         # The uses of one 16-bit copy would have their gradients summed in 16 bits.
@@ -90,9 +90,9 @@ class _Rewriter:
         key = (value, dtype, reader if private else self._segment[reader])
         return self._once(key, lambda: self._emit_cast(value, dtype, arg, before=reader))
 
-    def _widened(self, rounded: fx.Node, arg: fx.Node, reader: fx.Node) -> fx.Node:
-        """`rounded` in float32. After an earlier rewrite, `arg` is that cast already."""
-        if self._widened_from.get(arg) is rounded and self._value[arg] is arg and arg.args:
+    def _upcast(self, rounded: fx.Node, arg: fx.Node, reader: fx.Node) -> fx.Node:
+        """Cast `rounded` back to float32. After an earlier rewrite, `arg` is that cast."""
+        if self._upcast_from.get(arg) is rounded and self._value[arg] is arg and arg.args:
             return arg
         copy = self._emit_cast(rounded, torch.float32, arg, before=reader)
         self._rounded_copies.add(copy)
@@ -120,7 +120,7 @@ class _Rewriter:
             else:
                 cast = self._emit_cast(value, traced, arg, before=place or value.next)
                 if traced == torch.float32 and not decision.mutable:
-                    self._widened_from[cast] = value
+                    self._upcast_from[cast] = value
                 value = self._shared[arg, place] = cast
                 break
         for view, place in reversed(views):
@@ -162,7 +162,7 @@ class _Rewriter:
             editing.set_argument(node, 0, "query", zeroed)
 
     def _of_mask(self, body: Callable[..., Any], mask: fx.Node, reader: fx.Node, *key: Any) -> Any:
-        """Layers share what is made of their mask."""
+        """Apply `body` to a mask, once for all the layers that share that mask."""
         origin = self._like.get(mask, mask)
         private = self._plan[origin].mutable or self._infos[origin].differentiable
         return self._once(
@@ -184,7 +184,7 @@ class _Rewriter:
         if decision.separate_bias:
             bias = info.argument(2, "bias")
             editing.set_argument(node, 2, "bias", None)
-            value = self._then(value, node, lambda product, bias: product + bias, bias)
+            value = self._then(value, node, lambda matmul, bias: matmul + bias, bias)
         if decision.relayout and not node.meta.get(_LAID_OUT):
             node.meta[_LAID_OUT] = True
             value = self._then(value, node, lambda v: strides.restore(v, traced))
@@ -192,7 +192,7 @@ class _Rewriter:
             value = self._emit_cast(value, decision.stored, node, before=value.next)
         elif node in self._casts and decision.stored == torch.float32 and self._is_bypassable(info):
             assert info.first is not None
-            self._widened_from[node] = info.first
+            self._upcast_from[node] = info.first
         return value
 
     def _is_bypassable(self, cast: NodeInfo) -> bool:
@@ -229,7 +229,7 @@ class _Rewriter:
     def _emit_cast(
         self, value: fx.Node, dtype: torch.dtype, like: fx.Node, *, before: fx.Node
     ) -> fx.Node:
-        name = f"{like.name}_{formats.FORMATS[dtype].name}"
+        name = f"{like.name}_{formats.short_name(dtype)}"
         with self._graph.inserting_before(before):
             cast = self._graph.create_node("call_method", "to", (value, dtype), name=name)
         return self._note(cast, dtype, like)

@@ -11,13 +11,13 @@ from amp_fx.errors import AmpFxError
 from amp_fx.passes.graph import aten_graph, examples
 from amp_fx.passes.graph.nodes import NodeInfos
 from amp_fx.passes.plan import Plan
-from amp_fx.policy import Role, formats, ops
+from amp_fx.policy import Role, ops
 
 
 def verify(
     gm: fx.GraphModule, infos: NodeInfos, plan: Plan, dtype: dict[fx.Node, torch.dtype]
 ) -> None:
-    """Dynamo's graph against its plan. `dtype` has the values that `apply` knew."""
+    """Check Dynamo's graph against its plan. `dtype` has the dtypes that `apply` knew."""
     _lint(gm.graph)
     decisions = dict(zip(infos, plan.decisions, strict=True))
     for node in gm.graph.nodes:
@@ -31,7 +31,7 @@ def verify(
             traced = {infos[arg].dtype for arg in info.floats} - {None}
             if found != traced:
                 _fail(node, f"returns {found} where the traced graph returns {traced}")
-        elif decision.dtype in formats.QUANTIZED:
+        elif decision.assigned:
             if not decision.kernel:
                 _fail(node, f"is planned in {decision.dtype} but has no kernel")
         elif decision.kernel:
@@ -55,7 +55,7 @@ def verify(
 def _dtypes(
     nodes: Sequence[fx.Node], known: dict[fx.Node, torch.dtype], infos: NodeInfos
 ) -> set[torch.dtype]:
-    """A node that a kernel brought along has only its example value."""
+    """The floating dtypes of `nodes`. A node that a kernel added has only its example value."""
     found = set()
     for node in nodes:
         value = examples.value_of(node)
@@ -67,7 +67,7 @@ def _dtypes(
 
 
 def verified(edits: Sequence[Callable[[fx.Graph], None]]) -> Callable[[fx.Graph], None]:
-    """Edits of one of Inductor's graphs, after which its results must be what they were."""
+    """Wrap passes over an Inductor graph in a check of its results' dtypes and aliasing."""
 
     def run(graph: fx.Graph) -> None:
         before = _results(graph)

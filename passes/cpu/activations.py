@@ -1,4 +1,4 @@
-"""Find the activation that follows a product, however the program or Inductor spells it out."""
+"""Find the activation that follows a matmul, however the program or Inductor spells it out."""
 
 import dataclasses
 from typing import Any
@@ -16,25 +16,25 @@ _MAX_NODES = 20
 
 @dataclasses.dataclass(frozen=True)
 class Tail:
-    """`last` is the activation of the product, and nothing else reads what lies between."""
+    """`last` is the activation of the matmul, and nothing else reads what lies between."""
 
     activation: str
     last: fx.Node
     reshape: fx.Node | None = None  # gives `last` its shape
 
 
-def after(product: fx.Node) -> Tail:
-    found = Tail("none", product)
+def after(matmul: fx.Node) -> Tail:
+    found = Tail("none", matmul)
     if compat.inductor_setting("emulate_precision_casts"):  # the user wants each rounding
         return found
-    region: dict[fx.Node, fx.Node | None] = {product: None}  # with the reshape that each has had
+    region: dict[fx.Node, fx.Node | None] = {matmul: None}  # with the reshape that each has had
     while len(region) < _MAX_NODES and (node := _next(region)) is not None:
         region[node] = node if node.target in RESHAPES else region[node.all_input_nodes[0]]
         closed = all(
             user in region for inner in region if inner is not node for user in inner.users
         )
-        narrower = value(node).dtype.itemsize <= value(product).dtype.itemsize
-        if closed and narrower and (name := _name(list(region))):
+        is_no_larger = value(node).dtype.itemsize <= value(matmul).dtype.itemsize
+        if closed and is_no_larger and (name := _name(list(region))):
             found = Tail(name, node, region[node])
     return found
 

@@ -1,4 +1,4 @@
-"""The kernel of each fused attention, forward and backward: PyTorch's flash kernel, or ours."""
+"""Match fused attention, forward and backward, and benchmark PyTorch's flash kernel and ours."""
 
 import dataclasses
 import math
@@ -9,27 +9,27 @@ import torch
 from torch import Tensor, fx
 
 from amp_fx import compat
-from amp_fx.autotune import OURS, STOCK, Benchmark, Kernel, Verdict, size_class
+from amp_fx.autotune import OURS, STOCK, Benchmark, Replacement, Verdict, size_class
 from amp_fx.cpu_kernels.attention import HEADS_INSIDE, attention_backward, attention_forward
-from amp_fx.passes.cpu import samples
+from amp_fx.passes.cpu import machine, samples
 from amp_fx.passes.cpu.machine import Setup
 from amp_fx.passes.cpu.operands import is_supported
+from amp_fx.passes.device import Feature, Kernel
 from amp_fx.passes.graph import aten_graph as g
 from amp_fx.passes.graph import strides
 from amp_fx.passes.graph.aten_graph import value
 
 FORWARD = compat.aten_op("_scaled_dot_product_flash_attention_for_cpu.default")
 BACKWARD = compat.aten_op("_scaled_dot_product_flash_attention_for_cpu_backward.default")
-TARGETS = (FORWARD, BACKWARD)
 _MAX_LENGTH = 512  # of a sample
-_FOR_HIDDEN_ROWS = Verdict(
-    OURS, "the stock kernel's gradient is wrong for a row that a finite mask hides everywhere"
+_FOR_MASKED_ROWS = Verdict(
+    OURS, "the stock kernel's gradient is wrong for a row that a finite mask covers fully"
 )
 
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
-    """A shape class. It is its own sample."""
+    """A class of attention shapes, which also gives the sizes that are timed."""
 
     dtype: torch.dtype
     heads: int
@@ -66,7 +66,7 @@ class Problem:
         )
 
 
-def match(node: fx.Node, setup: Setup) -> Kernel | None:
+def match(node: fx.Node, setup: Setup) -> Replacement | None:
     given = compat.arguments(node)
     q, k, v, mask = (given[name] for name in ("query", "key", "value", "attn_mask"))
     causal, scale = given["is_causal"], given["scale"]
@@ -82,18 +82,18 @@ def match(node: fx.Node, setup: Setup) -> Kernel | None:
         order = strides.dense_order(value(node)[0])
         if order is None or order[-1] != 3:
             return None
-        name, test = "cpu_attention", _forward_contest(problem)
+        name, test = "cpu_attention", _forward_benchmark(problem)
         replacement = (attention_forward, q, k, v, *settings, order)
     else:
         tensors = (given["grad_out"], q, k, v, given["out"], given["logsumexp"])
         name = "cpu_attention_backward"
-        test = _backward_contest(problem) if mask is None else _FOR_HIDDEN_ROWS
+        test = _backward_benchmark(problem) if mask is None else _FOR_MASKED_ROWS
         replacement = (attention_backward, *tensors, *settings)
-    return Kernel(name, lambda _: g.replace(node, g.call(node, *replacement)), test)
+    return Replacement(name, lambda _: g.replace(node, g.call(node, *replacement)), test)
 
 
 def fits(q: Tensor, k: Tensor, v: Tensor) -> bool:
-    """Whether there is one batch size, one width, and whole groups of heads."""
+    """Whether there is one batch size, one head dimension, and whole groups of heads."""
     if {q.dim(), k.dim(), v.dim()} != {4} or not q.dtype == k.dtype == v.dtype:
         return False
     pairs = [
@@ -106,7 +106,7 @@ def fits(q: Tensor, k: Tensor, v: Tensor) -> bool:
     return grouped and all(compat.known_equal(*pair) for pair in pairs)
 
 
-def _forward_contest(p: Problem) -> Benchmark:
+def _forward_benchmark(p: Problem) -> Benchmark:
     return p.benchmark(
         lambda q, k, v, mask, _: FORWARD(q, k, v, 0.0, p.causal, attn_mask=mask),
         lambda q, k, v, mask, _: attention_forward(
@@ -116,7 +116,7 @@ def _forward_contest(p: Problem) -> Benchmark:
     )
 
 
-def _backward_contest(p: Problem) -> Benchmark:
+def _backward_benchmark(p: Problem) -> Benchmark:
     def inputs() -> list[Any]:
         q, k, v, _, d_out = p.inputs()
         return [d_out, q, k, v, *FORWARD(q, k, v, 0.0, p.causal)]
@@ -126,3 +126,11 @@ def _backward_contest(p: Problem) -> Benchmark:
         lambda *tensors: attention_backward(*tensors, None, None, 0.0, p.causal, None),
         inputs,
     )
+
+
+KERNEL = Kernel(
+    "cpu_attention",
+    accepts=machine.accepts,
+    matchers={FORWARD: match, BACKWARD: match},
+    features={Feature.MASKED_ATTENTION_BACKWARD: machine.has_kernels},
+)

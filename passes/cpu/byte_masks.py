@@ -21,8 +21,8 @@ _COMBINATIONS = (aten.bitwise_or, aten.bitwise_and, aten.logical_or, aten.logica
 _READERS = (aten.where.self, aten.mul.Tensor, CONVERT)
 
 
-def convert_saved(graph: fx.Graph, lowering: AtenPassContext) -> None:
-    """The masks of dropout and of activations, which forward saves for backward."""
+def save_masks_as_bytes(graph: fx.Graph, context: AtenPassContext) -> None:
+    """Convert the masks of dropout and of activations that forward saves for backward."""
     for mask in sorted(_from_comparisons(graph) - compat.needing_gradients(graph)):
         readers = [u for u in mask.users if u.target in _READERS and compat.is_backward_op(u)]
         is_large = math.prod(g.typical(value(mask).shape)) >= _MIN_ELEMENTS
@@ -44,7 +44,7 @@ def _from_comparisons(graph: fx.Graph) -> set[fx.Node]:
 
 
 def _pack(mask: fx.Node) -> fx.Node:
-    """Through float32, because the direct cast is not vectorized either."""
+    """Convert a mask to uint8 through float32, because the direct cast is not vectorized."""
     place, scalar = mask.next, {"dtype": torch.float32, "device": value(mask).device}
     one, zero = (g.call(place, aten.full.default, [], n, like=mask, **scalar) for n in (1, 0))
     numbers = g.call(place, aten.where.self, mask, one, zero, like=mask)

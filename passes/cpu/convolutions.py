@@ -1,4 +1,4 @@
-"""The kernel of each convolution, forward and backward: the stock one, or ours."""
+"""Match each convolution, forward and backward, and benchmark the stock kernel and ours."""
 
 import dataclasses
 import math
@@ -9,29 +9,34 @@ import torch
 from torch import Tensor, fx
 
 from amp_fx import compat
-from amp_fx.autotune import OURS, STOCK, Benchmark, Kernel, size_class
+from amp_fx.autotune import OURS, STOCK, Benchmark, Replacement, size_class
 from amp_fx.compat import onednn
 from amp_fx.cpu_kernels.convolution import axes_of, convolution, input_gradient, weight_gradient
 from amp_fx.cpu_kernels.matmul import pack
-from amp_fx.passes.cpu import epilogues, layouts, samples
+from amp_fx.passes.context import Context
+from amp_fx.passes.cpu import epilogues, layouts, machine, samples
 from amp_fx.passes.cpu.machine import Setup
 from amp_fx.passes.cpu.operands import Operand, absorbing, is_supported
+from amp_fx.passes.device import Feature, Kernel
 from amp_fx.passes.graph import aten_graph as g
 from amp_fx.passes.graph.aten_graph import CONVERT, aten, value
+from amp_fx.passes.graph.nodes import NodeInfo
 
-FORWARD, BACKWARD = TARGETS = (aten.convolution.default, aten.convolution_backward.default)
+FORWARD, BACKWARD = aten.convolution.default, aten.convolution_backward.default
 _MIN_WORK, _SAMPLE_WORK = 1 << 20, 1 << 29  # multiply-adds
 
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
+    """All that the speed of one convolution depends on."""
+
     dtype: torch.dtype
     image: tuple[int, ...]
     weight: tuple[int, ...]
     geometry: tuple[list[int], ...]  # stride, padding, dilation
     stored: torch.dtype  # the weight's dtype in memory
     frozen: bool
-    saves_a_pass: bool  # ours does, beside the convolution, which the timing does not show
+    saves_a_pass: bool  # ours also saves a pass over memory, which the timing does not show
     setup: Setup
 
     @property
@@ -43,7 +48,7 @@ class Problem:
         return self.image[0] * math.prod(self.outputs) * math.prod(self.weight)
 
     def sample(self) -> "Problem":
-        """With fewer images, then with smaller ones, until it is quick to time."""
+        """Shrink the batch, and then the image, until the problem is quick to time."""
         p = self
         while p.work > p.setup.scaled(_SAMPLE_WORK) and (p.image[0] > 1 or p.outputs[0] >= 16):
             sizes, dim = list(p.image), 0 if p.image[0] > 1 else 2
@@ -67,7 +72,7 @@ class Problem:
         return Benchmark(shape_class, {STOCK: stock, OURS: ours}, inputs, tolerance, favoured)
 
 
-def match(node: fx.Node, setup: Setup) -> Kernel | None:
+def match(node: fx.Node, setup: Setup) -> Replacement | None:
     given = compat.arguments(node)
     x, weight = given["input"], Operand(given["weight"])
     if given["transposed"] or given["groups"] != 1 or not is_supported(x, weight.node):
@@ -91,7 +96,7 @@ def match(node: fx.Node, setup: Setup) -> Kernel | None:
     return (_forward if node.target is FORWARD else _backward)(node, given, problem.sample())
 
 
-def _forward(node: fx.Node, given: dict[str, Any], p: Problem) -> Kernel:
+def _forward(node: fx.Node, given: dict[str, Any], p: Problem) -> Replacement:
     shape = list(p.weight)
 
     def stock(x: Tensor, weight: Tensor, _: Any, packed: Tensor | None) -> Tensor:
@@ -123,7 +128,7 @@ def _forward(node: fx.Node, given: dict[str, Any], p: Problem) -> Kernel:
         )
         layouts.replace(last, new)
 
-    return Kernel("cpu_convolution", install, p.benchmark("forward", stock, ours, inputs))
+    return Replacement(KERNEL.name, install, p.benchmark("forward", stock, ours, inputs))
 
 
 def _for_stock(weight: Tensor, dtype: torch.dtype) -> Tensor:
@@ -131,8 +136,8 @@ def _for_stock(weight: Tensor, dtype: torch.dtype) -> Tensor:
     return weight.to(dtype, memory_format=layout)
 
 
-def _backward(node: fx.Node, given: dict[str, Any], p: Problem) -> Kernel | None:
-    (stride, padding, dilation), taps = p.geometry, list(p.weight[2:])
+def _backward(node: fx.Node, given: dict[str, Any], p: Problem) -> Replacement | None:
+    (stride, padding, dilation), window = p.geometry, list(p.weight[2:])
     wanted = [*given["output_mask"][:2], False]
     if (wanted[0] and set(dilation) != {1}) or not any(wanted):
         return None
@@ -145,15 +150,15 @@ def _backward(node: fx.Node, given: dict[str, Any], p: Problem) -> Kernel | None
     def ours(x: Tensor, weight: Tensor, gradient: Tensor) -> list[Tensor | None]:
         return [
             input_gradient(gradient, weight, x.shape[2:], stride, padding) if wanted[0] else None,
-            weight_gradient(gradient, x, taps, *p.geometry, False) if wanted[1] else None,
+            weight_gradient(gradient, x, window, *p.geometry, False) if wanted[1] else None,
         ]
 
     test = p.benchmark(wanted, stock, ours, p.inputs)
-    return Kernel("cpu_convolution", lambda _: _install_backward(node, given, p), test)
+    return Replacement(KERNEL.name, lambda _: _install_backward(node, given, p), test)
 
 
 def _install_backward(node: fx.Node, given: dict[str, Any], p: Problem) -> None:
-    (stride, padding, _), taps = p.geometry, list(p.weight[2:])
+    (stride, padding, _), window = p.geometry, list(p.weight[2:])
     gradient, x = given["grad_output"], given["input"]
     weight = absorbing(given["weight"]) if given["output_mask"][0] else None
     for item in list(node.users):
@@ -166,22 +171,35 @@ def _install_backward(node: fx.Node, given: dict[str, Any], p: Problem) -> None:
             )
         elif item.args[1] == 1:
             is_last = g.hints(value(given["weight"]).stride())[1] == 1
-            wide = g.call(item, weight_gradient, gradient, x, taps, *p.geometry, is_last)
-            _replace_with_wide(item, wide)
+            float32 = g.call(item, weight_gradient, gradient, x, window, *p.geometry, is_last)
+            _replace_with_float32(item, float32)
         else:
             dims = [0, *range(2, len(p.weight))]
-            wide = g.call(item, aten.sum.dim_IntList, gradient, dims, dtype=torch.float32)
-            _replace_with_wide(item, wide)
+            float32 = g.call(item, aten.sum.dim_IntList, gradient, dims, dtype=torch.float32)
+            _replace_with_float32(item, float32)
     if g.is_in_graph(node):
         g.erase(node)
 
 
-def _replace_with_wide(item: fx.Node, wide: fx.Node) -> None:
-    """A float32 gradient is rounded only if its reader does not widen it again."""
+def _replace_with_float32(item: fx.Node, float32: fx.Node) -> None:
+    """A float32 gradient is cast down only if its user does not upcast it again."""
     (reader, *others), dtype = item.users, value(item).dtype
     if not others and reader.target is CONVERT and value(reader).dtype == torch.float32:
-        layouts.replace(reader, wide)
+        layouts.replace(reader, float32)
     else:
         layouts.replace(
-            item, wide if dtype == torch.float32 else g.call(item, CONVERT, wide, dtype)
+            item, float32 if dtype == torch.float32 else g.call(item, CONVERT, float32, dtype)
         )
+
+
+def _downcasts_weights(info: NodeInfo, context: Context) -> bool:
+    is_ours = info.op in ("conv1d", "conv2d")
+    return is_ours and machine.has_kernels(info, context, context.options.planned)
+
+
+KERNEL = Kernel(
+    "cpu_convolution",
+    accepts=machine.accepts,
+    matchers={FORWARD: match, BACKWARD: match},
+    features={Feature.DOWNCASTS_WEIGHTS: _downcasts_weights},
+)

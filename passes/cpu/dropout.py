@@ -1,6 +1,6 @@
 """Attention with dropout. PyTorch's CPU fallback holds all scores, and multiplies in float32.
 
-The two draw different masks, so no timing chooses between them.
+The two kernels draw different masks, so autotuning may not choose between them.
 """
 
 import math
@@ -16,6 +16,7 @@ from amp_fx.passes.context import Context
 from amp_fx.passes.cpu import machine
 from amp_fx.passes.cpu.attention import fits
 from amp_fx.passes.cpu.operands import is_supported
+from amp_fx.passes.device import Feature, Kernel
 from amp_fx.passes.graph import aliasing, aten_graph, editing, examples, strides
 from amp_fx.passes.graph.nodes import NodeInfo, NodeInfos
 from amp_fx.passes.plan import Plan
@@ -33,15 +34,14 @@ def _arguments(info: NodeInfo) -> list[Any]:
     return [info.argument(*where) for where in enumerate(_NAMES)]
 
 
-def applies(info: NodeInfo, context: Context) -> bool:
+def _applies(info: NodeInfo, context: Context) -> bool:
     """Whether our kernel can run this node, in bfloat16 or float32."""
     if info.op != "scaled_dot_product_attention":
         return False
     *operands, mask, dropout, causal, scale = _arguments(info)
     if not (isinstance(dropout, float) and 0 < dropout < 1 and machine.has_kernels(info, context)):
         return False
-
-    if compat.inductor_setting("fallback_random", context.options.inductor):
+    if context.fallback_random:
         return False
     tensors = [examples.value_of(node) for node in (*operands, *([mask] if mask else []))]
     order = strides.dense_order(info.results[0])
@@ -59,13 +59,14 @@ def applies(info: NodeInfo, context: Context) -> bool:
     )
 
 
-def choose(gm: fx.GraphModule, infos: NodeInfos, plan: Plan, context: Context) -> Plan:
+def _install(gm: fx.GraphModule, infos: NodeInfos, plan: Plan, context: Context) -> Plan:
+    machine.warn_if_forced_in_vain(infos, context)
     changes = {}
     for info, decision in zip(infos.values(), plan.decisions, strict=True):
         if (
             not decision.is_fixed
             and not formats.has_fp16_range(decision.dtype)
-            and applies(info, context)
+            and _applies(info, context)
         ):
             _use_ours(gm, info)
             changes[decision.name] = _OURS
@@ -73,7 +74,7 @@ def choose(gm: fx.GraphModule, infos: NodeInfos, plan: Plan, context: Context) -
 
 
 def _use_ours(gm: fx.GraphModule, info: NodeInfo) -> None:
-    """Our backward reads the result, unlike the stock one. So one that is written is a copy."""
+    """Our backward reads the result, so a program that writes to the result gets a copy."""
     copies = info.differentiable and aliasing.may_be_written(info.node)
     with editing.inserting(gm, info.node) as new:
         q, k, v, mask, dropout, causal, scale = map(new.proxy, _arguments(info))
@@ -85,3 +86,11 @@ def _use_ours(gm: fx.GraphModule, info: NodeInfo) -> None:
         result = new.call(operator.getitem, result, 0)
         result = editing.lasting_copy(result) if copies else result
     editing.become(info.node, result.node)
+
+
+KERNEL = Kernel(
+    "cpu_attention_with_dropout",
+    accepts=machine.accepts,
+    install=_install,
+    features={Feature.ATTENTION_DROPOUT: _applies},
+)

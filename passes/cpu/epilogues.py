@@ -1,4 +1,4 @@
-"""What a convolution can do as it stores: a batch norm's affine map, a residual, an activation."""
+"""Find a convolution's epilogue: a batch norm's scale and shift, a residual, an activation."""
 
 import dataclasses
 
@@ -36,7 +36,7 @@ def is_likely(node: fx.Node) -> bool:
 
 
 def after(node: fx.Node, bias: fx.Node | None) -> Epilogue:
-    """Adds the nodes that compute the scale and the bias, so the result must be used."""
+    """Match the epilogue. This adds nodes for its scale and bias, so the result must be used."""
     found, current = Epilogue(node, bias), node
     while len(current.users) == 1 and not compat.inductor_setting("emulate_precision_casts"):
         (user,) = current.users
@@ -67,15 +67,15 @@ def _take(found: Epilogue, current: fx.Node, user: fx.Node) -> bool:
     if not (compat.same_shape(theirs, per_channel) or compat.same_shape(theirs, per_channel[1:])):
         return False
 
-    def wide(vector: fx.Node) -> fx.Node:
-        is_wide = value(vector).dtype == torch.float32
-        return vector if is_wide else g.call(user, CONVERT, vector, torch.float32)
+    def float32(vector: fx.Node) -> fx.Node:
+        is_float32 = value(vector).dtype == torch.float32
+        return vector if is_float32 else g.call(user, CONVERT, vector, torch.float32)
 
-    vector = wide(g.call(user, aten.reshape.default, other, [-1]))
+    vector = float32(g.call(user, aten.reshape.default, other, [-1]))
     if user.target is MUL:
         found.scale = g.call(user, MUL, found.scale, vector) if found.scale else vector
-        found.bias = found.bias and g.call(user, MUL, wide(found.bias), vector)
+        found.bias = found.bias and g.call(user, MUL, float32(found.bias), vector)
     else:
         vector = g.call(user, aten.neg.default, vector) if user.target is SUB else vector
-        found.bias = g.call(user, ADD, wide(found.bias), vector) if found.bias else vector
+        found.bias = g.call(user, ADD, float32(found.bias), vector) if found.bias else vector
     return True

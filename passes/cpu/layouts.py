@@ -1,4 +1,4 @@
-"""Let channels-last results flow on through the graph, as far as no reader depends on strides."""
+"""Propagate channels-last layouts through the graph, up to any user that depends on strides."""
 
 import operator
 from typing import Any
@@ -30,12 +30,12 @@ _INDIFFERENT = {
 
 
 def replace(old: fx.Node, new: fx.Node) -> None:
-    """Put `new`, whose strides may differ, in the place of `old`. `settle` must follow."""
+    """Put `new`, whose strides may differ, in the place of `old`. `propagate` must follow."""
     new.meta[_TRACED] = old.meta.get(_TRACED, value(old))
     g.replace(old, new)
 
 
-def settle(graph: fx.Graph) -> None:
+def propagate(graph: fx.Graph) -> None:
     traced = {node: node.meta.pop(_TRACED) for node in graph.nodes if _TRACED in node.meta}
     if not traced:
         return
@@ -76,9 +76,9 @@ def order_of(tensor: torch.Tensor) -> list[int]:
 
 
 def copy_in_order(node: fx.Node, order: list[int], before: fx.Node, like: fx.Node) -> fx.Node:
-    turned = g.call(before, aten.permute.default, node, order, like=like)
+    permuted = g.call(before, aten.permute.default, node, order, like=like)
     dense = g.call(
-        before, aten.clone.default, turned, memory_format=torch.contiguous_format, like=like
+        before, aten.clone.default, permuted, memory_format=torch.contiguous_format, like=like
     )
     back = [order.index(dim) for dim in range(len(order))]
     return g.call(before, aten.permute.default, dense, back, like=like)

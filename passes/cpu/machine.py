@@ -9,7 +9,9 @@ from amp_fx.autotune import OURS
 from amp_fx.cpu_kernels import library
 from amp_fx.options import Options
 from amp_fx.passes.context import Context
-from amp_fx.passes.graph.nodes import NodeInfo
+from amp_fx.passes.graph.nodes import NodeInfo, NodeInfos
+from amp_fx.policy import ops
+from amp_fx.policy.formats import Format
 from amp_fx.policy.hardware import Target, onednn_is_on
 
 _CPU = torch.device("cpu")
@@ -17,11 +19,11 @@ _CPU = torch.device("cpu")
 
 @dataclasses.dataclass(frozen=True)
 class Setup:
-    """All that the choice depends on beyond the graph and the timings."""
+    """All that the choice of kernel depends on beyond the graph and the timings."""
 
     arch: str | None
     threads: int
-    forced: bool = False  # ours take every node that they can, however small
+    forced: bool = False  # our kernels take every node that they can, however small
     has_peers: bool = False
 
     @classmethod
@@ -33,26 +35,41 @@ class Setup:
         return self.arch in library.ARCHS and library.available()
 
     def scaled(self, work: int) -> int:
-        """The size of a sample that gives each thread what `work` gives one of two."""
+        """Scale the size of a sample, which is given for two threads, to this many threads."""
         return work * max(1, self.threads // 2)
 
 
-def chooses_kernels(options: Options) -> bool:
-    timed = options.times_kernels and not options.policy.mimics_autocast
-    if not (timed or (options.kernels == OURS and options.inner == "inductor")):
-        return False
+def accepts(format: Format) -> bool:
+    return format.dtype in library.DTYPES
 
+
+def chooses_kernels(options: Options) -> bool:
+    """Whether these options let a kernel other than the stock one run on a CPU."""
+    is_timed = options.times_kernels and not options.policy.mimics_autocast
+    if not (is_timed or (options.kernels == OURS and options.inner == "inductor")):
+        return False
     return (
         (options.target is None or options.target.device == "cpu")
         and onednn_is_on()
-        and not (timed and torch.are_deterministic_algorithms_enabled())
+        and not (is_timed and torch.are_deterministic_algorithms_enabled())
     )
 
 
 def has_kernels(info: NodeInfo, context: Context, options: Options | None = None) -> bool:
-    """Whether the static table offers our kernels to a node. Nothing is built to find out."""
+    """Whether the hardware table offers our kernels to a node. Nothing is built to find out."""
     return (
         info.device == _CPU
         and chooses_kernels(options or context.options)
-        and (context.target(_CPU).arch or Target.of(_CPU).arch) in library.ARCHS
+        and context.target(_CPU).arch in library.ARCHS
     )
+
+
+def warn_if_forced_in_vain(infos: NodeInfos, context: Context) -> None:
+    options = context.options.planned
+    devices = {info.device for info in infos.values() if info.op in ops.MATRIX and info.device}
+    is_forced = options.kernels == OURS and any(map(context.runs_on_cpu, devices))
+    if is_forced and not (chooses_kernels(options) and Setup.now().has_kernels):
+        context.warn(
+            "kernels='amp_fx' has no effect on this CPU graph. Our CPU kernels need "
+            "AVX512-BF16, oneDNN, and Inductor."
+        )

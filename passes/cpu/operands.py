@@ -26,21 +26,21 @@ def is_supported(*nodes: Any) -> bool:
     )
 
 
-def mark_weights(graph: fx.Graph, lowering: AtenPassContext) -> None:
+def mark_weights(graph: fx.Graph, context: AtenPassContext) -> None:
     for node in (*graph.find_nodes(op="placeholder"), *graph.find_nodes(op="get_attr")):
         written = any(compat.written_arguments(user.target) for user in node.users)
-        if compat.is_state(node, lowering.parameters) and not written:
+        if compat.is_state(node, context.parameters) and not written:
             node.meta[_WEIGHT] = compat.will_be_frozen(node)
 
 
 def as_frozen(node: fx.Node) -> fx.Node:
-    """Note that `node` is computed from frozen weights alone."""
+    """Mark `node` as computed from frozen weights alone."""
     node.meta[_WEIGHT] = True
     return node
 
 
 class Operand:
-    """An operand of a product, seen through the casts that a kernel can do as it reads."""
+    """An operand of a matmul, seen through the casts that a kernel can do as it reads."""
 
     def __init__(self, node: fx.Node) -> None:
         self.node = self._base = node
@@ -57,7 +57,7 @@ class Operand:
             self._input = source(self._input)
 
     @property
-    def is_widened(self) -> bool:
+    def is_upcast(self) -> bool:
         return self.is_cast and value(self.node).dtype == torch.float32
 
     @property

@@ -1,4 +1,4 @@
-"""The backward of max pooling, which Inductor 2.14 spells as a scatter into zeros."""
+"""Match the backward of max pooling, which Inductor 2.14 decomposes to a scatter into zeros."""
 
 import operator
 from typing import Any
@@ -7,28 +7,28 @@ import torch
 from torch import Tensor, fx
 
 from amp_fx import compat
-from amp_fx.autotune import OURS, STOCK, Benchmark, Kernel, size_class
+from amp_fx.autotune import OURS, STOCK, Benchmark, Replacement, size_class
 from amp_fx.cpu_kernels.pooling import MAX_TAPS, unpool
-from amp_fx.passes.cpu import layouts, samples
+from amp_fx.passes.cpu import layouts, machine, samples
 from amp_fx.passes.cpu.machine import Setup
 from amp_fx.passes.cpu.operands import is_supported
+from amp_fx.passes.device import Kernel
 from amp_fx.passes.graph import aten_graph as g
 from amp_fx.passes.graph.aten_graph import CONVERT, RESHAPES, aten, value
 
-TARGETS = (aten.scatter_add.default,)
 _TO_INDICES = "prims::_low_memory_max_pool_offsets_to_indices"
 _COPIES = (aten.clone.default, CONVERT)
 
 
-def match(node: fx.Node, setup: Setup) -> Kernel | None:
+def match(node: fx.Node, setup: Setup) -> Replacement | None:
     zeros, dim, flat_indices, flat_gradient = node.args
     indices, gradient = _unflattened(flat_indices), _unflattened(flat_gradient)
     if indices is None or gradient is None or compat.qualified_name(indices.target) != _TO_INDICES:
         return None
-    chosen, taps, size, stride, padding, dilation = arguments = tuple[Any, ...](indices.args)
+    chosen, window, size, stride, padding, dilation = arguments = tuple[Any, ...](indices.args)
     if not all(isinstance(n, int) for numbers in arguments[1:] for n in numbers):
         return None
-    if set(dilation) != {1} or len(taps) != 2 or taps[0] * taps[1] > MAX_TAPS:
+    if set(dilation) != {1} or len(window) != 2 or window[0] * window[1] > MAX_TAPS:
         return None
     if not (g.is_zeros(zeros) and dim == 1 and is_supported(gradient) and len(node.users) == 1):
         return None
@@ -52,11 +52,11 @@ def match(node: fx.Node, setup: Setup) -> Kernel | None:
         end, given = last, gradient
         if chosen.target is operator.getitem and (masked := _relu_backward(last, g.source(chosen))):
             end, given = masked, _masked_when_pooled(gradient, g.source(chosen), masked)
-        geometry = (size, taps, stride, padding)
+        geometry = (size, window, stride, padding)
         layouts.replace(end, g.call(end, unpool, given, chosen, *geometry, value(end).dtype))
 
-    return Kernel(
-        "cpu_unpool", install, _contest(value(gradient).dtype, g.typical(planes)[1], setup)
+    return Replacement(
+        KERNEL.name, install, _benchmark(value(gradient).dtype, g.typical(planes)[1], setup)
     )
 
 
@@ -88,7 +88,7 @@ def _past_aliases(node: fx.Node) -> fx.Node:
 
 
 def _unflattened(node: Any) -> fx.Node | None:
-    """The four-dimensional tensor that `node` is a flattened copy of, possibly widened."""
+    """The four-dimensional tensor that `node` is a flattened copy of, possibly upcast."""
     found = None
     while node.target in (*RESHAPES, *_COPIES):
         if node.target is CONVERT and value(node).dtype != torch.float32:
@@ -101,7 +101,7 @@ def _unflattened(node: Any) -> fx.Node | None:
     return found
 
 
-def _contest(dtype: torch.dtype, channels: int, setup: Setup) -> Benchmark:
+def _benchmark(dtype: torch.dtype, channels: int, setup: Setup) -> Benchmark:
     channels, images = size_class(channels, 64), setup.scaled(4)
 
     def inputs() -> list[Tensor]:
@@ -119,3 +119,6 @@ def _contest(dtype: torch.dtype, channels: int, setup: Setup) -> Benchmark:
         return unpool(gradient, chosen, [64, 64], [2, 2], [2, 2], [0, 0], dtype)
 
     return Benchmark(f"{dtype} {channels}", {STOCK: stock, OURS: ours}, inputs, tolerance=0)
+
+
+KERNEL = Kernel("cpu_unpool", machine.accepts, matchers={aten.scatter_add.default: match})

@@ -1,4 +1,4 @@
-"""Inputs for the contests between kernels."""
+"""Sample inputs for autotuning."""
 
 import math
 from collections.abc import Sequence

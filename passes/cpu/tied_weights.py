@@ -1,4 +1,4 @@
-"""The gradient of an embedding that is also the output layer.
+"""Merge the two gradients of an embedding that is tied to the output layer.
 
 Autograd scatters into a matrix of zeros and adds the layer's gradient: three passes over the
 largest tensor of a language model. Scattering into the layer's gradient takes none. The rows of a
@@ -22,7 +22,7 @@ _PUT, _IOTA = aten.index_put.default, torch.ops.prims.iota.default
 _MASKED = compat.aten_op("_unsafe_masked_index_put_accumulate.default")
 
 
-def merge_gradients(graph: fx.Graph, lowering: AtenPassContext) -> None:
+def merge_tied_gradients(graph: fx.Graph, context: AtenPassContext) -> None:
     for node in graph.find_nodes(op="call_function", target=aten.add.Tensor):
         for dense, sparse in (node.args, node.args[::-1]):
             if node.kwargs or not (isinstance(dense, fx.Node) and _scatters_into_zeros(sparse)):

@@ -17,7 +17,7 @@ _MOST_READERS = 4  # of one 16-bit output, whose gradients are then summed in 16
 def match(node: fx.Node, reader: Reader) -> Match | None:
     """The norm that ends at `node`, if any does."""
     op = reader.op(node)
-    found = _fused(node, reader) if op in (LAYER_NORM, RMS_NORM) else _written_out(node, reader)
+    found = _fused(node, reader) if op in (LAYER_NORM, RMS_NORM) else _manual_rms_norm(node, reader)
     if found is not None:
         for name in ("x", "weight", "bias"):
             found.arguments[name] = reader.past_widening(found.arguments[name], found.absorbed)
@@ -44,7 +44,7 @@ def _fused(node: fx.Node, reader: Reader) -> Match | None:
     return Match(op, _arguments(x, weight, bias, len(shape), eps), [node], [node], node, [])
 
 
-def _written_out(last: fx.Node, reader: Reader) -> Match | None:
+def _manual_rms_norm(last: fx.Node, reader: Reader) -> Match | None:
     """``x * rsqrt(mean(x ** 2) + eps)``, or ``x / sqrt(...)``, with casts anywhere in between."""
     op, inside, absorbed = reader.op(last), [last], list[fx.Node]()
     for x, factor in either_way(last, reader, ("mul", "div")):
@@ -108,7 +108,7 @@ def _take_weight(found: Match, reader: Reader) -> None:
 
 
 def _take_casts(found: Match, reader: Reader) -> None:
-    """Write 16 bits at once if every reader would round the result, or a whole view of it."""
+    """Fuse the casts if every user downcasts the result, or a whole view of it."""
     chain = [found.result]
     while len(users := reader.readers(chain[-1])) == 1 and _is_whole_view(users[0], reader):
         chain += users

@@ -28,8 +28,8 @@ def replace(gm: fx.GraphModule, found: Match, reader: Reader) -> None:
         else:
             new = {}
             for node in (anchor, *found.views):
-                narrow = compat.retyped(tensor(node), found.arguments["out_dtype"])
-                node.meta[str(examples.key_of(node))] = narrow
+                half = compat.retyped(tensor(node), found.arguments["out_dtype"])
+                node.meta[str(examples.key_of(node))] = half
             outputs = [anchor, *filter(None, [found.total])]
             known[call.node] = [tensor(old) for old in outputs]
             for index, old in enumerate(outputs):
@@ -42,9 +42,9 @@ def replace(gm: fx.GraphModule, found: Match, reader: Reader) -> None:
     _retire(graph, found, reader, new)
     for view in found.views:  # the plan knows each by its former dtype
         with graph.inserting_before(view):
-            narrow_view = graph.node_copy(view)
-        reader.position[narrow_view] = reader.position[view]
-        view.replace_all_uses_with(narrow_view)
+            half_view = graph.node_copy(view)
+        reader.position[half_view] = reader.position[view]
+        view.replace_all_uses_with(half_view)
         graph.erase_node(view)
 
 
@@ -59,14 +59,14 @@ def _retire(graph: fx.Graph, found: Match, reader: Reader, new: dict[fx.Node, fx
 
 
 def drop_checks(graph: fx.Graph, nodes: Iterable[fx.Node], reader: Reader) -> None:
-    """Those that torch.export puts before each cast."""
+    """Erase the dtype assertions that torch.export puts on these nodes."""
     for node in nodes:
         for check in set(node.users) - set(reader.readers(node)):
             graph.erase_node(check)
 
 
 def erase_unread(graph: fx.Graph, nodes: Iterable[fx.Node], reader: Reader) -> None:
-    """Those of `nodes` that nothing else reads, and the casts that were added for them."""
+    """Erase those of `nodes` that are unused, and the casts that were added for them."""
     spare = set(nodes)
     while unread := [node for node in spare if not node.users]:
         for node in unread:

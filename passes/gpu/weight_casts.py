@@ -1,6 +1,6 @@
 """Batch the casts of weights, and of their gradients, into multi-tensor launches.
 
-Runs on Inductor's forward and backward graphs. Inductor turns ``_foreach_copy`` into one kernel.
+This runs on the forward and backward graphs. Inductor turns ``_foreach_copy`` into one kernel.
 """
 
 import operator
@@ -30,7 +30,7 @@ def batch(graph: fx.Graph, _: AtenPassContext) -> None:
 
 
 def _is_of_weight(cast: fx.Node) -> bool:
-    """A graph input is rounded for a library call, so there is no kernel to fuse the cast into."""
+    """Whether it downcasts a graph input for a library call, where it cannot be fused."""
     if value(cast).dtype not in formats.HALF or not cast.users:
         return False
     base, views = past_views(cast.all_input_nodes[0])
@@ -51,7 +51,7 @@ def _is_of_gradient(cast: fx.Node) -> bool:
 
 
 def _groups(casts: Sequence[fx.Node]) -> Iterator[list[fx.Node]]:
-    """Runs of casts on one device, within the bounds. One that is larger stays by itself."""
+    """Split casts into batches on one device, within the limits. A larger cast stays alone."""
     for device in dict.fromkeys(value(cast).device for cast in casts):
         groups: list[list[fx.Node]] = [[]]
         used = 0

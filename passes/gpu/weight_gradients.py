@@ -1,6 +1,6 @@
 """Have the matmul that makes a gradient write float32, instead of 16 bits and then a cast.
 
-Runs on Inductor's backward graph.
+This runs on Inductor's backward graph.
 """
 
 import torch
@@ -15,24 +15,24 @@ from amp_fx.policy import formats
 
 
 def half_types() -> tuple[torch.dtype, ...]:
-    """cuBLAS refuses to both sum in float16 and write float32."""
+    """The dtypes that this applies to. cuBLAS cannot accumulate in float16 and write float32."""
     return (torch.bfloat16,) if torch.backends.cuda.matmul.allow_fp16_accumulation else formats.HALF
 
 
-def widen(graph: fx.Graph, _: AtenPassContext) -> None:
-    if not is_backward(graph) or (wide_mm := gpu.float32_mm()) is None:
+def write_float32(graph: fx.Graph, _: AtenPassContext) -> None:
+    if not is_backward(graph) or (float32_mm := gpu.float32_mm()) is None:
         return
     for cast in graph.find_nodes(op="call_function", target=CONVERT):
         # Where anything else reads the cast, Inductor fuses it, and 16 bits are fewer to move.
         if not is_gpu_cast(cast) or not is_only_returned(cast):
             continue
-        product, views = past_views(cast.all_input_nodes[0], whole=True)
-        if product.target is not aten.mm.default or value(product).dtype not in half_types():
+        matmul, views = past_views(cast.all_input_nodes[0], whole=True)
+        if matmul.target is not aten.mm.default or value(matmul).dtype not in half_types():
             continue
-        chain = [product, *views]
+        chain = [matmul, *views]
         if any(len(node.users) > 1 for node in chain):
             continue
-        product.target, product.args = wide_mm, (*product.args, torch.float32)
+        matmul.target, matmul.args = float32_mm, (*matmul.args, torch.float32)
         for node in chain:
             node.meta["val"] = compat.retyped(value(node), torch.float32)
             node.meta.pop("tensor_meta", None)

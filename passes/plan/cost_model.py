@@ -12,15 +12,15 @@ import sympy
 import torch
 from torch import fx
 
-from amp_fx import compat
 from amp_fx.passes.context import Context
+from amp_fx.passes.device import Feature, Kernel
 from amp_fx.passes.graph import aliasing, examples, matmuls, module_names
 from amp_fx.passes.graph.autocast import AutocastScope
 from amp_fx.passes.graph.examples import tensor
 from amp_fx.passes.graph.nodes import ITEM, NodeInfo, NodeInfos
 from amp_fx.passes.plan import costs
 from amp_fx.passes.plan.heads import Heads
-from amp_fx.passes.plan.roles import Choice
+from amp_fx.passes.plan.roles import Choice, writes_float32
 from amp_fx.policy import Role, formats, ops
 from amp_fx.policy.hardware import NOMINAL_RATES, Rates
 from amp_fx.policy.tables import LOW_ROLES, Authority
@@ -30,12 +30,12 @@ Evaluate = Callable[[sympy.Expr], int | None]
 _OWN_KERNEL, _EXTRA_OUTPUT = 6, 2
 _EMULATED = 4  # a 16-bit type with no instructions is at least this much slower than float32
 _SMALL_HEAD = "it is a head of a few columns, which gains nothing from 16 bits"
-_BACKWARD = 2  # the backward of a product is two more
+_BACKWARD = 2  # the backward of a matmul is two matmuls
 
 
 @dataclasses.dataclass(frozen=True)
 class Estimate:
-    """Seconds, with backward if the node has one."""
+    """A node's estimated seconds, with its backward if it has one."""
 
     fp32: float
     half: float
@@ -67,7 +67,7 @@ class CostModel:
     def weigh(
         self, choices: dict[fx.Node, Choice], scopes: dict[fx.Node, AutocastScope], heads: Heads
     ) -> dict[fx.Node, Choice]:
-        """`choices`, with float32 for each node that the table lowers at a loss."""
+        """Return `choices` with float32 for each node that would be slower in 16 bits."""
         self._before, self._choices = choices, dict(choices)
         for node, info in self._infos.items():
             flops = self._sizes.hint(costs.flops(info, self._sizes))
@@ -84,7 +84,7 @@ class CostModel:
             if rates is None or is_head:
                 continue
             if choice.is_stored_low:
-                self._weigh_widening(info, choice, rates)
+                self._weigh_upcast(info, choice, rates)
             elif is_weighed and not self._casts_in_registers(info):
                 assert choice.dtype is not None
                 estimate = self._estimate(info, rates, self._sizes.largest)
@@ -100,7 +100,7 @@ class CostModel:
                 )
         return self._choices
 
-    def _weigh_widening(self, info: NodeInfo, choice: Choice, rates: Rates) -> None:
+    def _weigh_upcast(self, info: NodeInfo, choice: Choice, rates: Rates) -> None:
         """A 16-bit model on hardware that is slow in its dtype may be faster in float32."""
         assert info.device is not None
         target, options = self._context.target(info.device), self._context.options
@@ -109,61 +109,62 @@ class CostModel:
             return
         flops = self._sizes.largest(costs.flops(info, self._sizes)) or 0
         elements = (self._sizes.largest(costs.traffic(info, self._sizes, torch.float32)) or 0) // 4
-        in_registers = self._context.device(info).upcasts_weights_in_kernel(info, self._context)
+        in_registers = self._context.device(info).offers(
+            Feature.UPCASTS_WEIGHTS, info, self._context
+        )
         casts = 0 if in_registers else elements * (_OWN_KERNEL + 2) / rates.memory
         if flops / rates.fp32 + casts < flops / min(rates.half, rates.fp32 / _EMULATED):
             reason = (
-                f"{target} has no fast {formats.name_of(choice.dtype)}, so its operands are widened"
+                f"{target} has no fast {formats.name_of(choice.dtype)}, so its operands are upcast"
             )
             self._choices[info.node] = Choice(Role.FP32, Authority.COST_MODEL, reason)
 
     def result_dtype(self, info: NodeInfo) -> torch.dtype:
-        """That of an 8-bit node which does not pay in 16 bits."""
+        """The result dtype of a quantized node that the cost model kept out of 16 bits."""
         before = self._before[info.node]
         return torch.float32 if before.is_stored_low or before.dtype is None else before.dtype
 
-    def weigh_scaled(self, info: NodeInfo, dtype: torch.dtype) -> str | None:
-        """The figures, if a linear layer is no faster in this 8-bit format than as it is."""
+    def quantization_loss(self, info: NodeInfo, kernel: Kernel) -> str | None:
+        """The estimates as text, if a quantized kernel would not speed this linear layer up."""
         assert info.device is not None
         rates, largest = self._context.target(info.device).rates(), self._sizes.largest
         if rates is None or info.node not in self._estimates:
             return None
-        estimate, scaled = self._estimate(info, rates, largest), self._scaled(info, dtype, largest)
+        estimate = self._estimate(info, rates, largest)
         is_low = self._choices[info.node].role is Role.LOW
         now = estimate.half + estimate.casts if is_low else estimate.fp32
-        return (
-            None if scaled < now else f"an estimated {_duration(scaled)} against {_duration(now)}"
-        )
+        then = self._quantized_seconds(info, kernel, largest)
+        return None if then < now else f"an estimated {_duration(then)} against {_duration(now)}"
 
-    def _scaled(self, info: NodeInfo, dtype: torch.dtype, value: Evaluate) -> float:
+    def _quantized_seconds(self, info: NodeInfo, kernel: Kernel, value: Evaluate) -> float:
         found = matmuls.operands(info)
         assert info.device is not None and found is not None
         target, weight = self._context.target(info.device), matmuls.weight_behind(found.right)
-        memory = (target.rates() or NOMINAL_RATES).memory
+        rates = target.rates() or NOMINAL_RATES
+        rate = target.quantized_rates()[kernel.instructions] if kernel.instructions else rates.half
         left, right, result = (
             value(self._sizes.product(tensor(node).shape)) or 0 for node in (*found[:2], info.node)
         )
         flops = value(costs.flops(info, self._sizes)) or 0
-        product = max(flops / target.scaled_rates()[dtype], (left + right + 2 * result) / memory)
-        is_frozen = weight is not None and _is_frozen(self._infos[weight], info)
-        rounded = left + (0 if is_frozen else right * (tensor(found.right).itemsize + 1))
-        return (1 + _BACKWARD * info.differentiable) * (product + rounded / memory)
+        matmul = max(flops / rate, (left + right + 2 * result) / rates.memory)
+        is_frozen = weight is not None and _is_frozen(self._infos[weight], info, self._context)
+        converted = left + (0 if is_frozen else right * (tensor(found.right).itemsize + 1))
+        converted += kernel.copied_bytes * (left + right)
+        return (1 + _BACKWARD * info.differentiable) * (matmul + converted / rates.memory)
 
     def flops(self, info: NodeInfo) -> int:
         return self._flops.get(info.node, 0)
 
-    def seconds(self, info: NodeInfo, dtype: torch.dtype | None) -> float:
-        """The estimated time of a matrix op that computes in `dtype`."""
-        estimate = self._estimates.get(info.node)
-        if estimate is not None and dtype is not None and dtype in formats.QUANTIZED:
-            return self._scaled(info, dtype, self._sizes.hint)
-        if estimate is None or dtype not in formats.HALF:
-            return 0.0 if estimate is None else estimate.fp32
-        is_wide = self._choices[info.node].role is Role.LOW_INPUTS
-        emulated = is_wide and not self._context.device(info).writes_float32(
-            info, dtype, self._context
-        )
-        return (estimate.fp32 if emulated else estimate.half) + estimate.casts
+    def seconds(self, info: NodeInfo, choice: Choice, dtype: torch.dtype | None) -> float:
+        """The estimated time of a matrix op as chosen. Unless quantized, it computes in `dtype`."""
+        if (estimate := self._estimates.get(info.node)) is None:
+            return 0.0
+        if choice.format and choice.kernel:
+            return self._quantized_seconds(info, choice.kernel, self._sizes.hint)
+        if dtype not in formats.HALF:
+            return estimate.fp32
+        is_slow = choice.role is Role.LOW_INPUTS and not writes_float32(info, dtype, self._context)
+        return (estimate.fp32 if is_slow else estimate.half) + estimate.casts
 
     def _casts_in_registers(self, info: NodeInfo) -> bool:
         assert info.device is not None
@@ -188,31 +189,30 @@ class CostModel:
         assert info.device is not None
         passes = 1 + _BACKWARD * info.differentiable
         flops = value(costs.flops(info, self._sizes)) or 0
-        wide_bytes = value(costs.traffic(info, self._sizes, torch.float32)) or 0
-        half_bytes, cast_bytes = wide_bytes // 2, 0
+        float32_bytes = value(costs.traffic(info, self._sizes, torch.float32)) or 0
+        half_bytes, cast_bytes = float32_bytes // 2, 0
         device = self._context.device(info)
-        in_registers = device.casts_weights_in_kernel(info, self._context)
+        in_registers = device.offers(Feature.DOWNCASTS_WEIGHTS, info, self._context)
         for arg in costs.operand_nodes(info):
-            elements = sum(
-                value(self._sizes.product(t.shape)) or 0 for t in examples.tensors_of(arg)
-            )
+            read = (costs.elements_read(info, t, self._sizes) for t in examples.tensors_of(arg))
+            elements = sum(value(each) or 0 for each in read)
             is_low = self._before[info.node].is_stored_low
             cost = 0 if is_low else self._cast_bytes(arg, info, elements)
             if cost and in_registers and matmuls.weight_behind(arg):
-                half_bytes = wide_bytes  # it is still read as float32
+                half_bytes = float32_bytes  # it is still read as float32
             else:
                 cast_bytes += cost
         for weight in info.layer.parameters() if info.layer is not None else ():
             cast_bytes += weight.numel() * _OWN_KERNEL * (1 + info.differentiable)
         rows = value(costs.rows(info, self._sizes)) if flops else 1
         return Estimate(
-            fp32=passes * device.float32_seconds(flops, wide_bytes, rows or 1, rates),
+            fp32=passes * device.float32_seconds(flops, float32_bytes, rows or 1, rates),
             half=passes * max(flops / rates.half, half_bytes / rates.memory),
             casts=cast_bytes / rates.memory,
         )
 
     def _cast_bytes(self, arg: fx.Node, reader: NodeInfo, elements: int) -> int:
-        """The traffic that rounding one operand adds, and widening its gradient."""
+        """The memory traffic of casting one operand down, and its gradient up."""
         source, alone = self._infos[arg], len(arg.users) == 1
         while source.first is not None and (source.op == ITEM or aliasing.is_view(source)):
             alone = alone and (source.op == ITEM or len(source.first.users) == 1)
@@ -221,7 +221,8 @@ class CostModel:
         if role is Role.LOW or (source.dtype in formats.HALF and role is Role.KEEP):
             return 0
         is_input = source.node.op in ("placeholder", "get_attr")
-        if is_input and _is_frozen(source, reader):
+        casts_on_each_call = self._before[reader.node].kernel is not None
+        if is_input and _is_frozen(source, reader, self._context) and not casts_on_each_call:
             return 0
         if is_input or source.op in ops.MATRIX:
             gradient = reader.differentiable and self._infos[arg].differentiable
@@ -229,6 +230,6 @@ class CostModel:
         return 0 if alone else elements * _EXTRA_OUTPUT  # Inductor fuses it into its source
 
 
-def _is_frozen(source: NodeInfo, reader: NodeInfo) -> bool:
+def _is_frozen(source: NodeInfo, reader: NodeInfo, context: Context) -> bool:
     is_weight = source.node.op == "get_attr" or module_names.owner_of(source.node) is not None
-    return is_weight and not reader.differentiable and compat.inductor_setting("freezing")
+    return is_weight and not reader.differentiable and context.caller.freezing

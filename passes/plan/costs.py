@@ -32,11 +32,11 @@ class Sizes:
         return sympy.Mul(*factors)
 
     def hint(self, expression: sympy.Expr) -> int | None:
-        """None if it depends on data."""
+        """The value at the traced sizes, or None if it depends on data."""
         return _at(expression, self._hints)
 
     def largest(self, expression: sympy.Expr) -> int | None:
-        """With each dynamic size as large as the graph allows, whatever was traced."""
+        """The value with each dynamic size as large as the graph allows."""
         return _at(expression, self._largest)
 
 
@@ -59,22 +59,35 @@ def operands(info: NodeInfo) -> list[torch.Tensor]:
     return found + list(info.layer.parameters() if info.layer is not None else ())
 
 
+def elements_read(info: NodeInfo, tensor: torch.Tensor, sizes: Sizes) -> sympy.Expr:
+    """The elements of a tensor that a node touches. Of stacked experts, each row reads only one."""
+    if info.op in ops.GROUPED_MATMUL and tensor.dim() == 3:
+        return _experts_read(info, sizes) * sizes.product(tensor.shape[1:])
+    return sizes.product(tensor.shape)
+
+
+def _experts_read(info: NodeInfo, sizes: Sizes) -> sympy.Expr:
+    return sympy.Min(*(sizes.product(tensor.shape[:1]) for tensor in operands(info)))
+
+
 def traffic(info: NodeInfo, sizes: Sizes, dtype: torch.dtype) -> sympy.Expr:
     """The bytes that a node reads and writes if all its tensors have `dtype`."""
     tensors = (*operands(info), *info.results)
-    return dtype.itemsize * sympy.Add(*(sizes.product(t.shape) for t in tensors))
+    return dtype.itemsize * sympy.Add(*(elements_read(info, t, sizes) for t in tensors))
 
 
 def rows(info: NodeInfo, sizes: Sizes) -> sympy.Expr:
-    """The rows of a product that meet one matrix on its right."""
+    """The number of rows (M) that are multiplied by each matrix of the right operand."""
     shape, is_batched = info.results[0].shape, operands(info)[-1].dim() > 2
+    if info.op in ops.GROUPED_MATMUL:
+        return sizes.product(shape[:1]) / _experts_read(info, sizes)
     if info.op in ops.CONVOLUTION:
         return sizes.product((shape[0], *shape[2:]))
     return sizes.product(shape[-2:-1] if is_batched else shape[:-1])
 
 
 def flops(info: NodeInfo, sizes: Sizes) -> sympy.Expr:
-    """Two for each multiply-add of a matrix op's forward pass. Zero for any other op."""
+    """The FLOPs of a matrix op's forward pass, two for each multiply-add, or else zero."""
     if info.op not in ops.MATRIX or not info.results:
         return sympy.S.Zero
     given, result = operands(info), info.results[0]

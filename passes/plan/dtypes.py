@@ -29,7 +29,9 @@ _ONLY_FIRST_RESULT_FOLLOWS = ("flex_attention", "_scaled_dot_product_flash_atten
 
 
 @dataclasses.dataclass(frozen=True)
-class Typing:
+class NodeDtypes:
+    """The dtypes of one node."""
+
     compute: torch.dtype | None  # what the op runs in; None if it runs as traced
     result: torch.dtype | None  # what it returns; None if that is not known, or no float
     stored: torch.dtype | None  # what its readers get
@@ -42,7 +44,7 @@ def operands(info: NodeInfo) -> list[fx.Node]:
     return info.floats
 
 
-def promoted(info: NodeInfo, types: dict[fx.Node, Typing]) -> torch.dtype:
+def promoted(info: NodeInfo, types: dict[fx.Node, NodeDtypes]) -> torch.dtype:
     """The widest operand's dtype. As in PyTorch, a 0-d tensor counts only among its like."""
     nodes = operands(info)
     if info.op in ops.PROMOTING:
@@ -67,45 +69,47 @@ def takes_mixed_dtypes(info: NodeInfo, context: Context) -> bool:
 
 
 class DtypeSolver:
-    """Every follow node starts narrow and is widened, never the reverse, so the loop ends."""
+    """Iterates to a fixed point. A follow node only ever moves from 16 bits to float32."""
 
     def __init__(
         self, infos: NodeInfos, choices: dict[fx.Node, Choice], groups: Groups, context: Context
     ) -> None:
         self._infos, self._choices, self._groups, self._context = infos, choices, groups, context
         self._views = {node for node, info in infos.items() if aliasing.is_view(info)}
-        self._wide_nodes: set[fx.Node] = set()
-        self._wide_groups: set[Group] = set()
-        self._types: dict[fx.Node, Typing] = {}
+        self._float32_nodes: set[fx.Node] = set()
+        self._float32_groups: set[Group] = set()
+        self._types: dict[fx.Node, NodeDtypes] = {}
 
-    def solve(self) -> dict[fx.Node, Typing]:
+    def solve(self) -> dict[fx.Node, NodeDtypes]:
         while True:
-            progress = len(self._wide_nodes), len(self._wide_groups)
+            progress = len(self._float32_nodes), len(self._float32_groups)
             for info in self._infos.values():
                 self._types[info.node] = self._type(info)
-            self._widen_what_does_not_pay()
-            if progress == (len(self._wide_nodes), len(self._wide_groups)):
+            self._upcast_what_does_not_pay()
+            if progress == (len(self._float32_nodes), len(self._float32_groups)):
                 return self._types
 
-    def _type(self, info: NodeInfo) -> Typing:
+    def _type(self, info: NodeInfo) -> NodeDtypes:
         choice, group = self._choices[info.node], self._groups[info.node]
         if info.op == ITEM:
             compute, result = None, self._item_dtype(info)
         elif choice.role is Role.KEEP:
-            return Typing(None, *[self._kept_dtype(info)] * 2)
+            return NodeDtypes(None, *[self._kept_dtype(info)] * 2)
         else:
             compute = self._compute_dtype(info, choice)
             result = FP32 if choice.role is Role.LOW_INPUTS else compute
         if info.dtype is None:
-            return Typing(compute, None, None)
+            return NodeDtypes(compute, None, None)
         if info.is_custom or result is None:
-            return Typing(compute, None, info.dtype)
+            return NodeDtypes(compute, None, info.dtype)
         stored = result
-        if info.op in ops.NORM and compute != FP32 and not self._runs_narrow(info):
+        if info.op in ops.NORM and compute != FP32 and not self._runs_in_16_bits(info):
             compute = result = FP32
         if info.node is group.root and isinstance(examples.value_of(info.node), torch.Tensor):
-            stored = info.dtype if group.pinned else FP32 if group in self._wide_groups else stored
-        return Typing(compute, result, stored)
+            stored = (
+                info.dtype if group.pinned else FP32 if group in self._float32_groups else stored
+            )
+        return NodeDtypes(compute, result, stored)
 
     def _kept_dtype(self, info: NodeInfo) -> torch.dtype | None:
         model = follows_other(info, self._groups, self._context)
@@ -113,12 +117,12 @@ class DtypeSolver:
 
     def _item_dtype(self, info: NodeInfo) -> torch.dtype | None:
         assert info.first is not None
-        parent, typing = self._infos[info.first], self._types[info.first]
-        if self._choices[info.first].role is Role.KEEP or typing.compute is None:
-            return info.dtype if typing.result or parent.dtype is None else None
+        parent, types = self._infos[info.first], self._types[info.first]
+        if self._choices[info.first].role is Role.KEEP or types.compute is None:
+            return info.dtype if types.result or parent.dtype is None else None
         if parent.op in _ONLY_FIRST_RESULT_FOLLOWS and info.node.args[1] != 0:
             return info.dtype
-        return typing.result
+        return types.result
 
     def _compute_dtype(self, info: NodeInfo, choice: Choice) -> torch.dtype:
         if info.node in self._views:
@@ -134,7 +138,7 @@ class DtypeSolver:
         # Autocast lets `h += x` round a float32 x into a 16-bit h.
         tolerated = choice.role is Role.FOLLOW and choice.greedy and _scalars_fit(info, destination)
         if destination not in (wanted, FP32) and not tolerated:
-            self._wide_groups.add(self._groups[info.first])
+            self._float32_groups.add(self._groups[info.first])
         return destination
 
     def _follow_dtype(self, info: NodeInfo, choice: Choice) -> torch.dtype:
@@ -143,13 +147,13 @@ class DtypeSolver:
             return dtype if _scalars_fit(info, dtype) else FP32
         dtype = _common(self._types[node].stored for node in operands(info))
         group = self._groups[info.node]
-        widened_at_once = group in self._wide_groups or (group.pinned and info.dtype == FP32)
-        if dtype == FP32 or info.node in self._wide_nodes or widened_at_once:
+        upcast_at_once = group in self._float32_groups or (group.pinned and info.dtype == FP32)
+        if dtype == FP32 or info.node in self._float32_nodes or upcast_at_once:
             return FP32
         if info.op in ops.NORM:
             # With no float32 weight beside it, a CPU kernel saves its statistics in 16 bits.
             weights = self._weight_dtypes(info)
-            return dtype if weights == {FP32} and self._runs_narrow(info) else FP32
+            return dtype if weights == {FP32} and self._runs_in_16_bits(info) else FP32
         return dtype if _loses_nothing_but_rounding(info, dtype) else FP32
 
     def _weight_dtypes(self, info: NodeInfo) -> set[torch.dtype | None]:
@@ -158,12 +162,12 @@ class DtypeSolver:
             return {t.dtype for t in state if t.is_floating_point()}
         return {self._types[node].stored for node in info.floats if node is not info.first}
 
-    def _runs_narrow(self, norm: NodeInfo) -> bool:
+    def _runs_in_16_bits(self, norm: NodeInfo) -> bool:
         assert norm.first is not None
         uniform = self._weight_dtypes(norm) <= {self._types[norm.first].stored}
         return uniform or takes_mixed_dtypes(norm, self._context)
 
-    def _widen_what_does_not_pay(self) -> None:
+    def _upcast_what_does_not_pay(self) -> None:
         """Sweep from the outputs back, noting what the readers of each group ask of it."""
         towards_low: set[Group] = set()  # reaches a low op through 16-bit nodes
         computed_on: set[Group] = set()  # a reader other than a low op computes with it
@@ -192,7 +196,7 @@ class DtypeSolver:
                 else:
                     pays = last or info.op not in ops.NORM or info.op in _IMAGE_NORMS
                 if not (pays and group in towards_low):
-                    self._wide_nodes.add(node)
+                    self._float32_nodes.add(node)
                     computed_on |= inputs
                     continue
             if group in towards_low and info.op not in _AMPLIFYING:
@@ -245,6 +249,6 @@ def _loses_nothing_but_rounding(info: NodeInfo, dtype: torch.dtype) -> bool:
 
 
 def _is_exact(info: NodeInfo, dtype: torch.dtype) -> bool:
-    bits = -round(math.log2(formats.FORMATS[dtype].unit))
+    bits = -round(math.log2(torch.finfo(dtype).eps / 2))
     fits = (math.ldexp(math.frexp(number)[0], bits).is_integer() for number in _scalars(info))
     return info.op in ops.EXACT and all(fits)

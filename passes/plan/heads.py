@@ -1,4 +1,4 @@
-"""Output heads: the last products of a model, whose error no later layer averages."""
+"""Output heads: the last matmuls of a model, whose error no later layer averages."""
 
 from torch import fx
 
@@ -10,14 +10,14 @@ from amp_fx.passes.graph.nodes import NodeInfo, NodeInfos
 from amp_fx.passes.plan.flow import Flow
 from amp_fx.policy import ops
 
-_VOCABULARY = 4096  # columns, at the least. No hidden layer is also eight times its input's width.
+_VOCABULARY = 4096  # the fewest columns. No hidden layer that large is also 8 times its K.
 _NAMES = ("head", "heads", "classifier", "score", "logits", "embed_out", "predictions")
 
 
 class Heads:
     def __init__(self, infos: NodeInfos, context: Context) -> None:
         self._infos, self._context, self._flow = infos, context, Flow(infos)
-        self._inner: set[fx.Node] = set()  # a later layer reads what comes of them
+        self._inner: set[fx.Node] = set()  # a later layer depends on these
         for node, info in reversed(infos.items()):
             if info.in_place and info.first in self._inner:
                 self._inner.add(node)
@@ -26,7 +26,7 @@ class Heads:
                 self._inner.update(info.floats)
 
     def is_small(self, info: NodeInfo) -> bool:
-        """A head of a few columns waits for its input, and so gains nothing from 16 bits."""
+        """Whether this is a head of a few columns, which is bound by reading its input."""
         return info.node not in self._inner and matmuls.has_few_columns(info)
 
     def is_head(self, info: NodeInfo, found: matmuls.Operands) -> bool:
@@ -35,10 +35,10 @@ class Heads:
             return True
         weight = matmuls.weight_behind(found.right)
         assert weight is not None
-        columns, depth = tensor(found.right).shape[:: 1 if info.op == "linear" else -1]
+        columns, k = tensor(found.right).shape[:: 1 if info.op == "linear" else -1]
         path = self._context.modules.name(self._context.module_of(info)).lower().split(".")
         return info.node not in self._inner and (
             any(self._infos[user].op == "embedding" for user in weight.users)
             or any(name.endswith(_NAMES) for name in path)
-            or compat.known_true(columns >= max(_VOCABULARY, 8 * depth))
+            or compat.known_true(columns >= max(_VOCABULARY, 8 * k))
         )

@@ -9,7 +9,7 @@ from amp_fx.passes.graph.autocast import AutocastScope
 from amp_fx.passes.graph.nodes import ITEM, NodeInfo, NodeInfos, is_pure_cast, source_line
 from amp_fx.passes.plan import cost_model, dtypes, groups, layouts, quantization, roles
 from amp_fx.passes.plan.decisions import Decision, Plan
-from amp_fx.passes.plan.dtypes import FP32, Typing
+from amp_fx.passes.plan.dtypes import FP32, NodeDtypes
 from amp_fx.passes.plan.heads import Heads
 from amp_fx.passes.plan.roles import Choice
 from amp_fx.policy import Role, formats, ops
@@ -54,16 +54,16 @@ class _Planner:
 
     def _decide(self, info: NodeInfo) -> Decision:
         node, context = info.node, self._context
-        choice, typing, group = self._choices[node], self._types[node], self._groups[node]
-        inputs, mask = self._inputs(info, choice, typing)
-        # No float16 mask can swallow a score, and no GPU kernel can differentiate such a row.
-        if is_written_out := node.meta.get(mask_sizes.SWALLOWS_KEY, False):
-            inputs, mask = inputs | {info.argument(3, "attn_mask"): FP32}, typing.result
-        recast = [arg for arg in inputs if self._types[arg].stored != typing.compute]
-        if typing.compute and not choice.scaled and layouts.may_change(info, recast, context):
+        choice, types, group = self._choices[node], self._types[node], self._groups[node]
+        inputs, mask = self._inputs(info, choice, types)
+        # No float16 mask can saturate a row, and no GPU kernel can differentiate such a row.
+        if is_manual := node.meta.get(mask_sizes.SWALLOWS_KEY, False):
+            inputs, mask = inputs | {info.argument(3, "attn_mask"): FP32}, types.result
+        recast = [arg for arg in inputs if self._types[arg].stored != types.compute]
+        if types.compute and not choice.kernel and layouts.may_change(info, recast, context):
             self._relayout.add(node)
         fold = (
-            choice.role is Role.LOW and not choice.scaled and layouts.needs_folding(info, context)
+            choice.role is Role.LOW and not choice.kernel and layouts.needs_folding(info, context)
         )
         has_bias = info.op == "linear" and info.argument(2, "bias") is not None
         is_item = info.op == ITEM
@@ -77,20 +77,22 @@ class _Planner:
             else "",
             source=source_line(node),
             role=choice.role,
-            dtype=choice.scaled or typing.compute or typing.result,
+            dtype=choice.format.dtype if choice.format else types.compute or types.result,
             rule=f"{choice.by}: {choice.rule}"
             if choice.rule and choice.by is not Authority.COST_MODEL
             else str(choice.by),
             by=choice.by,
             decider=choice.rule,
-            reason=self._reason(info, choice, typing),
+            reason=self._reason(info, choice, types),
             flops=self._costs.flops(info),
-            seconds=self._costs.seconds(info, choice.scaled or typing.compute or info.dtype),
+            seconds=self._costs.seconds(info, choice, types.compute or info.dtype),
+            format=choice.format,
+            assigned=choice.kernel.name if choice.kernel else "",
             inputs=tuple((arg.name, dtype) for arg, dtype in inputs.items()),
             mask=mask,
-            averages=formats.has_fp16_range(mask) or (is_written_out and info.differentiable),
-            result=typing.result,
-            stored=typing.stored,
+            averages=formats.has_fp16_range(mask) or (is_manual and info.differentiable),
+            result=types.result,
+            stored=types.stored,
             view=planned_view and node is not group.root,
             mutable=group.mutable,
             pinned=group.pinned is not None,
@@ -100,14 +102,16 @@ class _Planner:
         )
 
     def _inputs(
-        self, info: NodeInfo, choice: Choice, typing: Typing
+        self, info: NodeInfo, choice: Choice, types: NodeDtypes
     ) -> tuple[dict[fx.Node, torch.dtype], torch.dtype | None]:
         """The dtype in which each input is to arrive, and that of attention's mask."""
         as_stored = {arg: self._types[arg].stored or FP32 for arg in info.floats}
-        compute = typing.compute
+        compute = types.compute
         if compute is None:
             return {arg: as_stored[arg] for arg in self._of_any_dtype(info)}, None
-        if aliasing.is_view(info) or choice.scaled:
+        if choice.kernel and info.is_custom:  # our op has the traced signature
+            return {}, None
+        if aliasing.is_view(info) or choice.kernel:
             return as_stored, None
         if info.op in ops.NORM and set(as_stored.values()) != {compute}:
             return {arg: compute if arg is info.first else FP32 for arg in info.floats}, None
@@ -124,7 +128,7 @@ class _Planner:
         assert info.device is not None
         if self._context.options.policy.mimics_autocast or as_stored[mask] == compute:
             return inputs | {mask: compute}, None
-        if typing.result == FP32 or self._context.runs_on_cpu(info.device):
+        if types.result == FP32 or self._context.runs_on_cpu(info.device):
             return inputs | {mask: FP32}, None
         if not mask_sizes.may_swallow(mask):
             return inputs | {mask: compute}, None
@@ -141,7 +145,7 @@ class _Planner:
             return info.floats[:1]
         return []
 
-    def _reason(self, info: NodeInfo, choice: Choice, typing: Typing) -> str:
+    def _reason(self, info: NodeInfo, choice: Choice, types: NodeDtypes) -> str:
         if info.node.op == "output":
             rounded = [
                 arg.name
@@ -151,12 +155,12 @@ class _Planner:
             ]
             note = f", so {', '.join(rounded)} is rounded to autocast's dtype on its way out"
             return choice.reason + (note if rounded else "")
-        if choice.role is not Role.FOLLOW or choice.greedy or typing.compute is None:
+        if choice.role is not Role.FOLLOW or choice.greedy or types.compute is None:
             return choice.reason
         if aliasing.is_view(info):
             return choice.reason
-        if typing.compute != FP32:
-            return "its inputs are 16-bit, and widening them would gain nothing"
+        if types.compute != FP32:
+            return "its inputs are 16-bit, and upcasting them would gain nothing"
         if any(self._types[arg].stored == FP32 for arg in dtypes.operands(info)):
             return "an input is float32"
-        return "its result is not rounded next, or its kernel or constants need float32"
+        return "its result is not cast down next, or its kernel or constants need float32"

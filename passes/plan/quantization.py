@@ -1,13 +1,13 @@
-"""Which linear layers run in 8 bits. That is always asked for, by the `dtype` option or a rule."""
+"""Choose the linear layers to quantize. Only the `dtype` option or a rule asks for that."""
 
 import collections
 import dataclasses
 
-import torch
 from torch import fx
 
 from amp_fx import compat
 from amp_fx.passes.context import Context
+from amp_fx.passes.device import Kernel
 from amp_fx.passes.graph import matmuls, strides
 from amp_fx.passes.graph.examples import tensor
 from amp_fx.passes.graph.nodes import NodeInfo, NodeInfos
@@ -15,10 +15,11 @@ from amp_fx.passes.plan.cost_model import CostModel
 from amp_fx.passes.plan.heads import Heads
 from amp_fx.passes.plan.roles import Choice
 from amp_fx.policy import Role, Rule, formats, ops
+from amp_fx.policy.formats import Format
 from amp_fx.policy.tables import Authority
 
 _HEAD = "it is the output head, whose error no later layer averages"
-_NO_LAYER = "it is no linear layer"
+_NO_LAYER = "it is not a linear layer"
 _NO_GAIN = "that does not pay"
 _ADVICE = {
     _NO_LAYER: "they are convolutions or stacked experts, and only linear layers have that path",
@@ -34,44 +35,51 @@ def choose(
     heads: Heads,
     context: Context,
 ) -> dict[fx.Node, Choice]:
-    """`choices`, with 8 bits where they are asked for, can run, and pay."""
+    """Return `choices` with quantization wherever it is asked for, has a kernel, and pays."""
     choices = dict(choices)
-    weights = collections.Counter[str | None]()  # their elements, by why they keep their type
+    weights = collections.Counter[str | None]()  # elements, by why they are not quantized
     for node, info in infos.items():
         choice = choices[node]
         rule = choice.rule if isinstance(choice.rule, Rule) else None
-        wanted = rule.dtype if rule and rule.dtype else context.options.scaled
-        if wanted not in formats.QUANTIZED:
+        wanted = rule.format if rule and rule.format else context.options.format
+        if wanted is None or not wanted.is_quantized:
             continue
-        if "grouped_mm" in str(info.op) and rule is None:
-            weights[_NO_LAYER] += _weight_elements(info)
         is_low = choice.role is Role.LOW or choice.by is Authority.COST_MODEL
         if not is_low or info.op not in ops.MATRIX:
+            if "grouped_mm" in str(info.op) and rule is None:  # experts that are already 16-bit
+                weights[_NO_LAYER] += _weight_elements(info)
             continue
-        name = formats.FORMATS[wanted].name
-        reason = _why_not(info, wanted, None if rule else heads, context)
-        is_weighed = context.options.cost_model and rule is None
-        if reason is None and (loss := costs.weigh_scaled(info, wanted)) and is_weighed:
-            reason = f"{_NO_GAIN}: {loss}"
+        kernel = _kernel(info, wanted, context)
+        if kernel is None:
+            reason: str | None = _no_path(info, wanted, context)
+        else:
+            reason = _why_not(info, None if rule else heads) or kernel.refusal(
+                info, wanted, context
+            )
+            if reason is None and context.options.cost_model and rule is None:
+                loss = costs.quantization_loss(info, kernel)
+                reason = loss and f"{_NO_GAIN}: {loss}"
         if rule is None and reason != _HEAD:
             weights[reason and reason.partition(":")[0]] += _weight_elements(info)
         elif rule is not None and reason is not None and _weight_elements(info):
-            _warn(name, f"some layers of the rule [{rule}]", reason, context)
+            _warn(wanted, f"some layers of the rule [{rule}]", reason, context)
         if reason is not None:
             choices[node] = dataclasses.replace(
-                choice, reason=f"{choice.reason}; not {name}, because {reason}"
+                choice, reason=f"{choice.reason}; not {wanted}, because {reason}"
             )
             continue
         reason = (
             rule and rule.reason
-        ) or f"{'a rule' if rule else 'the dtype option'} asks for {name}"
+        ) or f"{'a rule' if rule else 'the dtype option'} asks for {wanted}"
         by = Authority.RULE if rule else Authority.TABLE
         result = choice.dtype or costs.result_dtype(info)
-        choices[node] = Choice(Role.LOW, by, reason, result, rule=rule, scaled=wanted)
+        choices[node] = Choice(
+            Role.LOW, by, reason, result, rule=rule, format=wanted, kernel=kernel
+        )
     served = weights.pop(None, 0)
-    if context.options.scaled is not None and weights.total() > served:
-        name, reason = formats.FORMATS[context.options.scaled].name, weights.most_common()[0][0]
-        _warn(name, "most layers of a graph", str(reason), context)
+    if context.options.format is not None and weights.total() > served:
+        reason = weights.most_common()[0][0]
+        _warn(context.options.format, "most layers of a graph", str(reason), context)
     return choices
 
 
@@ -81,21 +89,31 @@ def _weight_elements(info: NodeInfo) -> int:
     return sum(compat.size_hint(weight.numel()) or 0 for weight in held if is_layer)
 
 
-def _warn(name: str, layers: str, reason: str, context: Context) -> None:
-    if not any(name in message for message in context.warnings):  # the device has said why
+def _warn(format: Format, layers: str, reason: str, context: Context) -> None:
+    if not any(format.name in message for message in context.warnings):  # the device has said why
         cause = _ADVICE.get(reason, f"for such a layer, {reason}")
-        context.warn(f"{layers} do not run in {name}: {cause}.")
+        context.warn(f"{layers} do not run in {format}: {cause}.")
 
 
-def _why_not(
-    info: NodeInfo, dtype: torch.dtype, heads: Heads | None, context: Context
-) -> str | None:
+def _kernel(info: NodeInfo, format: Format, context: Context) -> Kernel | None:
+    """The device's linear kernel for this format, if the target has its instructions."""
     assert info.device is not None
-    target, name = context.target(info.device), formats.FORMATS[dtype].name
-    if dtype not in (offered := target.scaled_rates()):
-        other = "".join(f" It has {formats.FORMATS[each].name}." for each in offered)
-        context.warn(f"{target} has no {name} path, so matrix work keeps its other types.{other}")
-        return f"{target} has no path for it"
+    kernel = context.device(info).kernel_for("linear", format)
+    has_instructions = (None, *context.target(info.device).quantized_rates())
+    return kernel if kernel and kernel.instructions in has_instructions else None
+
+
+def _no_path(info: NodeInfo, format: Format, context: Context) -> str:
+    assert info.device is not None
+    target = context.target(info.device)
+    offered = [row for row in formats.low() if row.is_quantized and _kernel(info, row, context)]
+    others = "".join(f" It has {row}." for row in offered)
+    context.warn(f"{target} has no {format} path, so matrix work keeps its other types.{others}")
+    return f"{target} has no path for it"
+
+
+def _why_not(info: NodeInfo, heads: Heads | None) -> str | None:
+    """Why no kernel on any device may quantize this node."""
     found = matmuls.operands(info)
     if found is None or tensor(found.right).dim() != 2 or not matmuls.weight_behind(found.right):
         return _NO_LAYER
@@ -111,4 +129,4 @@ def _why_not(
         return "its result is not contiguous"
     if heads is not None and heads.is_head(info, found):
         return _HEAD
-    return context.device(info).why_not_scaled(info, dtype, context)
+    return None

@@ -11,13 +11,15 @@ from torch import fx
 
 from amp_fx import compat
 from amp_fx.passes.context import Context
+from amp_fx.passes.device import Feature, Kernel
 from amp_fx.passes.graph import examples, module_names, nodes
 from amp_fx.passes.graph.autocast import Autocast, AutocastScope
 from amp_fx.passes.graph.nodes import ITEM, NodeInfo, NodeInfos
 from amp_fx.passes.plan import dataflow
 from amp_fx.passes.plan.provenance import Provenance
 from amp_fx.policy import Role, Rule, formats, ops, tables
-from amp_fx.policy.hardware import Target, onednn_is_on
+from amp_fx.policy.formats import Format
+from amp_fx.policy.hardware import Target
 from amp_fx.policy.tables import LOW_ROLES, Authority
 
 _NEEDS_LOSS_SCALING = (
@@ -28,13 +30,16 @@ _NEEDS_LOSS_SCALING = (
 
 @dataclasses.dataclass(frozen=True)
 class Choice:
+    """A node's role, as each step of the planner leaves it."""
+
     role: Role
     by: Authority
     reason: str
     dtype: torch.dtype | None = None  # the 16-bit type of a low role
     greedy: bool = False  # a follow node that takes its widest input's dtype, whatever comes next
     rule: Rule | str | None = None  # a user's rule, or the name of a dataflow rule
-    scaled: torch.dtype | None = None  # the 8-bit format of its operands. `dtype` is its result's.
+    format: Format | None = None  # set if its operands are quantized; `dtype` is then its result's
+    kernel: Kernel | None = None  # one that converts the operands itself, so they need no casts
     is_stored_low: bool = False  # it needs casts to run in float32, and none to run in `dtype`
 
 
@@ -85,6 +90,14 @@ def untouchable(info: NodeInfo, scope: AutocastScope, context: Context) -> Choic
     return None
 
 
+def writes_float32(info: NodeInfo, dtype: torch.dtype | None, context: Context) -> bool:
+    """Whether a kernel runs this matmul at full speed from `dtype` to a float32 result."""
+    assert info.device is not None
+    is_fast = dtype in context.target(info.device).fast_dtypes()
+    device, format = context.device(info), formats.find(dtype)
+    return is_fast and device.offers(Feature.FLOAT32_RESULT, info, context, format)
+
+
 def _autocast(info: NodeInfo, scope: AutocastScope, context: Context) -> Autocast | None:
     assert info.device is not None
     # A block for another device only hints at what the author meant, so a user's rule outranks it.
@@ -129,7 +142,7 @@ class Chooser:
         self._infos, self._context = infos, context
         self._policy = context.options.policy
         self._flow = dataflow.Flow(infos)
-        self._why = Provenance(infos, scopes)
+        self._provenance = Provenance(infos, scopes)
 
     def choose(self, info: NodeInfo, scope: AutocastScope) -> Choice:
         if info.op == ITEM:
@@ -156,14 +169,28 @@ class Chooser:
             return refusal
         if choice.role in LOW_ROLES:
             choice = self._lowered(info, scope, choice, by_rule=rule is not None)
-        if protected := self._for_range(info, choice):
+        if protected := self._protected_from_overflow(info, choice):
             return protected
-        if self._needs_wide_result(info, choice):
+        if info.is_custom and choice.role is Role.LOW:
+            return self._with_kernel(info, choice)
+        if self._needs_float32_result(info, choice):
             by, name = Authority.DATAFLOW, dataflow.residual_write.__name__
             return Choice(Role.LOW_INPUTS, by, dataflow.RESIDUAL_WRITE, choice.dtype, rule=name)
         return choice
 
-    def _for_range(self, info: NodeInfo, choice: Choice) -> Choice | None:
+    def _with_kernel(self, info: NodeInfo, choice: Choice) -> Choice:
+        """Assign a lowered custom op to our kernel. Without one, only a rule lowers it."""
+        format = formats.find(choice.dtype)
+        assert format is not None
+        kernel = self._context.device(info).kernel_for(info.op, format)
+        refusal = kernel.refusal(info, format, self._context) if kernel else "it has no kernel"
+        if refusal is None:
+            return dataclasses.replace(choice, kernel=kernel)
+        if isinstance(choice.rule, Rule) and choice.rule.op == info.op:
+            return choice
+        return keep(Authority.TABLE, f"no rule names {info.op}, and {refusal}")
+
+    def _protected_from_overflow(self, info: NodeInfo, choice: Choice) -> Choice | None:
         is_ours = choice.by is Authority.TABLE and not self._policy.mimics_autocast
         if is_ours and choice.role is Role.LOW and formats.has_fp16_range(choice.dtype):
             return self._protected(info, dataflow.RANGE_RULES)
@@ -173,13 +200,13 @@ class Chooser:
         holds = dataflow.first_to_hold(rules, info, self._flow)
         return holds and Choice(Role.FP32, Authority.DATAFLOW, rules[holds], rule=holds.__name__)
 
-    def _needs_wide_result(self, info: NodeInfo, choice: Choice) -> bool:
+    def _needs_float32_result(self, info: NodeInfo, choice: Choice) -> bool:
         """Whether a float32 result prevents an overflow, and keeps the node on tensor cores."""
         return (
             (choice.role, choice.by) == (Role.LOW, Authority.TABLE)
             and formats.has_fp16_range(choice.dtype)
             and not self._policy.mimics_autocast
-            and self._context.device(info).writes_float32(info, choice.dtype, self._context)
+            and writes_float32(info, choice.dtype, self._context)
             and dataflow.residual_write(info, self._flow)
         )
 
@@ -194,9 +221,9 @@ class Chooser:
             )
         if listed is None:
             return keep(Authority.TABLE, f"the {table} table does not list {info.op}")
-        if info.dtype in formats.HALF and info.node not in self._why.by_autocast:
+        if info.dtype in formats.HALF and info.node not in self._provenance.by_autocast:
             name = formats.name_of(info.dtype)
-            if info.node not in self._why.by_weights:
+            if info.node not in self._provenance.by_weights:
                 return keep(Authority.PROGRAM, f"the program already runs it in {name}")
             if info.op in ops.EXACT - ops.ANY_VIEW:  # such as the cat of a cache
                 return keep(Authority.PROGRAM, f"it only moves values of a {name} model")
@@ -211,9 +238,11 @@ class Chooser:
         if choice.role is Role.KEEP:
             return None
         named = rule is not None and rule.op == info.op
-        if (info.is_custom or isinstance(info.node.target, compat.HigherOrderOperator)) and not (
-            (named and info.is_custom) or info.op in ops.ATTENTION
-        ):
+        is_opaque = info.is_custom or isinstance(info.node.target, compat.HigherOrderOperator)
+        is_known = info.op in ops.ATTENTION or (
+            listed is Role.LOW and choice.role in (Role.LOW, Role.FP32)
+        )
+        if is_opaque and not (is_known or (named and info.is_custom)):
             return keep(Authority.TABLE, f"no rule names {info.op}")
         has_kernel = info.op in ops.HAS_16_BIT_KERNEL or info.is_custom or listed is Role.LOW
         if choice.role is not Role.FP32 and not has_kernel:
@@ -231,11 +260,12 @@ class Chooser:
         return None
 
     def _warn_if_trained(self, info: NodeInfo) -> None:
-        weights = [arg for arg in info.floats if arg in self._why.weights]
+        weights = [arg for arg in info.floats if arg in self._provenance.weights]
         trained = [self._infos[arg].dtype for arg in weights if self._infos[arg].differentiable]
         if info.differentiable and (half := [dtype for dtype in trained if dtype in formats.HALF]):
-            module = self._context.modules.module(self._context.module_of(info))
-            if module is None or (module.training and not compat.is_fsdp_managed(module)):
+            modules, ref = self._context.modules, self._context.module_of(info)
+            module = modules.module(ref)
+            if module is None or (modules.is_training(ref) and not compat.is_fsdp_managed(module)):
                 self._context.warn(
                     f"some weights are already {formats.name_of(half[0])} and are being trained, "
                     "with no float32 master copy, so small updates are lost. Load the model in "
@@ -256,11 +286,11 @@ class Chooser:
     def _lowered(
         self, info: NodeInfo, scope: AutocastScope, choice: Choice, *, by_rule: bool
     ) -> Choice:
-        """Pick the 16-bit type of a low role, and let the cost model veto it."""
+        """Pick the 16-bit type of a low role, or float32 where the target is slow in it."""
         assert info.device is not None
-        if len(own := self._why.weight_dtypes(info)) > 1:
+        if len(own := self._provenance.weight_dtypes(info)) > 1:
             return Choice(Role.FP32, Authority.CONTRACT, "its weights are of both 16-bit types")
-        if own or (info.node in self._why.by_weights and not choice.dtype):
+        if own or (info.node in self._provenance.by_weights and not choice.dtype):
             self._warn_if_trained(info)
             reason = choice.reason if by_rule else "the model's weights are already 16-bit"
             dtype = own[0] if own else info.dtype
@@ -278,19 +308,19 @@ class Chooser:
                 self._context.warn(_NEEDS_LOSS_SCALING.format(target=target))
                 reason = f"{target} has only float16, which is not safe without a loss scale"
                 return Choice(Role.FP32, Authority.CONTRACT, reason)
-        is_quantized = choice.dtype in formats.QUANTIZED or options.scaled is not None
+        is_quantized = formats.is_quantized(choice.dtype) or options.format is not None
         weighed = options.cost_model and not self._policy.mimics_autocast
-        weighed = weighed and (not by_rule or choice.dtype in formats.QUANTIZED)
+        weighed = weighed and (not by_rule or formats.is_quantized(choice.dtype))
         if weighed and dtype not in (fast := target.fast_dtypes()):
             cause = f"{target} has no fast {formats.name_of(dtype)}"
-            if target.device == "cpu" and not onednn_is_on():
+            if target.device == "cpu" and not self._context.caller.onednn:
                 cause += " without oneDNN (torch.backends.mkldnn)"
             other = (
                 f"options={{'dtype': '{formats.name_of(fast[0])}'}} is fast here, and "
                 if fast
                 else ""
             )
-            if not (is_quantized and target.scaled_rates()):
+            if not (is_quantized and target.quantized_rates()):
                 self._context.warn(
                     f"{cause}, so matrix work stays in float32. "
                     f"Passing {other}options={{'cost_model': False}} lowers it regardless."
@@ -304,8 +334,10 @@ class Chooser:
             return self._context.options.dtype
         if state.enabled:
             return state.dtype
-        if self._why.checkpoint_dtype is not None:  # as for float32 adapters on a 16-bit model
-            return self._why.checkpoint_dtype
+        if (
+            self._provenance.checkpoint_dtype is not None
+        ):  # as for float32 adapters on a 16-bit model
+            return self._provenance.checkpoint_dtype
         return state.dtype if self._policy.mimics_autocast else target.named_dtype(state.dtype)
 
 

@@ -266,8 +266,8 @@ def test_the_role_keep_reaches_inductors_graphs_forward_and_backward():
 
 def test_a_report_names_the_kernels_also_of_a_graph_from_inductors_cache(monkeypatch):
     layer, x, matches = nn.Linear(64, 48), torch.randn(32, 64), []
-    note = AtenPassContext.note
-    monkeypatch.setattr(AtenPassContext, "note", lambda *args: matches.append(note(*args)))
+    record = AtenPassContext.record
+    monkeypatch.setattr(AtenPassContext, "record", lambda *args: matches.append(record(*args)))
     with fresh_cache():
         for _ in range(2):
             torch.compiler.reset()

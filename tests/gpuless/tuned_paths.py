@@ -10,7 +10,7 @@ from torch._inductor import select_algorithm, utils
 from torch._inductor.kernel import mm
 
 import amp_fx
-from amp_fx.passes.gpu import kernels, timing
+from amp_fx.passes.gpu import timing, triton_ops
 from tests.gpuless import fake_h100, interpreter
 from tests.support import error
 
@@ -48,7 +48,7 @@ def norm_contest():
     with (
         mock.patch.object(timing, "LEAST_ELEMENTS", 1),
         mock.patch.object(
-            kernels, "_judge", lambda m, reader, _: timing.benchmark(m, reader, None)
+            triton_ops, "_judge", lambda m, reader, _: timing.benchmark(m, reader, None)
         ),
         amp_fx.collect() as collected,
     ):

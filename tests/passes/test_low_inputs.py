@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import amp_fx
 from amp_fx import Policy, Role
-from amp_fx.passes.gpu import wide_matmul
+from amp_fx.custom_ops import float32_matmul
 from tests.support import (
     BF16,
     FP16,
@@ -83,7 +83,7 @@ def test_backward_is_16_bit_and_skips_a_frozen_operand():
 
 def test_the_op_passes_opcheck():
     left, right = (torch.randn(s, dtype=BF16, requires_grad=True) for s in [(2, 3, 8), (4, 8)])
-    torch.library.opcheck(wide_matmul.OP, (left, right, True, ""))
+    torch.library.opcheck(float32_matmul.OP, (left, right, True, ""))
 
 
 @pytest.mark.parametrize(
@@ -113,11 +113,11 @@ def test_elsewhere_the_graph_holds_only_aten_ops_and_casts(options, monkeypatch)
 def test_cuda_tensors_reach_out_dtype_where_torch_has_it(
     dtype, capability, accumulate_in_fp16, operands, kernel, right, monkeypatch
 ):
-    monkeypatch.setattr(wide_matmul, "_capability", lambda device: capability)
+    monkeypatch.setattr(float32_matmul, "_capability", lambda device: capability)
     monkeypatch.setattr(torch._C, "_get_cublas_allow_fp16_accumulation", lambda: accumulate_in_fp16)
     with FakeTensorMode(), Kernels() as kernels:
         a, b = (torch.empty(s, dtype=dtype, device="cuda") for s in [(2, 3, 5, 8), right])
-        result = wide_matmul.product(a, b, False, "")
+        result = float32_matmul.matmul(a, b, False, "")
     assert kernels.calls[kernel] == [[operands] * 2]
     assert (result.shape, result.dtype, result.is_cuda) == ((2, 3, 5, 4), FP32, True)
 

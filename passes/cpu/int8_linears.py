@@ -1,4 +1,4 @@
-"""Linear layers in int8. The plan chose the precision, so nothing here is timed."""
+"""Linear layers quantized to int8. The plan chose the format, so nothing is autotuned."""
 
 import torch
 from torch import fx
@@ -6,21 +6,24 @@ from torch import fx
 from amp_fx.cpu_kernels import int8, library
 from amp_fx.passes.context import Context
 from amp_fx.passes.cpu import activations
-from amp_fx.passes.device import AtenPassContext
+from amp_fx.passes.device import AtenPass, AtenPassContext, Kernel
 from amp_fx.passes.graph import aten_graph as g
 from amp_fx.passes.graph import editing, matmuls
 from amp_fx.passes.graph.aten_graph import aten, value
 from amp_fx.passes.graph.examples import tensor
 from amp_fx.passes.graph.nodes import NodeInfo, NodeInfos
 from amp_fx.passes.plan.decisions import Plan
+from amp_fx.policy import ops
+from amp_fx.policy.formats import Format, Scaling
 
-_CHANGE = {
-    "kernel": "cpu_int8_matmul",
-    "kernel_reason": "it rotates, scales and rounds each row as it reads, and sums exactly",
-}
+_REASON = "it rotates and quantizes each row as it reads, and sums exactly"
 
 
-def why_not(info: NodeInfo, context: Context) -> str | None:
+def _accepts(format: Format) -> bool:
+    return (format.dtype, format.scaling, format.rotation) == (torch.int8, Scaling.ROW, 64)
+
+
+def _refusal(info: NodeInfo, format: Format, context: Context) -> str | None:
     found = matmuls.operands(info)
     assert found is not None
     if info.differentiable:
@@ -39,19 +42,18 @@ def why_not(info: NodeInfo, context: Context) -> str | None:
     return None
 
 
-def lower(gm: fx.GraphModule, infos: NodeInfos, plan: Plan, context: Context) -> Plan:
-    changes = {}
-    for info, decision in zip(infos.values(), plan.decisions, strict=True):
-        if decision.dtype == torch.int8 and info.device and context.runs_on_cpu(info.device):
-            _use_kernel(gm, info, decision.result)
-            changes[decision.name] = _CHANGE
-    return plan.changed(changes)
+def _install(gm: fx.GraphModule, infos: NodeInfos, plan: Plan, context: Context) -> Plan:
+    assigned = plan.assigned_to(KERNEL.name, infos)
+    for node, decision in assigned.items():
+        _use_kernel(gm, infos[node], decision.result)
+    change = {"kernel": KERNEL.name, "kernel_reason": _REASON}
+    return plan.changed({node.name: change for node in assigned})
 
 
 def _use_kernel(gm: fx.GraphModule, info: NodeInfo, result: torch.dtype | None) -> None:
     found = matmuls.operands(info)
     assert found is not None
-    columns, depth = tensor(found.right).shape[:: 1 if info.op == "linear" else -1]
+    columns, k = tensor(found.right).shape[:: 1 if info.op == "linear" else -1]
     with editing.inserting(gm, info.node) as new:
         x, weight, bias = (new.proxy(node).detach() if node else new.proxy(None) for node in found)
         x, weight, bias = (
@@ -60,13 +62,13 @@ def _use_kernel(gm: fx.GraphModule, info: NodeInfo, result: torch.dtype | None) 
         )
         written = result if result in library.DTYPES else torch.float32
         packed = new.call(int8.pack, weight if info.op == "linear" else weight.t())
-        out = new.call(int8.matmul, x.reshape(-1, depth), packed, bias, written, "none", columns)
+        out = new.call(int8.matmul, x.reshape(-1, k), packed, bias, written, "none", columns)
         out = out.view(*(x.size(dim) for dim in range(tensor(found.left).dim() - 1)), columns)
         out = out if written == result else out.to(result)
     editing.become(info.node, out.node)
 
 
-def fuse_activations(graph: fx.Graph, _: AtenPassContext) -> None:
+def fuse_int8_activations(graph: fx.Graph, _: AtenPassContext) -> None:
     for node in graph.find_nodes(op="call_function", target=int8.matmul):
         tail = activations.after(node)
         if tail.last is not node and value(tail.last).dtype in library.DTYPES:
@@ -75,3 +77,18 @@ def fuse_activations(graph: fx.Graph, _: AtenPassContext) -> None:
             if tail.reshape is not None:
                 new = g.call(tail.last, aten.view.default, new, *tail.reshape.args[1:])
             g.replace(tail.last, new)
+
+
+def _key(context: AtenPassContext) -> str | None:
+    return "" if any(d.assigned == KERNEL.name for d in context.decisions.values()) else None
+
+
+KERNEL = Kernel(
+    "cpu_int8_matmul",
+    accepts=_accepts,
+    install=_install,
+    ops=ops.MATMUL,
+    refusal=_refusal,
+    instructions="int8",
+)
+FUSE_ACTIVATIONS = AtenPass(fuse_int8_activations, _key)

@@ -1,4 +1,4 @@
-"""Find the 8-bit linear layers that one op can run: siblings, their norm, and a gate after them."""
+"""Group quantized linear layers for one op: projections of one input, their norm and a gate."""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch import fx
 
 from amp_fx import compat
-from amp_fx.passes.gpu import kernels, match_norms
+from amp_fx.passes.gpu import match_norms, triton_ops
 from amp_fx.passes.gpu.reading import Match, Reader
 from amp_fx.passes.graph import matmuls
 from amp_fx.passes.graph.examples import tensor
@@ -20,26 +20,30 @@ _MOVABLE = ops.ANY_VIEW | ops.CAST | {ITEM}
 
 
 class Gate(NamedTuple):
+    """A gated activation, such as SwiGLU, and the linear layer after it."""
+
     activation: str
-    half: int  # of the siblings' results, which goes through the activation
-    inside: list[fx.Node]  # between the siblings and the last layer
+    half: int  # of the projections' results, which goes through the activation
+    inside: list[fx.Node]  # between the projections and the last layer
     last: fx.Node
 
 
 @dataclasses.dataclass
 class Block:
-    siblings: list[fx.Node]  # layers that read the same input
+    """The nodes that one quantized op replaces."""
+
+    projections: list[fx.Node]  # layers that read the same input
     norm: Match | None = None  # which makes that input
     gate: Gate | None = None
 
     @property
     def layers(self) -> list[fx.Node]:
-        return [*self.siblings, *([self.gate.last] if self.gate else [])]
+        return [*self.projections, *([self.gate.last] if self.gate else [])]
 
     @property
     def anchor(self) -> fx.Node:
         """Where the op goes."""
-        return self.norm.result if self.norm else self.siblings[0]
+        return self.norm.result if self.norm else self.projections[0]
 
 
 def operands(layer: fx.Node, reader: Reader) -> matmuls.Operands:
@@ -48,8 +52,8 @@ def operands(layer: fx.Node, reader: Reader) -> matmuls.Operands:
     return found
 
 
-def siblings(layers: Sequence[fx.Node], reader: Reader) -> Iterator[Block]:
-    """Only neighbours join. A distant layer's result would be made early, and its gradient late."""
+def projections(layers: Sequence[fx.Node], reader: Reader) -> Iterator[Block]:
+    """Group adjacent layers that share an input. A distant one would keep memory alive longer."""
     group: list[fx.Node] = []
     chosen = set(layers)
     for node in [node for node, info in reader.infos.items() if info.op in ops.MATRIX]:
@@ -64,7 +68,7 @@ def siblings(layers: Sequence[fx.Node], reader: Reader) -> Iterator[Block]:
 
 
 def late_inputs(anchor: fx.Node, layers: Sequence[fx.Node], reader: Reader) -> list[fx.Node]:
-    """What the weights and biases are made from after `anchor`, in order."""
+    """The nodes after `anchor` that the weights and biases depend on, in graph order."""
     pending = [node for layer in layers for node in operands(layer, reader)[1:] if node]
     found = set()
     while pending:
@@ -90,27 +94,27 @@ def _can_run_at(
 
 
 def take_gate(block: Block, later: Sequence[Block], reader: Reader) -> None:
-    """``last(activation(a) * b)``, where a and b are two siblings, or the halves of one layer."""
-    if not later or len(later[0].siblings) != 1:
+    """Add ``last(activation(a) * b)`` to a block, for two projections or the halves of one."""
+    if not later or len(later[0].projections) != 1:
         return
-    if any(operands(layer, reader).addend for layer in block.siblings):
+    if any(operands(layer, reader).addend for layer in block.projections):
         return  # a bias needs the gradient that the kernel never stores
-    (last,), inside = later[0].siblings, list[fx.Node]()
-    product = reader.past_casts(operands(last, reader).left, inside)
-    for factor, other in match_norms.either_way(product, reader, ("mul",)):
-        passed = [*inside, product]
+    (last,), inside = later[0].projections, list[fx.Node]()
+    gated = reader.past_casts(operands(last, reader).left, inside)
+    for factor, other in match_norms.either_way(gated, reader, ("mul",)):
+        passed = [*inside, gated]
         activated = reader.past_casts(factor, passed)
         if (activation := _activation(activated, reader)) is None:
             continue
         pair = [reader.past_casts(node, passed) for node in (reader.source(activated), other)]
-        order = _halves(pair, block.siblings, reader, passed)
+        order = _halves(pair, block.projections, reader, passed)
         passed.append(activated)
         own = {*passed, last}
         if (
             order is not None
-            and all(own.issuperset(reader.readers(node)) for node in (*block.siblings, *passed))
-            and not any(map(reader.why_kept, (product, activated)))
-            and _can_run_at(block.anchor, [*block.siblings, last], reader, passed)
+            and all(own.issuperset(reader.readers(node)) for node in (*block.projections, *passed))
+            and not any(map(reader.why_kept, (gated, activated)))
+            and _can_run_at(block.anchor, [*block.projections, last], reader, passed)
         ):
             block.gate = Gate(activation, order, passed, last)
 
@@ -146,9 +150,9 @@ def _halves(
 
 
 def take_norm(block: Block, reader: Reader) -> None:
-    """The norm whose result only the siblings read."""
+    """Add to a block the norm whose result only its projections read."""
     casts: list[fx.Node] = []
-    result = reader.past_casts(operands(block.siblings[0], reader).left, casts)
+    result = reader.past_casts(operands(block.projections[0], reader).left, casts)
     factors = [factor for factor, _ in match_norms.either_way(result, reader, ("mul",))]
     for end in (result, *(reader.past_casts(factor, []) for factor in factors)):
         found = end in reader.infos and tensor(end) is not None and match_norms.match(end, reader)
@@ -158,9 +162,10 @@ def take_norm(block: Block, reader: Reader) -> None:
         found = dataclasses.replace(found, casts=[], views=[])
         readers = {user for node in (result, *casts) for user in reader.readers(node)}
         if (
-            {user for user in readers if reader.op(user) not in SIZES} <= {*casts, *block.siblings}
+            {user for user in readers if reader.op(user) not in SIZES}
+            <= {*casts, *block.projections}
             and compat.known_true(tensor(result).shape[-1] <= limits.WIDEST_WHOLE_NORM)
-            and kernels.why_unsupported(found, reader) is None
+            and triton_ops.why_unsupported(found, reader) is None
             and _can_run_at(result, block.layers, reader, block.gate.inside if block.gate else ())
         ):
             block.norm = dataclasses.replace(found, inside=[*found.inside, *casts])

@@ -1,4 +1,4 @@
-"""One of our kernels, as a candidate for one node."""
+"""The replacement of one node by one of amp_fx's kernels, if autotuning finds it faster."""
 
 import dataclasses
 import logging
@@ -27,21 +27,21 @@ class Benchmark:
 
 
 @dataclasses.dataclass(frozen=True)
-class Kernel:
-    """A device's matcher returns one for each node that it applies to."""
+class Replacement:
+    """What a matcher returns for a node that its kernel can run."""
 
-    name: str  # as a plan gives it
+    name: str  # the kernel's, as plans report it
     install: Callable[[str], None]  # puts the candidate of this name into the graph
-    test: Benchmark | Verdict  # a verdict, where nothing is to be timed
+    test: Benchmark | Verdict  # a verdict if nothing needs to be timed
 
     def choose(self, forced_by: str | None = None) -> tuple[str, str]:
-        """Install the winner. Gives its name, which is "" for the stock kernel, and the reason."""
+        """Install the fastest candidate. Return its name, or "" for the stock one, and why."""
         if isinstance(test := self.test, Verdict):
             verdict = test
         elif forced_by and OURS in test.candidates:
             verdict = Verdict(OURS, f"kernels={forced_by!r} asks for it")
         elif forced_by:
-            verdict = Verdict(STOCK, "ours cannot run")
+            verdict = Verdict(STOCK, "amp_fx's kernel cannot run")
         else:
             given = (self.name, test.shape_class, test.device, test.candidates, test.samples)
             verdict = benchmarking.fastest(*given, tolerance=test.tolerance, favoured=test.favoured)

@@ -1,4 +1,4 @@
-"""Merge projections of one input, such as query, key and value, into one product.
+"""Merge projections of one input, such as query, key and value, into one matmul.
 
 That pays only with few rows, where a call costs about as much as its work, and only for frozen
 weights, which are joined once.
@@ -19,10 +19,10 @@ from amp_fx.passes.graph.aten_graph import CONVERT, RESHAPES, aten, value
 MM, ADDMM = aten.mm.default, aten.addmm.default
 
 
-def merge(graph: fx.Graph, lowering: AtenPassContext) -> None:
+def merge_projections(graph: fx.Graph, context: AtenPassContext) -> None:
     families: dict[tuple[Any, ...], list[fx.Node]] = {}
     for node in graph.nodes:
-        if node.target in (MM, ADDMM) and _may_merge(node) and not lowering.is_fixed(node):
+        if node.target in (MM, ADDMM) and _may_merge(node) and not context.is_fixed(node):
             families.setdefault((node.target, *_origin(node.args[-2])), []).append(node)
     for family in families.values():
         if len(family) > 1:
@@ -68,7 +68,7 @@ def _merge(family: list[fx.Node]) -> None:
 
 
 def _moved(node: Any, before: fx.Node) -> Any:
-    """A weight's casts and views, taken again where the first of its siblings is."""
+    """A weight's casts and views, taken again at the first of the projections."""
     if not isinstance(node, fx.Node) or node.op != "call_function":
         return node
     assert callable(node.target)

@@ -1,8 +1,8 @@
 """``amp_fx::gpu_int8_linear``: linear layers that share an input, on int8 tensor cores.
 
-Both operands are rotated by a Hadamard matrix, in blocks along the summed dimension. That leaves
-the product as it is and spreads outliers, which an integer's even steps could not hold. The input's
-gradient is made the same way. The weights' gradients sum over rows, and stay in 16 bits.
+Both operands are rotated by a Hadamard matrix, in blocks along K. That leaves the result as it is
+and spreads outliers, which int8's uniform steps could not represent. The input's gradient is
+computed the same way. The weights' gradients sum over rows, and stay in 16 bits.
 """
 
 import functools
@@ -15,16 +15,15 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from amp_fx.compat import gpu
-from amp_fx.passes.gpu import row_scales
-from amp_fx.passes.gpu.row_scales import Rounded
+from amp_fx.custom_ops.quantize import Quantized, pad_rows, quantize_rows
 
-LONGEST_SUM = (2**31 - 1) // 127**2
-_BLOCK = 64
+MAX_K = (2**31 - 1) // 127**2
+ROTATION = 64
 _ROWS = 32  # cuBLAS needs more than 16
 
 
-def _mixer(size: int, device: torch.device) -> Tensor:
-    """A Hadamard matrix that averages and does not sum, so that nothing overflows.
+def _hadamard_matrix(size: int, device: torch.device) -> Tensor:
+    """A Hadamard matrix scaled by 1 / `size`, so that the rotation cannot overflow.
 
     It is a constant, because freezing folds nothing that is made from an ``arange``.
     """
@@ -32,20 +31,20 @@ def _mixer(size: int, device: torch.device) -> Tensor:
     return torch.tensor(rows, dtype=torch.bfloat16, device=device)
 
 
-_real_mixer = functools.cache(_mixer)
+_cached_hadamard_matrix = functools.cache(_hadamard_matrix)
 
 
-def _rotated(matrix: Tensor, mixer: Tensor) -> Rounded:
-    blocks = matrix.bfloat16().reshape(-1, len(mixer)) @ mixer
-    return row_scales.rounded(blocks.view(matrix.shape), torch.int8)
+def _quantize(matrix: Tensor, hadamard: Tensor) -> Quantized:
+    blocks = matrix.bfloat16().reshape(-1, len(hadamard)) @ hadamard
+    return quantize_rows(blocks.view(matrix.shape), torch.int8)
 
 
-def _products(x: Tensor, weights: Sequence[Tensor]) -> list[Tensor]:
+def _matmuls(x: Tensor, weights: Sequence[Tensor]) -> list[Tensor]:
     """``x @ weight.T`` for each weight, in float32."""
-    rows, block = x.shape[0], math.gcd(int(x.shape[1]), _BLOCK)
-    mixer = (_real_mixer if gpu.has_data(x) else _mixer)(block, x.device)
+    rows, block = x.shape[0], math.gcd(int(x.shape[1]), ROTATION)
+    hadamard = (_cached_hadamard_matrix if gpu.has_data(x) else _hadamard_matrix)(block, x.device)
     with torch.autocast(x.device.type, enabled=False):
-        left, *rights = (_rotated(each, mixer) for each in (row_scales.padded(x, _ROWS), *weights))
+        left, *rights = (_quantize(each, hadamard) for each in (pad_rows(x, _ROWS), *weights))
     return [
         gpu.int_mm(left.values, values.T)[:rows] * (scales.T * block) * left.scales[:rows]
         for values, scales in rights
@@ -58,7 +57,7 @@ class _Layers(torch.autograd.Function):
         weights, biases = parameters[::2], parameters[1::2]
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(x if any(ctx.needs_input_grad[2::2]) else None, *weights)
-        pairs = zip(_products(x, weights), biases, strict=True)
+        pairs = zip(_matmuls(x, weights), biases, strict=True)
         return tuple((y if bias is None else y + bias).to(dtype) for y, bias in pairs)
 
     @staticmethod
@@ -72,7 +71,7 @@ class _Layers(torch.autograd.Function):
                 of_parameters += [None, None]
                 continue
             if ctx.needs_input_grad[1]:
-                (part,) = _products(gradient, [weight.T])
+                (part,) = _matmuls(gradient, [weight.T])
                 of_x = part if of_x is None else of_x + part
             of_parameters += [
                 gradient.T @ x.to(gradient.dtype) if wants_weight else None,

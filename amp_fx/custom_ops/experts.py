@@ -1,0 +1,90 @@
+"""``amp_fx::experts``: a grouped matmul of float32 operands that computes in 16 bits.
+
+Each run of rows is multiplied by its own expert. A cast in the graph would copy every expert on
+each call, so this op casts only those that are read.
+"""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from amp_fx import compat
+from amp_fx.cpu_kernels import library
+
+_OPS = torch.library.Library("amp_fx", "FRAGMENT")
+# `version` is for AOTAutograd's cache, whose key leaves out the backward below.
+_OPS.define(
+    "experts(Tensor rows, Tensor weight, Tensor ends, ScalarType dtype, bool own_kernel, "
+    "str version) -> Tensor"
+)
+_OPS.define(
+    "experts_gradient(Tensor rows, Tensor gradient, Tensor ends, ScalarType dtype, "
+    "bool own_kernel) -> Tensor"
+)
+
+
+def _runs(ends: Tensor) -> Iterator[tuple[int, slice]]:
+    for expert, (start, end) in enumerate(itertools.pairwise([0, *ends.tolist()])):
+        if start < end:
+            yield expert, slice(start, end)
+
+
+def _matmul(a: Tensor, b: Tensor, dtype: torch.dtype, own_kernel: bool) -> Tensor:
+    if own_kernel and library.available():  # it casts in registers
+        return torch.ops.amp_fx.cpu_matmul.default(a, b, None, dtype, torch.float32, "none")
+    with torch.autocast(a.device.type, enabled=False):
+        return torch.mm(a.to(dtype), b.to(dtype))
+
+
+def _experts(
+    rows: Tensor, weight: Tensor, ends: Tensor, dtype: torch.dtype, own_kernel: bool, version: str
+) -> Tensor:
+    result = rows.new_zeros((rows.shape[0], weight.shape[2]))
+    for expert, run in _runs(ends):
+        result[run] = _matmul(rows[run], weight[expert], dtype, own_kernel)
+    return result
+
+
+def _experts_fake(rows: Tensor, weight: Tensor, *others: Any) -> Tensor:
+    return rows.new_empty((rows.shape[0], weight.shape[2]))
+
+
+def _gradient(
+    rows: Tensor, gradient: Tensor, ends: Tensor, dtype: torch.dtype, own_kernel: bool
+) -> Tensor:
+    result = rows.new_zeros((ends.shape[0], rows.shape[1], gradient.shape[1]))
+    for expert, run in _runs(ends):
+        result[expert] = _matmul(rows[run].T, gradient[run], dtype, own_kernel)
+    return result
+
+
+def _gradient_fake(rows: Tensor, gradient: Tensor, ends: Tensor, *others: Any) -> Tensor:
+    return rows.new_empty((ends.shape[0], rows.shape[1], gradient.shape[1]))
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:3])
+    ctx.settings = inputs[3:]
+
+
+def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    (rows, weight, ends), ours = ctx.saved_tensors, torch.ops.amp_fx
+    of_rows = of_weight = None
+    if ctx.needs_input_grad[0]:
+        of_rows = ours.experts(gradient, weight.mT, ends, *ctx.settings)
+    if ctx.needs_input_grad[1] and compat.known_equal(weight.stride(1), 1):  # in its own layout
+        of_weight = ours.experts_gradient(gradient, rows, ends, *ctx.settings[:2]).mT
+    elif ctx.needs_input_grad[1]:
+        of_weight = ours.experts_gradient(rows, gradient, ends, *ctx.settings[:2])
+    return of_rows, of_weight, None, None, None, None
+
+
+_OPS.impl("experts", _experts, "CompositeExplicitAutograd")
+_OPS.impl("experts_gradient", _gradient, "CompositeExplicitAutograd")
+torch.library.register_fake("amp_fx::experts", _experts_fake, lib=_OPS)
+torch.library.register_fake("amp_fx::experts_gradient", _gradient_fake, lib=_OPS)
+torch.library.register_autograd("amp_fx::experts", _backward, setup_context=_save, lib=_OPS)
+OP = torch.ops.amp_fx.experts.default

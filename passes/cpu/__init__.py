@@ -21,6 +21,7 @@ from amp_fx.passes.cpu import (
 )
 from amp_fx.passes.device import AtenPass, AtenPassContext, Device
 from amp_fx.passes.graph import aten_graph as g
+from amp_fx.passes.graph import editing
 from amp_fx.policy import ops
 
 _KERNELS = (
@@ -50,7 +51,7 @@ def choose_kernels(graph: fx.Graph, context: AtenPassContext) -> None:
     for node in [node for node in graph.nodes if node.target in MATCHERS and node.users]:
         if not context.is_fixed(node) and (found := MATCHERS[node.target](node, setup)):
             context.record(node, *found.choose(OURS if setup.forced else None))
-    g.erase(*(node for node in graph.nodes if g.is_view(node)))  # matchers leave unused views
+    editing.erase_unused(filter(g.is_view, graph.nodes))  # matchers leave unused views
     layouts.propagate(graph)
 
 

@@ -13,6 +13,7 @@ from amp_fx import compat
 from amp_fx.passes.cpu.operands import is_supported
 from amp_fx.passes.device import AtenPassContext
 from amp_fx.passes.graph import aten_graph as g
+from amp_fx.passes.graph import editing
 from amp_fx.passes.graph.aten_graph import CONVERT, aten, value
 
 
@@ -26,7 +27,7 @@ def cast_before_cat(graph: fx.Graph, context: AtenPassContext) -> None:
             continue
         joined = g.call(cat, aten.cat.default, [_downcast(p, cat) for p in parts], *cat.args[1:])
         if cat.kwargs or not all(compat.same_strides(value(joined), value(c)) for c in casts):
-            g.erase(joined)
+            editing.erase_unused([joined])
             continue
         for cast in casts:
             g.replace(cast, joined)

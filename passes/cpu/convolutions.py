@@ -19,6 +19,7 @@ from amp_fx.passes.cpu.machine import Setup
 from amp_fx.passes.cpu.operands import Operand, absorbing, is_supported
 from amp_fx.passes.device import Feature, Kernel
 from amp_fx.passes.graph import aten_graph as g
+from amp_fx.passes.graph import editing
 from amp_fx.passes.graph.aten_graph import CONVERT, aten, value
 from amp_fx.passes.graph.nodes import NodeInfo
 
@@ -177,8 +178,7 @@ def _install_backward(node: fx.Node, given: dict[str, Any], p: Problem) -> None:
             dims = [0, *range(2, len(p.weight))]
             float32 = g.call(item, aten.sum.dim_IntList, gradient, dims, dtype=torch.float32)
             _replace_with_float32(item, float32)
-    if g.is_in_graph(node):
-        g.erase(node)
+    editing.erase_unused([node])
 
 
 def _replace_with_float32(item: fx.Node, float32: fx.Node) -> None:

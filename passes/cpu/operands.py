@@ -8,10 +8,10 @@ from torch import fx
 from amp_fx import compat
 from amp_fx.cpu_kernels.library import DTYPES
 from amp_fx.passes.device import AtenPassContext
+from amp_fx.passes.graph import walks, weights
 from amp_fx.passes.graph.aten_graph import CONVERT, VIEWS, aten, call, hints, source, value
 
 _SLICES = (aten.slice.Tensor, aten.select.int, aten.squeeze.dim, aten.unsqueeze.default)
-_WEIGHT = "amp_fx_weight"  # on a weight: whether it is frozen
 
 
 def is_supported(*nodes: Any) -> bool:
@@ -27,34 +27,22 @@ def is_supported(*nodes: Any) -> bool:
 
 
 def mark_weights(graph: fx.Graph, context: AtenPassContext) -> None:
-    for node in (*graph.find_nodes(op="placeholder"), *graph.find_nodes(op="get_attr")):
-        written = any(compat.written_arguments(user.target) for user in node.users)
-        if compat.is_state(node, context.parameters) and not written:
-            node.meta[_WEIGHT] = compat.will_be_frozen(node)
-
-
-def as_frozen(node: fx.Node) -> fx.Node:
-    """Mark `node` as computed from frozen weights alone."""
-    node.meta[_WEIGHT] = True
-    return node
+    freezing = compat.inductor_setting("freezing") and not torch.is_grad_enabled()
+    weights.mark(graph, context.parameters, freezing=freezing)
 
 
 class Operand:
     """An operand of a matmul, seen through the casts that a kernel can do as it reads."""
 
     def __init__(self, node: fx.Node) -> None:
-        self.node = self._base = node
-        self._views: list[fx.Node] = []
-        while self._base.target in VIEWS:
-            self._views.append(self._base)
-            self._base = source(self._base)
+        self.node = node
+        *self._views, self._base = walks.back(node, lambda each: each.target in VIEWS)
         self.is_cast = self._base.target is CONVERT and is_supported(source(self._base))
         if self.is_cast:  # the views are taken again from the cast's input
             cast, original = value(self._base), value(source(self._base))
             self.is_cast = cast.dtype != original.dtype and compat.same_strides(cast, original)
-        self._input = source(self._base) if self.is_cast else self._base
-        while self._input.target in (*VIEWS, *_SLICES):
-            self._input = source(self._input)
+        uncast = source(self._base) if self.is_cast else self._base
+        self._input = walks.back(uncast, lambda each: each.target in (*VIEWS, *_SLICES))[-1]
 
     @property
     def is_upcast(self) -> bool:
@@ -63,14 +51,14 @@ class Operand:
     @property
     def is_weight(self) -> bool:
         """Whether it is a view or a cast of an input that stays as it is until backward ends."""
-        return _WEIGHT in self._input.meta
+        return weights.is_marked(self._input)
 
     @property
     def is_frozen(self) -> bool:
         node = self.node
         while node is not self._input and len(node.all_input_nodes) == 1:  # no size is an input
             node = source(node)
-        return node.meta.get(_WEIGHT, False)
+        return weights.is_marked_frozen(node)
 
     def uncast(self) -> fx.Node:
         """The same view of the cast's input, if there is a cast."""

@@ -14,6 +14,7 @@ from amp_fx.passes.cpu.machine import Setup
 from amp_fx.passes.cpu.operands import is_supported
 from amp_fx.passes.device import Kernel
 from amp_fx.passes.graph import aten_graph as g
+from amp_fx.passes.graph import walks
 from amp_fx.passes.graph.aten_graph import CONVERT, RESHAPES, aten, value
 
 _TO_INDICES = "prims::_low_memory_max_pool_offsets_to_indices"
@@ -84,7 +85,7 @@ def _values_of(pool: fx.Node) -> fx.Node | None:
 
 
 def _past_aliases(node: fx.Node) -> fx.Node:
-    return _past_aliases(g.source(node)) if node.target is aten.alias.default else node
+    return walks.back(node, lambda each: each.target is aten.alias.default)[-1]
 
 
 def _unflattened(node: Any) -> fx.Node | None:

@@ -11,9 +11,10 @@ from torch import fx
 
 from amp_fx import compat
 from amp_fx.passes.cpu.matmuls import FEW_ROWS
-from amp_fx.passes.cpu.operands import Operand, as_frozen, is_supported
+from amp_fx.passes.cpu.operands import Operand, is_supported
 from amp_fx.passes.device import AtenPassContext
 from amp_fx.passes.graph import aten_graph as g
+from amp_fx.passes.graph import weights
 from amp_fx.passes.graph.aten_graph import CONVERT, RESHAPES, aten, value
 
 MM, ADDMM = aten.mm.default, aten.addmm.default
@@ -54,7 +55,7 @@ def _merge(family: list[fx.Node]) -> None:
 
     def joined(position: int, dim: int) -> fx.Node:
         parts = [_moved(node.args[position], first) for node in family]
-        return as_frozen(g.call(first, aten.cat.default, parts, dim))
+        return weights.mark_frozen(g.call(first, aten.cat.default, parts, dim))
 
     bias = [joined(0, 0)] if first.target is ADDMM else []
     whole, start = g.call(first, first.target, *bias, first.args[-2], joined(-1, 1)), 0

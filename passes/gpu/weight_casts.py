@@ -22,14 +22,14 @@ MOST_TENSORS = 64  # two arguments each, of the 250 that Inductor allows a kerne
 
 def batch(graph: fx.Graph, _: AtenPassContext) -> None:
     casts = [n for n in graph.nodes if is_gpu_cast(n) and is_static(value(n))]
-    for group in _groups([cast for cast in casts if _is_of_weight(cast)]):
+    for group in _groups([cast for cast in casts if _is_of_input(cast)]):
         _merge(graph, group, before=group[0])
     # A gradient that only leaves the graph is seen by nothing, DDP included, until the graph ends.
     for group in _groups([cast for cast in casts if _is_of_gradient(cast)]):
         _merge(graph, group, before=group[-1])
 
 
-def _is_of_weight(cast: fx.Node) -> bool:
+def _is_of_input(cast: fx.Node) -> bool:
     """Whether it downcasts a graph input for a library call, where it cannot be fused."""
     if value(cast).dtype not in formats.HALF or not cast.users:
         return False

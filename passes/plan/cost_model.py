@@ -14,7 +14,7 @@ from torch import fx
 
 from amp_fx.passes.context import Context
 from amp_fx.passes.device import Feature, Kernel
-from amp_fx.passes.graph import aliasing, examples, matmuls, module_names
+from amp_fx.passes.graph import aliasing, examples, matmuls, weights
 from amp_fx.passes.graph.autocast import AutocastScope
 from amp_fx.passes.graph.examples import tensor
 from amp_fx.passes.graph.nodes import ITEM, NodeInfo, NodeInfos
@@ -139,7 +139,7 @@ class CostModel:
     def _quantized_seconds(self, info: NodeInfo, kernel: Kernel, value: Evaluate) -> float:
         found = matmuls.operands(info)
         assert info.device is not None and found is not None
-        target, weight = self._context.target(info.device), matmuls.weight_behind(found.right)
+        target, weight = self._context.target(info.device), weights.behind(found.right)
         rates = target.rates() or NOMINAL_RATES
         rate = target.quantized_rates()[kernel.instructions] if kernel.instructions else rates.half
         left, right, result = (
@@ -147,7 +147,7 @@ class CostModel:
         )
         flops = value(costs.flops(info, self._sizes)) or 0
         matmul = max(flops / rate, (left + right + 2 * result) / rates.memory)
-        is_frozen = weight is not None and _is_frozen(self._infos[weight], info, self._context)
+        is_frozen = weight is not None and _is_frozen(weight, info, self._context)
         converted = left + (0 if is_frozen else right * (tensor(found.right).itemsize + 1))
         converted += kernel.copied_bytes * (left + right)
         return (1 + _BACKWARD * info.differentiable) * (matmul + converted / rates.memory)
@@ -193,12 +193,12 @@ class CostModel:
         half_bytes, cast_bytes = float32_bytes // 2, 0
         device = self._context.device(info)
         in_registers = device.offers(Feature.DOWNCASTS_WEIGHTS, info, self._context)
-        for arg in costs.operand_nodes(info):
+        for arg in matmuls.float_arguments(info):
             read = (costs.elements_read(info, t, self._sizes) for t in examples.tensors_of(arg))
             elements = sum(value(each) or 0 for each in read)
             is_low = self._before[info.node].is_stored_low
             cost = 0 if is_low else self._cast_bytes(arg, info, elements)
-            if cost and in_registers and matmuls.weight_behind(arg):
+            if cost and in_registers and weights.behind(arg):
                 half_bytes = float32_bytes  # it is still read as float32
             else:
                 cast_bytes += cost
@@ -222,7 +222,7 @@ class CostModel:
             return 0
         is_input = source.node.op in ("placeholder", "get_attr")
         casts_on_each_call = self._before[reader.node].kernel is not None
-        if is_input and _is_frozen(source, reader, self._context) and not casts_on_each_call:
+        if is_input and _is_frozen(source.node, reader, self._context) and not casts_on_each_call:
             return 0
         if is_input or source.op in ops.MATRIX:
             gradient = reader.differentiable and self._infos[arg].differentiable
@@ -230,6 +230,7 @@ class CostModel:
         return 0 if alone else elements * _EXTRA_OUTPUT  # Inductor fuses it into its source
 
 
-def _is_frozen(source: NodeInfo, reader: NodeInfo, context: Context) -> bool:
-    is_weight = source.node.op == "get_attr" or module_names.owner_of(source.node) is not None
-    return is_weight and not reader.differentiable and context.caller.freezing
+def _is_frozen(weight: fx.Node, reader: NodeInfo, context: Context) -> bool:
+    """Whether Inductor's freezing converts this weight once, at compile time."""
+    is_inference = context.caller.freezing and not reader.differentiable
+    return is_inference and weights.inductor_can_freeze(weight)

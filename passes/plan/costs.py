@@ -5,15 +5,13 @@ from collections.abc import Iterable
 
 import sympy
 import torch
-from torch import fx
 
 from amp_fx.compat.sizes import bounded, expression_of
-from amp_fx.passes.graph import examples
+from amp_fx.passes.graph import examples, matmuls
 from amp_fx.passes.graph.nodes import NodeInfo
 from amp_fx.policy import ops
 
 _LARGE = 4096  # stands for a dynamic size that has no smaller bound
-_WITH_ADDEND = ("addmm", "_addmm_activation", "addmv", "baddbmm", "addbmm")
 
 
 class Sizes:
@@ -45,17 +43,8 @@ def _at(expression: sympy.Expr, values: dict[sympy.Symbol, int]) -> int | None:
     return None if getattr(value, "free_symbols", None) else int(value)
 
 
-def operand_nodes(info: NodeInfo) -> list[fx.Node]:
-    """The floating arguments of a matrix op, in order. Attention's mask is no operand."""
-    nodes: list[fx.Node] = []
-    fx.map_arg((info.node.args, info.node.kwargs), nodes.append)
-    return [node for node in nodes if node in info.floats][
-        : 3 if info.op in ops.ATTENTION else None
-    ]
-
-
 def operands(info: NodeInfo) -> list[torch.Tensor]:
-    found = [t for node in operand_nodes(info) for t in examples.tensors_of(node)]
+    found = [t for node in matmuls.float_arguments(info) for t in examples.tensors_of(node)]
     return found + list(info.layer.parameters() if info.layer is not None else ())
 
 
@@ -98,12 +87,11 @@ def flops(info: NodeInfo, sizes: Sizes) -> sympy.Expr:
         query, key = given[:2]
         return 2 * (sizes.product(query.shape) + outputs) * sizes.product(key.shape[-2:-1])
     if info.op in ops.CONVOLUTION:
-        transposed = "transpose" in str(info.op) or info.argument(6, "transposed") is True
-        each = given[0] if transposed else result
+        each = given[0] if matmuls.is_transposed_convolution(info) else result
         return 2 * sizes.product(each.shape) * sizes.product(given[1].shape[1:])
     if info.op in ("einsum", "tensordot", "chain_matmul", "linalg_multi_dot"):
         return _contraction(info, given, outputs, sizes)
-    left = given[-2] if info.op in _WITH_ADDEND else given[0]
+    left = given[-2] if info.op in matmuls.WITH_ADDEND else given[0]
     summed_batches = left.shape[:1] if info.op == "addbmm" else ()
     return 2 * outputs * sizes.product([*summed_batches, *left.shape[-1:]])
 

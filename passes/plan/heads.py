@@ -4,7 +4,7 @@ from torch import fx
 
 from amp_fx import compat
 from amp_fx.passes.context import Context
-from amp_fx.passes.graph import matmuls
+from amp_fx.passes.graph import matmuls, weights
 from amp_fx.passes.graph.examples import tensor
 from amp_fx.passes.graph.nodes import NodeInfo, NodeInfos
 from amp_fx.passes.plan.flow import Flow
@@ -33,7 +33,7 @@ class Heads:
         """Whether a linear layer's result is read as logits, or is last and looks like a head's."""
         if self.is_small(info) or self._flow.values[info.node] in self._flow.uses.logits:
             return True
-        weight = matmuls.weight_behind(found.right)
+        weight = weights.behind(found.right)
         assert weight is not None
         columns, k = tensor(found.right).shape[:: 1 if info.op == "linear" else -1]
         path = self._context.modules.name(self._context.module_of(info)).lower().split(".")

@@ -8,7 +8,7 @@ from torch import fx
 from amp_fx import compat
 from amp_fx.passes.context import Context
 from amp_fx.passes.device import Kernel
-from amp_fx.passes.graph import matmuls, strides
+from amp_fx.passes.graph import matmuls, strides, weights
 from amp_fx.passes.graph.examples import tensor
 from amp_fx.passes.graph.nodes import NodeInfo, NodeInfos
 from amp_fx.passes.plan.cost_model import CostModel
@@ -37,7 +37,7 @@ def choose(
 ) -> dict[fx.Node, Choice]:
     """Return `choices` with quantization wherever it is asked for, has a kernel, and pays."""
     choices = dict(choices)
-    weights = collections.Counter[str | None]()  # elements, by why they are not quantized
+    elements = collections.Counter[str | None]()  # of weights, by why they are not quantized
     for node, info in infos.items():
         choice = choices[node]
         rule = choice.rule if isinstance(choice.rule, Rule) else None
@@ -47,7 +47,7 @@ def choose(
         is_low = choice.role is Role.LOW or choice.by is Authority.COST_MODEL
         if not is_low or info.op not in ops.MATRIX:
             if "grouped_mm" in str(info.op) and rule is None:  # experts that are already 16-bit
-                weights[_NO_LAYER] += _weight_elements(info)
+                elements[_NO_LAYER] += _weight_elements(info)
             continue
         kernel = _kernel(info, wanted, context)
         if kernel is None:
@@ -60,7 +60,7 @@ def choose(
                 loss = costs.quantization_loss(info, kernel)
                 reason = loss and f"{_NO_GAIN}: {loss}"
         if rule is None and reason != _HEAD:
-            weights[reason and reason.partition(":")[0]] += _weight_elements(info)
+            elements[reason and reason.partition(":")[0]] += _weight_elements(info)
         elif rule is not None and reason is not None and _weight_elements(info):
             _warn(wanted, f"some layers of the rule [{rule}]", reason, context)
         if reason is not None:
@@ -76,15 +76,15 @@ def choose(
         choices[node] = Choice(
             Role.LOW, by, reason, result, rule=rule, format=wanted, kernel=kernel
         )
-    served = weights.pop(None, 0)
-    if context.options.format is not None and weights.total() > served:
-        reason = weights.most_common()[0][0]
+    served = elements.pop(None, 0)
+    if context.options.format is not None and elements.total() > served:
+        reason = elements.most_common()[0][0]
         _warn(context.options.format, "most layers of a graph", str(reason), context)
     return choices
 
 
 def _weight_elements(info: NodeInfo) -> int:
-    held = (tensor(arg) for arg in info.floats if matmuls.weight_behind(arg) is not None)
+    held = (tensor(arg) for arg in info.floats if weights.behind(arg) is not None)
     is_layer = info.op not in ops.ATTENTION
     return sum(compat.size_hint(weight.numel()) or 0 for weight in held if is_layer)
 
@@ -115,7 +115,7 @@ def _no_path(info: NodeInfo, format: Format, context: Context) -> str:
 def _why_not(info: NodeInfo, heads: Heads | None) -> str | None:
     """Why no kernel on any device may quantize this node."""
     found = matmuls.operands(info)
-    if found is None or tensor(found.right).dim() != 2 or not matmuls.weight_behind(found.right):
+    if found is None or tensor(found.right).dim() != 2 or not weights.behind(found.right):
         return _NO_LAYER
     values = [tensor(node) for node in found if node is not None]
     columns = tensor(found.right).shape[info.op != "linear"]

@@ -1,4 +1,4 @@
-"""The decision for one layer's op that runs outside any graph."""
+"""Plan the op of one layer that runs eagerly, outside any graph."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -22,9 +22,9 @@ RECURRENT += tuple(f"{name}_cell" for name in RECURRENT)  # type: ignore[assignm
 def decide(
     function: Callable[..., Any], args: Sequence[Any], model: nn.Module, name: str, options: Options
 ) -> tuple[Decision, list[str]]:
-    """For a call by the layer that has this `name` in `model`. Also gives the plan's warnings."""
+    """Decide a call by the layer that has this `name` in `model`. Also return the warnings."""
     origins: tuple[str, ...] = ()
-    if function.__name__ in RECURRENT:  # it is planned as the product with its first weight
+    if function.__name__ in RECURRENT:  # it is planned as the matmul with its first weight
         is_packed = isinstance(args[1], torch.Tensor) and not args[1].is_floating_point()
         weight = compat.pytree.tree_leaves(args[2 + is_packed])[0]
         origins, function, args = (function.__name__,), F.linear, (args[0], weight)
@@ -40,7 +40,7 @@ def decide(
 
 
 def _eager(options: Options) -> Options:
-    """No kernel of ours runs here, and so nothing in 8 bits."""
+    """The options without kernels of ours, which do not run here, and so without quantization."""
     return Options(
         options.dtype, options.policy, options.cost_model, "inductor", options.target, "eager"
     )

@@ -1,4 +1,4 @@
-"""What the steps know beyond the graph in hand."""
+"""What the passes know beyond the graph in hand."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -25,6 +25,8 @@ from amp_fx.policy.hardware import Target
 
 @dataclasses.dataclass(frozen=True)
 class Context:
+    """The options and the caller's state for one plan of a graph, and what that plan collects."""
+
     options: Options
     caller: Caller
     devices: Mapping[str, Device]  # by type
@@ -50,6 +52,7 @@ class Context:
         return self.options.inductor.get("fallback_random", self.caller.fallback_random)
 
     def for_graph(self, infos: NodeInfos) -> "Context":
+        """A copy that knows whether the graph is being trained."""
         computes = (info for info in infos.values() if info.floats and not aliasing.is_view(info))
         is_training = self.is_training or any(info.differentiable for info in computes)
         return dataclasses.replace(self, is_training=is_training)
@@ -74,11 +77,13 @@ class Context:
         return device.type == self.target(device).device == "cpu"
 
     def module_of(self, info: NodeInfo) -> ModuleRef:
+        """The module that a node belongs to, for rules and for reports."""
         uses_weights = info.op in ops.MATRIX or info.op in ops.NORM
         path = refined_path(info.node) if uses_weights else path_of(info.node)
         return self.modules.find(info.node, self.renamed(path))
 
     def renamed(self, path: ModulePath) -> ModulePath:
+        """A path of a shared body, as it reads for the call in hand."""
         for old, new in self.renames:
             if path[: len(old)] == old:
                 return (*new, *path[len(old) :])

@@ -11,13 +11,13 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 import amp_fx
 from tests.support import BF16, FP32, Graphs, compiled, matrix_dtypes
 
-KEEPING_PRODUCTS = functools.partial(
+KEEPING_MATMULS = functools.partial(
     create_selective_checkpoint_contexts, [torch.ops.aten.mm.default]
 )
 CHECKPOINTS = {
     "plain": functools.partial(checkpoint, use_reentrant=False),
     "reentrant": functools.partial(checkpoint, use_reentrant=True),
-    "selective": functools.partial(checkpoint, use_reentrant=False, context_fn=KEEPING_PRODUCTS),
+    "selective": functools.partial(checkpoint, use_reentrant=False, context_fn=KEEPING_MATMULS),
     "nested": lambda f, x: checkpoint(
         lambda x: checkpoint(f, x, use_reentrant=False), x, use_reentrant=False
     ),

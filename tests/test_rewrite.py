@@ -109,7 +109,7 @@ def restored_strides(x, w):
     return ((x @ w)[:1].expand(8, 8) + 4 * torch.eye(8)).view(-1)
 
 
-def rounded_after_a_write(x, w):
+def cast_after_a_write(x, w):
     return x.clone().tanh_() @ w
 
 
@@ -123,7 +123,7 @@ def views_in_an_autocast_block(x, w):
     ("program", "policy"),
     [
         (restored_strides, Policy()),
-        (rounded_after_a_write, Policy().with_rule(role="low_inputs")),
+        (cast_after_a_write, Policy().with_rule(role="low_inputs")),
         (views_in_an_autocast_block, Policy.named("autocast")),
     ],
 )

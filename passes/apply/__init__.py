@@ -1,1 +1,1 @@
-"""Carry a plan out: casts, strides, masks and autocast switches. Nothing is decided here."""
+"""Apply a plan: casts, strides, masks and autocast switches. Nothing is decided here."""

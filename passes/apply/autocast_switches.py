@@ -23,17 +23,18 @@ _UNAFFECTED = VIEWS | ops.CAST | ops.METADATA
 def insert(
     gm: fx.GraphModule,
     infos: NodeInfos,
-    where: dict[fx.Node, AutocastScope],
+    scopes: dict[fx.Node, AutocastScope],
     plan: Plan,
     is_subgraph: bool,
 ) -> None:
+    """Insert the calls that switch autocast off and on, for each device of the graph."""
     planned = {n for n, d in zip(infos, plan.decisions, strict=True) if d.role is not Role.KEEP}
     planned = {node for node in planned if infos[node].op not in _UNAFFECTED}
     switches_itself = any(_SWITCH_KEY in node.meta for node in infos)  # after an earlier rewrite
     if planned or (is_subgraph and not switches_itself):
         devices = {info.device.type for info in infos.values() if info.device is not None}
         for device in sorted(devices):
-            _switch(gm.graph, device, infos, where, planned)
+            _switch(gm.graph, device, infos, scopes, planned)
 
 
 def _needs_traced_state(info: NodeInfo) -> bool:
@@ -45,16 +46,14 @@ def _switch(
     graph: fx.Graph,
     device: str,
     infos: NodeInfos,
-    where: dict[fx.Node, AutocastScope],
+    scopes: dict[fx.Node, AutocastScope],
     planned: set[fx.Node],
 ) -> None:
     nodes = [node for node in graph.nodes if node in infos]
-    first, last = where[nodes[0]].on(device), where[nodes[-1]].on(device)
+    first, last = scopes[nodes[0]].on(device), scopes[nodes[-1]].on(device)
     if first is None:
         return
-    saved: dict[
-        Callable[..., Any], fx.Node
-    ] = {}  # by the function that puts each part of the state back
+    saved: dict[Callable[..., Any], fx.Node] = {}  # the caller's state, by its setter
     start = next(node for node in graph.nodes if node.op != "placeholder")
 
     def call(setter: Any, getter: Any, value: Any, before: fx.Node) -> None:
@@ -67,7 +66,7 @@ def _switch(
 
     live: bool | None = None if first.enabled else False  # None: whatever the caller has
     for index, node in enumerate(nodes):
-        state = where[node].on(device)
+        state = scopes[node].on(device)
         assert state is not None
         if node in planned:
             wanted = False
@@ -81,7 +80,7 @@ def _switch(
             call(torch.set_autocast_enabled, torch.is_autocast_enabled, wanted, node)
         live = wanted
         if autocast.changes_state(node):
-            after = where[nodes[index + 1]].on(device)
+            after = scopes[nodes[index + 1]].on(device)
             live = after is not None and after.enabled
     if last == first:
         with graph.inserting_before(nodes[-1]):

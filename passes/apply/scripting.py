@@ -10,11 +10,13 @@ from amp_fx.passes.graph import examples, nodes
 
 
 def present(tensor: torch.Tensor | None) -> torch.Tensor:
+    """Unwrap an optional tensor. Saved graphs import this function by its name."""
     assert tensor is not None
     return tensor
 
 
 def make_scriptable(gm: fx.GraphModule) -> None:
+    """Edit a rewritten graph so that TorchScript can compile it."""
     _drop_overload_names(gm)
     _unwrap_optional_weights(gm)
     gm.recompile()

@@ -37,8 +37,8 @@ class _Family(NamedTuple):
     is_backward: bool
 
 
-def _key(lowering: AtenPassContext) -> str | None:
-    lowered = (d.op in ops.MATRIX and d.dtype in formats.HALF for d in lowering.decisions.values())
+def _key(context: AtenPassContext) -> str | None:
+    lowered = (d.op in ops.MATRIX and d.dtype in formats.HALF for d in context.decisions.values())
     return "" if sum(lowered) >= FEWEST else None
 
 
@@ -47,7 +47,7 @@ def merge(graph: fx.Graph, _: AtenPassContext) -> None:
     place = {node: index for index, node in enumerate(graph.nodes)}
     families: dict[_Family, dict[int, list[fx.Node]]] = collections.defaultdict(dict)
     for cast in graph.find_nodes(op="call_function", target=CONVERT):
-        if _stands_alone(cast) and not compat.is_checkpointed(cast) and (found := _slice(cast)):
+        if _is_unfused(cast) and not compat.is_checkpointed(cast) and (found := _slice(cast)):
             base, dim, start, length = found
             family = _Family(base, dim, length, value(cast).dtype, compat.is_backward_op(cast))
             families[family].setdefault(start, []).append(cast)
@@ -64,7 +64,8 @@ def merge(graph: fx.Graph, _: AtenPassContext) -> None:
     editing.erase_unused(c for casts in families.values() for each in casts.values() for c in each)
 
 
-def _stands_alone(cast: fx.Node) -> bool:
+def _is_unfused(cast: fx.Node) -> bool:
+    """Whether a downcast feeds a library call, and so would be a kernel of its own."""
     result, readers = value(cast), g.readers(cast)
     return (
         result.dtype in formats.HALF

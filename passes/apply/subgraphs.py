@@ -20,7 +20,7 @@ Rewrite = Callable[[fx.GraphModule, Context], Plan]
 
 
 class Subgraphs:
-    """One for a whole compile, because an identifier names the same body in every parent graph."""
+    """The rewritten bodies of a whole compile. An identifier names one body in all its graphs."""
 
     def __init__(self) -> None:
         self._first_call: dict[int, tuple[fx.GraphModule, list[module_names.ModulePath]]] = {}
@@ -31,12 +31,13 @@ class Subgraphs:
         self,
         gm: fx.GraphModule,
         infos: NodeInfos,
-        where: dict[fx.Node, AutocastScope],
+        scopes: dict[fx.Node, AutocastScope],
         context: Context,
         rewrite: Rewrite,
     ) -> tuple[tuple[str, Plan], ...]:
+        """Rewrite each body that `gm` calls, and return their plans by attribute name."""
         calls = {node: found for node in infos if (found := nodes.bodies(gm, node))}
-        starts = {call: autocast.of_bodies(gm, call, where[call]) for call in calls}
+        starts = {call: autocast.of_bodies(gm, call, scopes[call]) for call in calls}
         installed: dict[str, Plan] = {}
         for call, found in calls.items():
             for reference, body in found.items():

@@ -1,1 +1,1 @@
-"""Bring a graph to the form that is planned: composites opened, written-out attention as one op."""
+"""Canonicalize a graph for planning: inline composite ops, and fuse manual attention into SDPA."""

@@ -1,7 +1,7 @@
-"""Put ``scaled_dot_product_attention`` in the place of written-out attention.
+"""Replace manual attention by ``scaled_dot_product_attention``.
 
 The planner, our kernels and the stock ones then see one op, whose memory is linear in the length.
-Left written out, it would have casts in its middle, which keep Inductor from fusing it.
+Left unfused, it would have casts in its middle, which keep Inductor from fusing it.
 """
 
 import dataclasses
@@ -14,10 +14,10 @@ import torch.nn.functional as F
 from torch import fx
 
 from amp_fx import compat
-from amp_fx.passes.canonical import biases, inline
-from amp_fx.passes.canonical.attention import Finder, Written
-from amp_fx.passes.canonical.biases import Bias
-from amp_fx.passes.canonical.limits import SDPA, Judge
+from amp_fx.passes.canonical import attention_bias, inline
+from amp_fx.passes.canonical.attention_bias import Bias
+from amp_fx.passes.canonical.fusion_checks import SDPA, FusionChecks
+from amp_fx.passes.canonical.manual_attention import ManualAttention, Matcher
 from amp_fx.passes.context import Context
 from amp_fx.passes.graph import aliasing, editing, examples, mask_sizes, nodes, strides
 from amp_fx.passes.graph.examples import tensor
@@ -27,22 +27,22 @@ _CHAINED = "its scores are the result of another attention"
 
 
 def fuse(gm: fx.GraphModule, infos: NodeInfos, context: Context) -> tuple[bool, dict[str, str]]:
-    """Whether the graph changed and, by node name, why an attention stayed written out."""
+    """Fuse each manual attention. Returns whether any was, and by node name why one was not."""
     options = context.options.planned
     # Other backends may differentiate twice, which no fused attention kernel can.
     is_wanted = options.inner == "inductor" and not options.policy.mimics_autocast
     if not (is_wanted or options.forces_triton):
         return False, {}
-    finder = Finder(infos)
-    candidates = list(filter(None, map(finder.at, infos)))
+    matcher = Matcher(infos)
+    candidates = list(filter(None, map(matcher.at, infos)))
     if not candidates:
         return False, {}
     context = dataclasses.replace(context, options=options)
-    fuser = _Fuser(gm, infos, context, judge := Judge(gm, infos, context))
+    fuser = _Fuser(gm, infos, context, checks := FusionChecks(gm, infos, context))
     verdicts, taken = [], set[fx.Node]()
     for found in candidates:
         is_chained = not taken.isdisjoint(found.inside)
-        verdicts.append((found, _CHAINED if is_chained else judge.refusal(found)))
+        verdicts.append((found, _CHAINED if is_chained else checks.refusal(found)))
         taken.update(() if verdicts[-1][1] else found.inside)
     refusals = {}
     for found, reason in verdicts:
@@ -51,23 +51,23 @@ def fuse(gm: fx.GraphModule, infos: NodeInfos, context: Context) -> tuple[bool, 
             continue
         for node in {found.first, found.last} - taken:  # a rule for the whole op holds either way
             node.meta[ORIGINS_KEY] = tuple(dict.fromkeys((*infos[node].origins, SDPA)))
-            refusals[node.name] = f"this attention stays written out, because {reason}"
+            refusals[node.name] = f"this manual attention is not fused, because {reason}"
     return any(reason is None for _, reason in verdicts), refusals
 
 
 class _Fuser:
     def __init__(
-        self, gm: fx.GraphModule, infos: NodeInfos, context: Context, judge: Judge
+        self, gm: fx.GraphModule, infos: NodeInfos, context: Context, checks: FusionChecks
     ) -> None:
-        self._gm, self._infos, self._context, self._judge = gm, infos, context, judge
+        self._gm, self._infos, self._context, self._checks = gm, infos, context, checks
         self._replaced: dict[fx.Node, fx.Node] = {}
         self._biases: dict[Any, Bias] = {}
 
-    def replace(self, found: Written) -> None:
+    def replace(self, found: ManualAttention) -> None:
         graph, last, info = self._gm.graph, found.last, self._infos[found.last]
         copies = info.differentiable and aliasing.may_be_written(last)
         with (
-            inline.as_traced(info, self._judge.scopes[last]),
+            inline.as_traced(info, self._checks.scopes[last]),
             editing.inserting(self._gm, last) as self._new,
         ):
             result = self._attend(found)
@@ -93,7 +93,7 @@ class _Fuser:
     def _proxy(self, node: Any) -> Any:
         return self._new.proxy(self._replaced.get(node, node))
 
-    def _attend(self, found: Written) -> Any:
+    def _attend(self, found: ManualAttention) -> Any:
         batch = tensor(found.first).shape[:-2]
         operands = {name: self._operand(found, name) for name in "qkv"}
         scale: Any = found.scale
@@ -113,9 +113,9 @@ class _Fuser:
                 operands[name] = operand.expand(*sizes(), -1, -1)
         bias = self._bias(found)
         # A score that a mask replaces depends on neither operand, whatever they hold.
-        for name, hidden in (("q", bias.hidden_rows), ("k", bias.hidden_keys)):
-            if hidden is not None:
-                operands[name] = torch.where(hidden, 0.0, operands[name])
+        for name, masked in (("q", bias.masked_rows), ("k", bias.masked_keys)):
+            if masked is not None:
+                operands[name] = torch.where(masked, 0.0, operands[name])
         added = bias.added
         if added is not None and len(batch) > 2:
             added = added.expand(*sizes()[:-1], -1, -1, -1)
@@ -125,37 +125,37 @@ class _Fuser:
         ]
         dropout = self._proxy(found.dropout)
         result = self._new.call(F.scaled_dot_product_attention, *arguments, dropout, scale=scale)
-        result.node.meta[mask_sizes.SWALLOWS_KEY] = bias.must_be_fitted
+        result.node.meta[mask_sizes.SWALLOWS_KEY] = bias.may_saturate
         result.node.meta[mask_sizes.REPLACES_KEY] = any(mask.is_by_row for mask in found.masks)
         if len(batch) > 2:
             return result.unflatten(0, sizes()[:-1])
         return result if len(batch) == 2 else result.flatten(0, 2 - len(batch))
 
-    def _operand(self, found: Written, name: str) -> Any:
-        node, is_turned = getattr(found, name), name in found.turned
-        operand = self._proxy(node).transpose(-2, -1) if is_turned else self._proxy(node)
-        is_dense = compat.known_equal(tensor(node).stride(-2 if is_turned else -1), 1)
+    def _operand(self, found: ManualAttention, name: str) -> Any:
+        node, is_transposed = getattr(found, name), name in found.transposed
+        operand = self._proxy(node).transpose(-2, -1) if is_transposed else self._proxy(node)
+        is_dense = compat.known_equal(tensor(node).stride(-2 if is_transposed else -1), 1)
         return operand if is_dense else operand.contiguous()
 
-    def _bias(self, found: Written) -> Bias:
-        """Layers share it where they can."""
+    def _bias(self, found: ManualAttention) -> Bias:
+        """The additive bias of an attention's masks. Layers share it where they can."""
         if not found.masks:
             return Bias()
         info, scores = self._infos[found.last], tensor(found.first)
         assert info.device is not None
-        state = self._judge.scopes[found.last].on(info.device.type)
+        state = self._checks.scopes[found.last].on(info.device.type)
         on_cpu = self._context.runs_on_cpu(info.device)
-        is_wide = on_cpu or (state is not None and state.enabled)
-        dtype = torch.float32 if is_wide else scores.dtype
+        in_float32 = on_cpu or (state is not None and state.enabled)
+        dtype = torch.float32 if in_float32 else scores.dtype
         values = [tensor(mask.node) for mask in found.masks]
         is_private = any(compat.was_written(t) or t.requires_grad for t in values)
-        where = found.last if is_private else self._judge.segment[found.last]
+        where = found.last if is_private else self._checks.segment[found.last]
         if (key := (*found.masks, str(scores.shape), dtype, where)) not in self._biases:
-            self._biases[key] = biases.build(found, self._proxy, dtype, on_cpu)
+            self._biases[key] = attention_bias.build(found, self._proxy, dtype, on_cpu)
         return self._biases[key]
 
 
-def _has_batch_outermost(found: Written) -> bool:
+def _has_batch_outermost(found: ManualAttention) -> bool:
     q = tensor(found.q)
     hints = [compat.size_hint(stride) or 0 for stride in q.stride()]
     return q.dim() == 4 and (hints[0] >= max(hints) or compat.known_equal(q.shape[0], 1))

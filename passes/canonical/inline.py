@@ -1,4 +1,4 @@
-"""Inline composites: replace a node that hides several ops by those ops, one node at a time.
+"""Inline composite ops and layers: replace each by the ops inside it, one node at a time.
 
 Retracing the whole graph would drop tensor hooks and break autograd.Function and checkpointing.
 """
@@ -12,7 +12,7 @@ import torch
 from torch import fx, nn
 
 from amp_fx import compat
-from amp_fx.passes.canonical import equivalents, losses, tracing
+from amp_fx.passes.canonical import decompositions, losses, tracing
 from amp_fx.passes.context import Context
 from amp_fx.passes.graph import autocast, editing, examples, module_names, nodes
 from amp_fx.passes.graph.autocast import AutocastScope
@@ -38,19 +38,21 @@ def inline(gm: fx.GraphModule, context: Context) -> nodes.NodeInfos:
     settled: set[fx.Node] = set()
     while True:
         infos = nodes.describe_all(gm)
-        where, flow = autocast.track(gm.graph, context.scope), dataflow.Flow(infos)
+        scopes, flow = autocast.track(gm.graph, context.scope), dataflow.Flow(infos)
         pending = [
-            s
-            for s in infos.values()
-            if s.node not in settled and _wanted(s, where[s.node], flow, context)
+            node
+            for node, info in infos.items()
+            if node not in settled and _should_inline(info, scopes[node], flow, context)
         ]
-        settled.update(info.node for info in pending)
-        done = [_inline(gm, nodes.describe(gm, s.node), where[s.node], context) for s in pending]
+        settled.update(pending)
+        done = [_inline(gm, nodes.describe(gm, node), scopes[node], context) for node in pending]
         if not any(done):
             return infos
 
 
-def _wanted(info: NodeInfo, scope: AutocastScope, flow: dataflow.Flow, context: Context) -> bool:
+def _should_inline(
+    info: NodeInfo, scope: AutocastScope, flow: dataflow.Flow, context: Context
+) -> bool:
     if info.layer is not None:
         return type(info.layer).__name__ not in ops.MODULE_OPS
     if info.device is None or info.in_place or info.op in info.origins:
@@ -71,10 +73,10 @@ def _wanted(info: NodeInfo, scope: AutocastScope, flow: dataflow.Flow, context: 
             and ours_to_lower
             and (in_fp16 or not context.device(info).drops_in_attention(info, context))
         )
-    return _is_open(info.op, info.device, context)
+    return _is_decomposed(info.op, info.device, context)
 
 
-def _is_open(op: str | None, device: torch.device, context: Context) -> bool:
+def _is_decomposed(op: str | None, device: torch.device, context: Context) -> bool:
     return op in ops.COMPOSITE and op not in context.options.policy.table(
         context.target(device).device
     )
@@ -120,12 +122,12 @@ def _trace(info: NodeInfo, mode: compat.FakeTensorMode, context: Context) -> fx.
             raise NotImplementedError("it is no plain torch.nn layer")
         if not isinstance(layer, _COMPOSITE_LAYERS):
             return tracing.simple_layer(info)
-    elif info.op in equivalents.BY_OP:
-        return tracing.with_proxies(info.node, equivalents.BY_OP[info.op])
+    elif info.op in decompositions.BY_OP:
+        return tracing.with_proxies(info.node, decompositions.BY_OP[info.op])
 
     def opened(overload: compat.OpOverload) -> bool:
         op = ops.from_callable(overload)
-        return op is not None and _is_open(op.name, device, context)
+        return op is not None and _is_decomposed(op.name, device, context)
 
     return tracing.with_values(info, mode, opened)
 
@@ -170,7 +172,7 @@ def _splice(
             return new
         if examples.value_of(new).dtype != old.dtype:
             new = add("call_method", "to", (new, old.dtype))
-        if info.op in equivalents.BY_OP and not compat.same_strides(examples.value_of(new), old):
+        if info.op in decompositions.BY_OP and not compat.same_strides(examples.value_of(new), old):
             new = add("call_method", "contiguous", (new,))
         return new
 

@@ -1,4 +1,4 @@
-"""PyTorch's chunked ``linear_cross_entropy`` as plain ops, whose products can be lowered.
+"""Decompose PyTorch's chunked ``linear_cross_entropy``, so that its matmuls can be lowered.
 
 Like the op, it takes the gradients in forward, chunk by chunk, so the logits are never whole.
 """
@@ -16,7 +16,7 @@ _MOST_CHUNKS = 16  # each is compiled on its own
 
 
 def applies(info: NodeInfo) -> bool:
-    """Class indices, with no weight for each class."""
+    """Whether a node is the chunked loss, with class indices as targets and no class weights."""
     if info.op != compat.CHUNKED_LOSS or len(info.node.args) != 15 or info.dtype != torch.float32:
         return False
     target, _, weight = info.node.args[2:5]
@@ -25,10 +25,11 @@ def applies(info: NodeInfo) -> bool:
 
 
 def in_chunks(x: Any, weight: Any, target: Any, bias: Any, *rest: Any) -> tuple[Any, ...]:
+    """The loss on proxies. The arguments are those of PyTorch's op."""
     _, reduction, ignored, _, rows_in_a_chunk, *_, for_x, for_weight, for_bias = rest
-    rows, width = (compat.size_hint(size) or 1 for size in tensor(x.node).shape)
-    # Fewer rows than the width save less than the weight's gradient takes.
-    least = max(rows_in_a_chunk if isinstance(rows_in_a_chunk, int) else 1, width)
+    rows, features = (compat.size_hint(size) or 1 for size in tensor(x.node).shape)
+    # Fewer rows than features save less than the weight's gradient takes.
+    least = max(rows_in_a_chunk if isinstance(rows_in_a_chunk, int) else 1, features)
     count = min(max(rows // least, 1), _MOST_CHUNKS)
     w, b = weight.detach(), None if bias is None else bias.detach()
     classes = x.tracer.create_proxy(
@@ -41,14 +42,14 @@ def in_chunks(x: Any, weight: Any, target: Any, bias: Any, *rest: Any) -> tuple[
         part, label = parts[index], labels[index]
         logits = F.linear(part, w, b)
         loss = loss + F.cross_entropy(logits, label, ignore_index=ignored, reduction="sum")
-        slope = logits.softmax(-1) - (classes == label[:, None]).to(torch.int8)
-        slope = slope.masked_fill((label == ignored)[:, None], 0.0)
+        grad_logits = logits.softmax(-1) - (classes == label[:, None]).to(torch.int8)
+        grad_logits = grad_logits.masked_fill((label == ignored)[:, None], 0.0)
         if for_x:
-            of_x.append(slope @ w)
+            of_x.append(grad_logits @ w)
         if for_weight:
-            sums["weight"] = sums["weight"] + slope.t() @ part
+            sums["weight"] = sums["weight"] + grad_logits.t() @ part
         if for_bias:
-            sums["bias"] = sums["bias"] + slope.sum(0)
+            sums["bias"] = sums["bias"] + grad_logits.sum(0)
     counted = (target != ignored).sum() if reduction == "mean" else None
     loss = loss if counted is None else loss / counted
     given = (

@@ -35,7 +35,7 @@ def with_proxies(node: fx.Node, function: Callable[..., Any]) -> fx.Graph:
 def simple_layer(info: NodeInfo) -> fx.Graph | None:
     """Trace a layer such as nn.Linear with proxies. None if its forward branches on a tensor."""
 
-    class Caller(nn.Module):
+    class Wrapper(nn.Module):
         def __init__(self) -> None:
             super().__init__()
             self.layer = info.layer
@@ -48,7 +48,7 @@ def simple_layer(info: NodeInfo) -> fx.Graph | None:
     tracer = fx.Tracer()
     tracer.proxy_buffer_attributes = True
     try:
-        graph = tracer.trace(Caller())
+        graph = tracer.trace(Wrapper())
     except fx.proxy.TraceError:
         return None
     packed = next(iter(graph.nodes))

@@ -1,1 +1,1 @@
-"""Reading FX graphs: ops, example values, module names, autocast scopes and aliasing."""
+"""Read and edit FX graphs: ops, example values, weights, aliasing, and the caller's state."""

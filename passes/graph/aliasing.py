@@ -9,7 +9,7 @@ from amp_fx.policy import ops
 
 
 def is_view(info: NodeInfo) -> bool:
-    """Whether a node only re-presents its first argument, so that it has that value's dtype."""
+    """Whether a node is a view of its first argument, and so has that value's dtype."""
     if info.in_place or info.first not in info.floats:
         return False
     if info.op in ops.ANY_VIEW:
@@ -19,6 +19,7 @@ def is_view(info: NodeInfo) -> bool:
 
 
 def shares_input(info: NodeInfo) -> bool:
+    """Whether a node's result shares memory with one of its floating inputs."""
     inputs = {compat.storage_id(t) for arg in info.floats for t in examples.tensors_of(arg)}
     return any(compat.storage_id(result) in inputs for result in info.results)
 

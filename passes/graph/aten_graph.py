@@ -40,17 +40,19 @@ def value(node: Any) -> Any:
 
 
 def source(node: fx.Node) -> fx.Node:
+    """The first argument of a call, which must be a node."""
     first = node.args[0]
     assert isinstance(first, fx.Node)
     return first
 
 
 def hints(sizes: Sequence[Any]) -> tuple[int, ...]:
+    """Sizes as they were traced, read without a guard. One that depends on data is 0."""
     return tuple(compat.size_hint(size) or 0 for size in sizes)
 
 
 def typical(sizes: Sequence[Any]) -> tuple[int, ...]:
-    """Sizes to choose kernels for, whichever request came first."""
+    """Sizes to choose kernels for. A dynamic one does not depend on the call that was traced."""
     return tuple(served(size, _TYPICAL) or 0 for size in sizes)
 
 
@@ -64,6 +66,7 @@ def is_in_graph(node: fx.Node) -> bool:
 
 
 def is_view(node: fx.Node, *, whole: bool = False) -> bool:
+    """Whether a node is a view. With `whole`, it must keep every element once."""
     called = getattr(node.target, "overloadpacket", None)
     if called in _WHOLE:
         return node.target is not aten.view.dtype
@@ -101,6 +104,7 @@ def is_library_call(node: fx.Node) -> bool:
 
 
 def is_static(tensor: torch.Tensor) -> bool:
+    """Whether a tensor has fixed sizes and is not empty."""
     return all(isinstance(size, int) and size > 0 for size in tensor.shape)
 
 
@@ -111,7 +115,7 @@ def call(
     like: fx.Node | None = None,
     **kwargs: Any,
 ) -> fx.Node:
-    """A new node. It takes the tags of `like` or of `before`, which the partitioner reads."""
+    """Insert a call. It takes the tags of `like` or of `before`, which the partitioner reads."""
     with before.graph.inserting_before(before):
         node = before.graph.call_function(target, args, kwargs)
     node.meta.update({k: v for k, v in (like or before).meta.items() if k in _TAGS})

@@ -37,6 +37,8 @@ class Autocast:
 
 @dataclasses.dataclass(frozen=True)
 class AutocastScope:
+    """The autocast state of every device at one point of a program."""
+
     devices: tuple[tuple[str, Autocast], ...]
     as_traced: str | None = None  # why nothing here may change, on any device
     guard: str | None = None  # the device that the innermost block names, if that block disables
@@ -77,6 +79,7 @@ class AutocastScope:
 
 
 def outside_blocks() -> AutocastScope:
+    """The scope in which no autocast block is open."""
     devices = compat.autocast_devices()
     return AutocastScope(tuple((device, Autocast(torch.bfloat16)) for device in devices))
 
@@ -124,7 +127,7 @@ def current_scope() -> AutocastScope:
 
 @dataclasses.dataclass
 class _Replay:
-    """A checkpoint recomputes inside blocks of its own, whatever was open in forward."""
+    """A checkpoint's recomputation, which opens its own blocks whatever was open in forward."""
 
     first: int  # the disabled blocks that were open at the first compiled call in forward
     offset: int | None = None  # from those of the same call in this replay
@@ -143,7 +146,10 @@ def _replaying(first: int) -> Iterator[None]:
 
 
 def inside_disabled_block() -> bool:
-    """A disabled block leaves no trace but in the nesting depth, which the enabled ones explain."""
+    """Whether the running code is inside ``autocast(enabled=False)``.
+
+    Such a block shows only in the nesting depth, less the blocks that are enabled.
+    """
     if blocks := compat.autocast_depth():
         blocks -= sum(map(torch.is_autocast_enabled, compat.autocast_devices()))
     if (replay := _REPLAY.get()) is not None:
@@ -155,6 +161,7 @@ def inside_disabled_block() -> bool:
 
 
 def changes_state(node: fx.Node) -> bool:
+    """Whether a node enters or leaves an autocast block, or sets autocast's state."""
     return node.op == "call_function" and node.target in _STATE_CHANGES
 
 

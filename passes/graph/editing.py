@@ -19,7 +19,7 @@ def inherit(node: fx.Node, source: fx.Node) -> None:
 
 
 class Inserted(fx.proxy.GraphAppendingTracer):
-    """Makes proxies, whose ops become nodes."""
+    """A tracer that inserts a node for each op on its proxies, and lists those nodes."""
 
     def __init__(self, graph: fx.Graph) -> None:
         super().__init__(graph)
@@ -41,7 +41,7 @@ class Inserted(fx.proxy.GraphAppendingTracer):
 def inserting(
     gm: fx.GraphModule, before: fx.Node, like: fx.Node | None = None
 ) -> Iterator[Inserted]:
-    """The nodes that the block adds inherit from `like`, and get example values."""
+    """Insert nodes before `before`. They inherit from `like`, and get example values."""
     new, like = Inserted(gm.graph), like or before
     with gm.graph.inserting_before(before):
         yield new
@@ -55,17 +55,18 @@ def inserting(
 
 
 def become(node: fx.Node, last: fx.Node) -> None:
-    """`node` takes the place of the last of the new calls, so that the plan still names it."""
+    """Make `node` the call that `last` is, and erase `last`. The plan then still names it."""
     node.op, node.target, node.args, node.kwargs = last.op, last.target, last.args, last.kwargs
     node.graph.erase_node(last)
 
 
 def lasting_copy(value: Any) -> Any:
-    """For a result that backward reads and the program may write. Inductor would drop a clone."""
+    """Copy a result that backward reads and the program may write. Inductor drops a clone."""
     return value.neg().neg()
 
 
 def set_argument(node: fx.Node, position: int, name: str, value: Any) -> None:
+    """Change an argument of a call, whether it was given by position or by name."""
     if position < len(node.args):
         node.update_arg(position, value)
     else:

@@ -15,6 +15,7 @@ DYNAMO, EXPORT, OURS = "example_value", "val", "amp_fx_example"
 
 
 def key_of(node: fx.Node) -> str | None:
+    """The key of ``node.meta`` that holds the example value. It tells which tracer made it."""
     return next((key for key in (DYNAMO, EXPORT, OURS) if key in node.meta), None)
 
 
@@ -27,6 +28,7 @@ def value_of(arg: Any) -> Any:
 
 
 def tensors_of(node: fx.Node) -> list[torch.Tensor]:
+    """The tensors in a node's example value."""
     value = value_of(node)
     if isinstance(value, torch.Tensor):
         return [value]
@@ -41,6 +43,7 @@ def tensor(node: Any) -> Any:
 
 
 def is_float(node: Any) -> bool:
+    """Whether a node gives one tensor of float32 or of a 16-bit floating dtype."""
     return tensor(node) is not None and tensor(node).dtype in formats.MANAGED
 
 

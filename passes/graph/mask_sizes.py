@@ -1,4 +1,4 @@
-"""Whether an attention mask can be so large that adding a score to it changes nothing."""
+"""Saturated rows: those of an attention mask so large that adding a score to it changes nothing."""
 
 import math
 from typing import Any
@@ -11,10 +11,10 @@ from amp_fx.passes.graph import examples, nodes, weights
 from amp_fx.policy import ops
 
 SHIFTED_KEY = "amp_fx_shifted"  # on a mask whose rows have their maximum at zero
-# On attention that was written out: its mask may swallow scores, or replace some of a key's.
+# On fused manual attention: its mask may absorb scores, or replace some of a key's.
 SWALLOWS_KEY, REPLACES_KEY = "amp_fx_swallows", "amp_fx_replaces"
 LOWEST_FILL = 1e38  # the size of the minimum of float32 and of bfloat16, roughly
-_HUGE = 1e30  # it swallows a score, and a GPU kernel can still multiply it by log2(e)
+_HUGE = 1e30  # it absorbs a score, and a GPU kernel can still multiply it by log2(e)
 _SCORE = 8  # where numbers are this far apart, a score changes none
 _SMALL = 1e3
 _KEEP_THE_SIZE = ops.ANY_VIEW | ops.CAST | {"index", "embedding", "clone", "cat", "repeat"}
@@ -23,19 +23,19 @@ _BOUNDED = ("zeros", "zeros_like", "new_zeros", "sigmoid", "tanh")
 
 
 def shifted(mask: Any, dtype: torch.dtype) -> tuple[Any, Any]:
-    """Proxies: each row less its maximum, and the rows that swallow scores in `dtype`."""
+    """Each row of a mask less its maximum, and the rows that saturate in `dtype`, as proxies."""
     top = mask.detach().amax(-1, True)
     shift = top.masked_fill(top == -math.inf, 0.0)
     return mask - shift, shift.abs() >= _SCORE / torch.finfo(dtype).eps
 
 
-def swallowing(shifted: Any, lost: Any) -> Any:
-    """A `shifted` mask whose `lost` rows swallow scores in float32, also after rounding."""
-    return shifted + torch.where(lost, torch.where(shifted == 0, -_HUGE, -math.inf), 0.0)
+def swallowing(shifted: Any, saturated: Any) -> Any:
+    """A `shifted` mask whose `saturated` rows absorb scores in float32, also after a downcast."""
+    return shifted + torch.where(saturated, torch.where(shifted == 0, -_HUGE, -math.inf), 0.0)
 
 
 def may_swallow(mask: fx.Node) -> bool:
-    """False for a mask that is put together from learned weights, small constants and -inf."""
+    """Whether a mask may saturate. One made of learned weights, small constants and -inf cannot."""
     pending, seen = [mask], set()
     while pending:
         node = pending.pop()
@@ -64,5 +64,5 @@ def may_swallow(mask: fx.Node) -> bool:
 
 
 def _has_one_reader(info: nodes.NodeInfo) -> bool:
-    """As in ``zeros(...).masked_fill_(...)``, where no write can come by another way."""
+    """Whether no write can come by another way, as in ``zeros(...).masked_fill_(...)``."""
     return len(info.node.users) == 1 and info.node.op != "placeholder"

@@ -1,4 +1,4 @@
-"""The operands of a matrix product, however the program spells it."""
+"""Read the operands of a matmul or another matrix op, however the program spells it."""
 
 from typing import Any, NamedTuple
 
@@ -29,7 +29,7 @@ class Operands(NamedTuple):
 
 
 def operands(info: NodeInfo) -> Operands | None:
-    """None unless the node is ``left @ right``, perhaps plus an addend, with nothing scaled."""
+    """The operands of an unscaled ``left @ right + addend``, or None for any other node."""
     node, names = info.node, _ARGUMENTS.get(info.op or "", ())
     if not names or "rmatmul" in str(node.target) or info.layer is not None:
         return None
@@ -68,7 +68,7 @@ def is_transposed_convolution(info: NodeInfo) -> bool:
 
 
 def has_few_columns(info: NodeInfo) -> bool:
-    """Whether a product or a convolution gives only a few values for each row or pixel."""
+    """Whether a matmul or a convolution gives only a few values for each row or pixel."""
     if info.op not in ops.MATRIX - ops.ATTENTION or not info.results:
         return False
     shape, dim = info.results[0].shape, -1

@@ -27,6 +27,8 @@ Renames = tuple[tuple[ModulePath, ModulePath], ...]
 
 
 class Match(enum.Enum):
+    """Whether a rule holds for a module."""
+
     NO = enum.auto()
     YES = enum.auto()
     SOME = enum.auto()  # for some of the modules that share this graph, but not for all
@@ -34,6 +36,8 @@ class Match(enum.Enum):
 
 @dataclasses.dataclass(frozen=True)
 class ModuleRef:
+    """A module that a graph mentions."""
+
     anchor: nn.Module | None
     name: str  # relative to the anchor
     types: frozenset[str]  # of the module and its ancestors, up to the anchor
@@ -41,6 +45,7 @@ class ModuleRef:
 
 
 def parse(path: str) -> ModulePath:
+    """Split a source such as ``L['self'].mlp.fc``, or a dotted name, into its parts."""
     root = _ROOT.search(path)
     if root is None:
         return tuple(filter(None, path.split(".")))
@@ -235,8 +240,8 @@ class ModuleNames:
         assert ref.anchor is not None
         modules, shape = self._modules(root), _shape(ref.anchor)
         kind = type(stack.unwrap(ref.anchor))
-        twins = [name for name, m in modules.items() if type(m) is kind and _shape(m) == shape]
-        for name in twins:
+        alike = [name for name, m in modules.items() if type(m) is kind and _shape(m) == shape]
+        for name in alike:
             parts = name.split(".")
             ancestors = [modules[".".join(parts[:n])] for n in range(len(parts))]
             above = (text for module in ancestors for text in _type_names(type(module)))

@@ -103,6 +103,7 @@ def describe_all(gm: fx.GraphModule) -> NodeInfos:
 
 
 def describe(gm: fx.GraphModule, node: fx.Node) -> NodeInfo:
+    """Identify the op of a node, and what it reads and writes."""
     floats = [arg for arg in node.all_input_nodes if examples.holds_floats(arg)]
     info = NodeInfo(node, None, examples.tensors_of(node), floats)
     if not node.op.startswith("call"):
@@ -130,7 +131,7 @@ def describe(gm: fx.GraphModule, node: fx.Node) -> NodeInfo:
 
 
 def of(node: fx.Node) -> NodeInfo:
-    """A node as it stands now in its graph."""
+    """Describe a node as it stands now in its graph."""
     gm = node.graph.owning_module
     assert gm is not None
     return describe(gm, node)
@@ -153,7 +154,7 @@ def bodies(gm: fx.GraphModule, node: fx.Node) -> dict[fx.Node, fx.GraphModule]:
 
 
 def _is_opaque_higher_order(gm: fx.GraphModule, node: fx.Node) -> bool:
-    """Such as the launch of a user's Triton kernel, which may write any of its inputs."""
+    """Whether an op has no body to read, as a user's Triton kernel, which may write any input."""
     return isinstance(node.target, compat.HigherOrderOperator) and not bodies(gm, node)
 
 
@@ -179,7 +180,7 @@ def _op(node: fx.Node, layer: torch.nn.Module | None) -> ops.Op | None:
 
 
 def _asks_in_place(info: NodeInfo) -> bool:
-    """``F.relu(x, inplace=True)``, with the flag given in any way."""
+    """Whether a call is like ``F.relu(x, inplace=True)``, with the flag given in any way."""
     if info.layer is not None:
         return bool(getattr(info.layer, "inplace", False))
     target = info.node.target
@@ -188,7 +189,7 @@ def _asks_in_place(info: NodeInfo) -> bool:
 
 
 def is_pure_cast(info: NodeInfo) -> bool:
-    """A cast of a floating tensor that changes nothing but the dtype."""
+    """Whether a node casts a floating tensor, and changes nothing but the dtype."""
     if info.op not in ops.CAST or info.op == "_to_copy" or info.first not in info.floats:
         return False
     source, result = examples.value_of(info.first), examples.value_of(info.node)

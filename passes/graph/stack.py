@@ -21,7 +21,7 @@ _OURS = tuple(
 
 
 def frames() -> list[FrameType]:
-    """Innermost first."""
+    """The frames of the Python stack, from that of the caller outwards."""
     found, frame = [], inspect.currentframe()
     while frame is not None and (frame := frame.f_back) is not None:
         found.append(frame)
@@ -29,6 +29,7 @@ def frames() -> list[FrameType]:
 
 
 def is_users(file: str) -> bool:
+    """Whether a source file is the user's or a library's, and not torch's or ours."""
     return not file.startswith((_TORCH, *_OURS)) and not file.endswith(f"{os.sep}contextlib.py")
 
 
@@ -67,11 +68,12 @@ def receiver_of(frame: FrameType) -> nn.Module | None:
 
 
 def _serves_modules(kind: type) -> bool:
-    """A mixin counts, such as the one that brings ``generate``."""
+    """Whether a class is a module's or a mixin of one, such as that which brings ``generate``."""
     return issubclass(kind, nn.Module) or any(map(_serves_modules, type.__subclasses__(kind)))
 
 
 def receiver(code: Any, local: Mapping[str, Any]) -> nn.Module | None:
+    """The first argument of a running function, if that is a module."""
     first = local.get(code.co_varnames[0]) if code.co_argcount else None
     return first if issubclass(type(first), nn.Module) else None
 
@@ -89,6 +91,7 @@ def named(
 
 
 def unwrap(module: nn.Module) -> nn.Module:
+    """The module inside the wrappers of ``torch.compile``, DDP and checkpointing."""
     while name := compat.wrapped_child(module):
         module = module.get_submodule(name)
     return module

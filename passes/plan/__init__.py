@@ -1,4 +1,4 @@
-"""Decide every precision. A graph goes in, and a `Plan` comes out."""
+"""Decide the precision of every node. A graph goes in, and a `Plan` comes out."""
 
 from amp_fx.passes.plan.decisions import Decision, Plan
 

@@ -49,7 +49,7 @@ ONE = Gain()
 
 
 def number(arg: Any) -> float | None:
-    """An argument that is a number. A dynamic size counts as large, whatever was traced."""
+    """The number that an argument is, or None. A dynamic size counts as large."""
     return served_number(examples.value_of(arg), _DYNAMIC)
 
 
@@ -64,6 +64,7 @@ def option(info: NodeInfo, name: str) -> Gain:
 
 
 def elements(shape: Any) -> float:
+    """The element count of a shape. A dynamic size counts as large."""
     sizes = (number(size) for size in shape)
     return math.prod(_DYNAMIC if size is None else size for size in sizes)
 
@@ -104,7 +105,7 @@ def terms_summed(info: NodeInfo) -> float:
 
 
 def makes_index(info: NodeInfo) -> bool:
-    """Whether a node turns floats into integers of a type that can count beyond bfloat16's 256."""
-    wide = (torch.int16, torch.int32, torch.int64)
+    """Whether a node makes floats integers of a type that can count beyond bfloat16's 256."""
+    large = (torch.int16, torch.int32, torch.int64)
     is_cast = info.op in ops.CAST or info.op in ("bucketize", "searchsorted")
-    return is_cast and any(t.dtype in wide for t in info.results)
+    return is_cast and any(t.dtype in large for t in info.results)

@@ -22,15 +22,16 @@ from amp_fx.policy import formats, ops
 RULE_KEY = "amp_fx_rule"  # on a rewritten node: the dataflow rule that decided it
 NOTED_KEY = "amp_fx_rules"  # the rules that hold for it in the whole program (surroundings.py)
 _VOCABULARY = 4096
-_MOST_EXPERTS = 512  # above this, the scores are a vocabulary's, and the matmul is too dear
-_LARGE_GAIN = 16  # above this, the rounding of a value near 1 is an error of 3% and more
-_COSINE_GAIN = 8  # cosines crowd together, so a smaller scale already shows their rounding
+_MOST_EXPERTS = 512  # above this, the scores are a vocabulary's, and the matmul is too costly
+_LARGE_GAIN = 16  # above this, the rounding error of a value near 1 is 3% and more
+_COSINE_GAIN = 8  # cosines crowd together, so a smaller scale already shows their error
 _MANY_POINTS = 16
 Holds = Callable[[NodeInfo, Flow], bool]
 Rules = dict[Holds, str]  # each with the reason that a plan quotes
 
 
 def first_to_hold(rules: Rules, info: NodeInfo, flow: Flow) -> Holds | None:
+    """The first rule that holds for a node, in its own graph or in the program around it."""
     noted = info.node.meta.get(NOTED_KEY, ())
     return next((holds for holds in rules if holds.__name__ in noted or holds(info, flow)), None)
 
@@ -101,9 +102,9 @@ def coordinates(info: NodeInfo, flow: Flow) -> bool:
 def scaled_logits(info: NodeInfo, flow: Flow) -> bool:
     value, uses = flow.values[info.node], flow.uses
     if info.op in ops.ATTENTION:
-        return False  # its kernels never round the scores
+        return False  # its kernels keep the scores in float32
     units = [operand.form is Form.UNIT for operand in value.operands]
-    # Only on unit vectors does a scale before the product tell how large the result is.
+    # Only on unit vectors does a scale before the matmul tell how large the result is.
     before = value.scale if (any(units) and not value.is_layer) or all(units) else ONE
     if value in uses.scores:
         gain = uses.scores[value].then(before)
@@ -117,7 +118,7 @@ def scaled_logits(info: NodeInfo, flow: Flow) -> bool:
 
 
 def _may_cancel(value: facts.Value) -> bool:
-    """Whether a product's error can be large beside its result, as its terms have both signs."""
+    """Whether a matmul's error can be large beside its result, as its terms have both signs."""
     return value.least < 0 and not any(map(is_magnitude, value.operands))
 
 
@@ -148,12 +149,12 @@ def stencil(info: NodeInfo, flow: Flow) -> bool:
         return gain.size > _LARGE_GAIN
     signal, weight = value.operands
     # A layer has more than a few filters, though it may be frozen or have its weights as an input.
-    has_fp16_range = arithmetic.elements(weight.shape[:1]) <= COORDINATES
+    has_few_filters = arithmetic.elements(weight.shape[:1]) <= COORDINATES
     if max(gain.size, weight.gain.size) > _LARGE_GAIN:
-        return has_fp16_range or value.filtered is not None
+        return has_few_filters or value.filtered is not None
     if gain.over:
-        return has_fp16_range or weight.is_fixed
-    is_filter = weight.is_fixed or (has_fp16_range and weights.is_frozen(weight.base.info.node))
+        return has_few_filters or weight.is_fixed
+    is_filter = weight.is_fixed or (has_few_filters and weights.is_frozen(weight.base.info.node))
     return is_filter and not signal.has_parameter
 
 
@@ -173,7 +174,7 @@ def widened_operand(info: NodeInfo, flow: Flow) -> bool:
         flow.infos[walks.back(operand, lambda each: flow.infos[each].op in nodes.VIEWS)[-1]]
         for operand in matmuls.factors(info)[0]
     ]
-    is_widened = [
+    is_upcast = [
         source.op in ops.CAST
         and source.dtype == torch.float32
         and source.first in source.floats
@@ -181,11 +182,11 @@ def widened_operand(info: NodeInfo, flow: Flow) -> bool:
         and source.first not in flow.under_autocast
         for source in sources
     ]
-    return any(map(_calls_float, sources)) or (bool(sources) and all(is_widened))
+    return any(map(_calls_float, sources)) or (bool(sources) and all(is_upcast))
 
 
 def _calls_float(info: NodeInfo) -> bool:
-    """``x.to(y.dtype)`` is traced as ``x.to(torch.float32)`` is, so only this shows an intent."""
+    """Whether a node is ``x.float()``. ``x.to(torch.float32)`` may be ``x.to(y.dtype)``, traced."""
     casts_a_float = info.first in info.floats or info.node.op == "placeholder"
     exported = str(info.node.meta.get("torch_fn", ("", ""))[1]).rpartition(".")[2]
     names = (info.op or nodes.op_before_split(info.node), info.op in ops.CAST and exported)
@@ -232,21 +233,21 @@ RESIDUAL_WRITE = "the result is added to a residual stream, whose values can pas
 
 RULES: Rules = {
     angles: "the result is an angle on its way to sin or cos, and 16 bits would lose its phase",
-    router_scores: "the result ranks a few choices, and rounding would flip a near tie",
-    factorized: "the result is factorized or inverted, and rounding could change its rank",
-    widened_operand: "the program itself widened an operand to float32",
+    router_scores: "the result ranks a few choices, and 16 bits would flip a near tie",
+    factorized: "the result is factorized or inverted, and 16 bits could change its rank",
+    widened_operand: "the program itself upcasts an operand to float32",
     no_contraction: "this einsum multiplies no matrices, so 16 bits would add error and no speed",
     guarded: "it is inside autocast(enabled=False), though that block names another device",
-    expanded_square: "the result is the 2ab of a² + b² - 2ab, and its rounding can exceed that sum",
-    nearest: "the result picks the nearest of many vectors, and rounding would pick another",
+    expanded_square: "it is the 2ab of a² + b² - 2ab, and its rounding error can exceed that sum",
+    nearest: "the result picks the nearest of many vectors, and 16 bits would pick another",
     index: "the result becomes an integer, and 16 bits would round a large one to its neighbour",
-    sampling_grid: "the result is a grid for grid_sample, and rounding would shift it by pixels",
+    sampling_grid: "the result is a grid for grid_sample, and 16 bits would shift it by pixels",
     coordinates: "it transforms coordinates, and 16 bits would misplace points far from the origin",
-    scaled_logits: "the result is scaled up into logits, and so would its rounding be",
-    filter_difference: "its result is subtracted from a like value, leaving mostly its rounding",
-    stencil: "it applies a fixed filter, which can cancel all of its input but the rounding",
-    logarithm: "the result goes into a logarithm, which magnifies its rounding near zero",
-    divisor: "the result is a divisor, whose rounding is magnified near zero",
+    scaled_logits: "the result is scaled up into logits, which would magnify its rounding error",
+    filter_difference: "the result is subtracted from a close value, leaving mostly rounding error",
+    stencil: "it applies a fixed filter, which can cancel its input and leave only rounding error",
+    logarithm: "the result goes into a logarithm, which magnifies rounding error near zero",
+    divisor: "the result is a divisor, whose rounding error is magnified near zero",
     angles_ahead: "the result leaves at a graph break, and looks like an angle for sin or cos",
 }
 # These hold only for a dtype with less range than float32's.

@@ -1,4 +1,4 @@
-"""What is known about each value from how it was made. One sweep, in graph order.
+"""Derive facts about each value from the ops that made it, in one forward sweep.
 
 The facts come from ops, shapes and constants. None comes from a tensor's values or its float type.
 They guide the choice of a precision and prove nothing, so a likely fact counts as one.
@@ -23,7 +23,7 @@ from amp_fx.policy import ops
 
 _MOST = 8  # sources, filters or terms of one value. A bound keeps the sweep linear.
 _FEW_CHANNELS = 4
-FREQUENCY = 4  # an angle that was multiplied by this much spans several turns
+FREQUENCY = 4  # an angle that was multiplied by this much spans several periods
 _AVERAGES = ("sum", "mean", "avg_pool1d", "avg_pool2d", "avg_pool3d")
 _MAXIMA = ("amax", "max", "maximum", "logsumexp", "log_softmax", "_log_softmax")
 _FILLED = ("ones", "ones_like", "new_ones", "full", "full_like", "new_full")
@@ -31,9 +31,11 @@ _SHAPED = (*_FILLED, "zeros_like", "new_zeros", "empty_like", "new_empty", "new_
 
 
 class Form(enum.Enum):
+    """What kind of numbers a value holds."""
+
     ANY = enum.auto()
     FRACTION = enum.auto()  # between 0 and 1
-    SHARES = enum.auto()  # fractions that were normalized, as by softmax
+    PROBABILITIES = enum.auto()  # fractions that were normalized, as by softmax
     UNIT = enum.auto()  # vectors of length 1
     MAGNITUDE = enum.auto()  # an absolute value
     LENGTH = enum.auto()  # of vectors
@@ -43,7 +45,7 @@ class Form(enum.Enum):
 
 _FORMS = {
     **dict.fromkeys(("sigmoid", "hardsigmoid", "one_hot"), Form.FRACTION),
-    **dict.fromkeys(ops.SOFTMAX, Form.SHARES),
+    **dict.fromkeys(ops.SOFTMAX, Form.PROBABILITIES),
     **dict.fromkeys(("abs", "hypot"), Form.MAGNITUDE),
     **dict.fromkeys(("norm", "linalg_norm", "linalg_vector_norm"), Form.LENGTH),
     **dict.fromkeys(("exp", "exp2"), Form.POWER),
@@ -59,7 +61,7 @@ class Value:
 
     info: NodeInfo
     inputs: dict[fx.Node, "Value"]
-    # The inputs that it moves, selects, scales or adds, and the factors of a product.
+    # The inputs that it moves, selects, scales or adds, and the factors of a matmul.
     parts: list[tuple["Value", Gain]] = dataclasses.field(default_factory=list)
     operands: list["Value"] = dataclasses.field(default_factory=list)
     has_data: bool = False  # it depends on an input that is no parameter or buffer
@@ -77,7 +79,7 @@ class Value:
     sources: frozenset["Value"] = frozenset()
     filters: tuple["Value", ...] = ()
     square_of: frozenset["Value"] = frozenset()  # the sources, if it is a sum of their squares
-    is_stream: bool = False  # it adds to a sum of activations what a layer made of that sum
+    is_stream: bool = False  # a residual stream: a sum, plus what a layer made of that sum
 
     def __post_init__(self) -> None:
         self.base = self.origin = self
@@ -118,15 +120,15 @@ class Value:
 
     @property
     def is_gram(self) -> bool:
-        """Whether a product sums the squares of one tensor's values, as ``x @ x`` does not."""
+        """Whether a matmul sums the squares of one tensor's values, as ``x @ x`` does not."""
         if len(self.operands) != 2 or self.operands[0].origin is not self.operands[1].origin:
             return False
-        turns = self.op in ("linear", "einsum", "tensordot")
-        return turns or self.operands[0] is not self.operands[1]
+        transposes = self.op in ("linear", "einsum", "tensordot")
+        return transposes or self.operands[0] is not self.operands[1]
 
     @property
     def scale(self) -> Gain:
-        """All that a product's operands were scaled by, and its own `alpha`."""
+        """All that a matmul's operands were scaled by, and its own `alpha`."""
         gain = arithmetic.option(self.info, "alpha")
         for operand in self.operands:
             gain = gain.then(operand.gain)
@@ -134,7 +136,7 @@ class Value:
 
     @property
     def filtered(self) -> "Value | None":
-        """The signal, if this product applies a filter to it and is no ordinary layer."""
+        """The signal, if this matmul applies a filter to it and is no ordinary layer."""
         if len(self.operands) != 2:
             return None
         signal, weight = self.operands
@@ -167,6 +169,7 @@ def is_whole(part: Value, of: Value) -> bool:
 
 
 def gather(infos: NodeInfos) -> dict[fx.Node, Value]:
+    """The facts about every node of a graph."""
     values: dict[fx.Node, Value] = {}
     tensors: dict[fx.Node, fx.Node] = {}  # of a node that writes in place: the one that it writes
     latest: dict[fx.Node, Value] = {}
@@ -198,7 +201,7 @@ def gather(infos: NodeInfos) -> dict[fx.Node, Value]:
 
 
 def _mark_streams(values: Iterable[Value]) -> None:
-    """Each sum of activations gets a bit, and each value the bits of the sums before it."""
+    """Find the residual streams. Each sum has a bit, and each value those of the sums before it."""
     bits: dict[Value, int] = {}
     before: dict[Value, int] = {}
     before_a_layer: dict[Value, int] = {}
@@ -213,15 +216,18 @@ def _mark_streams(values: Iterable[Value]) -> None:
             continue
         value.is_stream = any(
             skip.base.is_stream
-            or (bits.get(skip.base, 0) & before_a_layer.get(branch, 0) and not _is_narrow(branch))
+            or (
+                bits.get(skip.base, 0) & before_a_layer.get(branch, 0)
+                and not _has_few_features(branch)
+            )
             for skip, branch in itertools.permutations(whole, 2)
         )
         bits[value] = 1 << len(bits)
         before[value] |= bits[value]
 
 
-def _is_narrow(branch: Value) -> bool:
-    """As a step that refines coordinates is."""
+def _has_few_features(branch: Value) -> bool:
+    """Whether a branch has only a few features, as one that refines coordinates has."""
     if branch.base.operands:
         return matmuls.has_few_columns(branch.base.info)
     return arithmetic.elements(branch.shape[-1:]) <= matmuls.FEW_COLUMNS
@@ -256,7 +262,7 @@ def _derive(value: Value, picks: dict[Any, Value]) -> None:
         if info.op in PICKS and not _picks_all(value):
             value.origin = picks.setdefault((main[0], info.op, str(info.node.args[1:])), value)
     elif value.operands:
-        _multiply_matrices(value)
+        _derive_matmul(value)
     else:
         _compute(value)
 
@@ -297,7 +303,7 @@ def _as_factor(value: Value, arg: Any, *, divides: bool) -> Gain:
 
 
 def _sides(value: Value) -> list[Value]:
-    """The tensors of a product or a quotient of elements."""
+    """The tensor operands of a pointwise multiplication or division."""
     given = arithmetic.pair(value.info) if value.op in ("mul", "div") else ()
     return [side for side in map(value.of, given) if side is not None]
 
@@ -335,7 +341,7 @@ def _inherit(value: Value, main: Value, gain: Gain) -> None:
     value.sources, value.filters, value.square_of = main.sources, main.filters, main.square_of
     value.is_inverse, value.is_homogeneous = main.is_inverse, main.is_homogeneous
     keeps_sign = gain.number > 0 and all(s.least >= 0 for s in _sides(value) if s is not main)
-    if keeps_sign or main.form in (Form.SHARES, Form.UNIT):
+    if keeps_sign or main.form in (Form.PROBABILITIES, Form.UNIT):
         value.form = main.form
     if keeps_sign and value.op not in ("sub", "rsub") and (gain.is_known or main.least >= 0):
         shift = arithmetic.offset(value.info) if value.op == "add" else 0
@@ -345,7 +351,7 @@ def _inherit(value: Value, main: Value, gain: Gain) -> None:
         value.is_homogeneous = arithmetic.number(fill) == 1
 
 
-def _multiply_matrices(value: Value) -> None:
+def _derive_matmul(value: Value) -> None:
     if all(operand.least >= 0 for operand in value.operands) and not value.parts:
         value.least = 0.0
     if (signal := value.filtered) is not None:
@@ -361,7 +367,7 @@ def _add_up(value: Value) -> None:
 
 
 def _normalized(value: Value) -> Form | None:
-    """What a tensor becomes that is divided by its own length or its own total."""
+    """The form of a tensor that is divided by its own length or total, if this is one."""
     sides = _sides(value)
     if len(sides) != 2:
         return None
@@ -370,12 +376,12 @@ def _normalized(value: Value) -> Form | None:
             if size.form is Form.LENGTH:
                 return Form.UNIT
             if size.base.op == "sum" and whole.least >= 0:
-                return Form.SHARES
+                return Form.PROBABILITIES
     return None
 
 
 def _compute(value: Value) -> None:
-    """The facts of a value that is its own base."""
+    """Derive the facts of a value that is its own base."""
     info, op, first = value.info, value.op or "", value.first
     parts, sides = [part for part, _ in value.parts], _sides(value)
     power = arithmetic.exponent(info)
@@ -391,7 +397,9 @@ def _compute(value: Value) -> None:
         _raise(value, first, power)
     elif sides:
         _combine(value, sides)
-        value.form = Form.SHARES if any(s.form is Form.SHARES for s in sides) else value.form
+        value.form = (
+            Form.PROBABILITIES if any(s.form is Form.PROBABILITIES for s in sides) else value.form
+        )
     elif op in (*SUMS, "addcmul"):
         _add_up(value)
         if op == "add" and all(gain.number > 0 for _, gain in value.parts):
@@ -406,7 +414,7 @@ def _compute(value: Value) -> None:
             value.square_of, value.least = first.square_of, 0.0 if first.least >= 0 else -math.inf
             value.form = Form.POWER if first.form is Form.POWER else Form.ANY
     elif value.form is Form.POWER and first is not None and _is_shifted(first):
-        value.form = Form.SHARES
+        value.form = Form.PROBABILITIES
     elif op in ("clamp", "clamp_min") and (floor := arithmetic.offset(info)) is not None:
         value.least = floor
     if value.form not in (Form.ANY, Form.UNIT):
@@ -429,7 +437,7 @@ def _raise(value: Value, root: Value, power: float) -> None:
     if power == 2:
         value.square_of = root.sources
     if power >= 2:
-        is_bounded = root.form in (Form.FRACTION, Form.SHARES, Form.UNIT)
+        is_bounded = root.form in (Form.FRACTION, Form.PROBABILITIES, Form.UNIT)
         is_signed = power % 2 and root.least < 0
         value.form = Form.ANY if is_signed else Form.FRACTION if is_bounded else Form.POWER
     elif abs(power) == 0.5:
@@ -439,5 +447,5 @@ def _raise(value: Value, root: Value, power: float) -> None:
 
 
 def _is_shifted(exponent: Value) -> bool:
-    """Whether the largest exponent was subtracted, as in a softmax that is written out."""
+    """Whether the largest exponent was subtracted, as in a manual softmax."""
     return any(term.op in _MAXIMA for term, _ in exponent.summands())

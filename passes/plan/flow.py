@@ -9,7 +9,7 @@ from amp_fx import compat
 from amp_fx.passes.graph import autocast, examples
 from amp_fx.passes.graph.exits import Exit
 from amp_fx.passes.graph.nodes import ITEM, NodeInfo, NodeInfos
-from amp_fx.passes.plan import differences, facts, ranges
+from amp_fx.passes.plan import cancellation, facts, ranges
 from amp_fx.passes.plan.uses import Uses
 from amp_fx.policy import formats, ops
 
@@ -24,7 +24,7 @@ _NORMALIZES |= {"norm", "linalg_vector_norm", "normalize"}
 
 
 class Flow:
-    """Each question costs one sweep over the graph, when it is first asked."""
+    """The dataflow analyses of one graph. Each is one sweep, which runs when it is first read."""
 
     def __init__(self, infos: NodeInfos, exit: Exit | None = None) -> None:
         self.infos, self.exit = infos, exit or Exit()
@@ -32,6 +32,7 @@ class Flow:
     def _reaching(
         self, is_goal: Callable[[NodeInfo], bool], through: frozenset[str]
     ) -> set[fx.Node]:
+        """The nodes whose values reach a goal by way of the ops in `through` alone."""
         found: set[fx.Node] = set()
         for info in reversed(self.infos.values()):
             if info.in_place and info.first in found:  # later readers may name the written tensor
@@ -51,11 +52,11 @@ class Flow:
 
     @functools.cached_property
     def cancelled(self) -> set[facts.Value]:
-        return {product for value in self.values.values() for product in differences.filters(value)}
+        return {matmul for value in self.values.values() for matmul in cancellation.filters(value)}
 
     @functools.cached_property
     def cross_terms(self) -> set[facts.Value]:
-        return {p for value in self.values.values() for p in differences.cross_terms(value)}
+        return {p for value in self.values.values() for p in cancellation.cross_terms(value)}
 
     @functools.cached_property
     def large(self) -> set[facts.Value]:
@@ -69,7 +70,7 @@ class Flow:
 
     @functools.cached_property
     def under_autocast(self) -> set[fx.Node]:
-        """The values that are 16-bit because autocast lowered a product."""
+        """The values that are 16-bit because autocast lowered a matmul."""
         found: set[fx.Node] = set()
         for node, info in self.infos.items():
             is_lowered = any(self.infos[arg].dtype != info.dtype for arg in info.floats)

@@ -22,6 +22,8 @@ _MOST_16_BIT_USES = 16
 
 @dataclasses.dataclass(eq=False)
 class Group:
+    """The nodes that share one piece of memory, and those that write it."""
+
     members: list[fx.Node]  # in graph order; the first one makes the memory
     writers: list[fx.Node] = dataclasses.field(default_factory=list)
     mutable: bool = False
@@ -36,6 +38,7 @@ Groups = dict[fx.Node, Group]
 
 
 def find(infos: NodeInfos, choices: dict[fx.Node, Choice]) -> Groups:
+    """The group of each node."""
     groups, doubtful = _join(infos)
     for node, info in infos.items():
         for written in info.written:

@@ -1,6 +1,6 @@
 """Keep strides as they were traced.
 
-A cast turns an expanded or stepped tensor into a dense one. An op may then lay its result out in
+A cast makes an expanded or stepped tensor dense. An op may then lay its result out in
 another order, and a later ``.view`` would fail.
 """
 

@@ -1,4 +1,4 @@
-"""Why a value was traced in 16 bits. Only the program's own casts fix a dtype."""
+"""Tell why a value was traced in 16 bits. Only the program's own casts fix a dtype."""
 
 import torch
 from torch import fx
@@ -10,6 +10,8 @@ from amp_fx.policy import formats, ops
 
 
 class Provenance:
+    """The values of a graph that are 16-bit because of autocast, or because its weights are."""
+
     def __init__(self, infos: NodeInfos, scopes: dict[fx.Node, AutocastScope]) -> None:
         self._infos = infos
         self.weights: set[fx.Node] = set()  # parameters and buffers, and views of them
@@ -40,6 +42,6 @@ class Provenance:
             self.by_weights.add(node)
 
     def weight_dtypes(self, info: NodeInfo) -> list[torch.dtype]:
-        """The 16-bit types that this node's weights already have."""
+        """The 16-bit dtypes that this node's weights already have."""
         found = [self._infos[arg].dtype for arg in info.floats if arg in self.weights]
         return [dtype for dtype in formats.HALF if dtype in found]

@@ -1,4 +1,4 @@
-"""Which values can outgrow float16, for the number of terms that were summed into them."""
+"""Find the values that can overflow float16, because so many terms are summed into them."""
 
 import math
 from collections.abc import Iterable
@@ -12,14 +12,14 @@ from amp_fx.policy import ops
 _LONG = 512  # so many terms pass 65504 if each is the product of two values near 11
 _VERY_LONG = 16384  # so many pass it if their mean is 4, and need no further sign
 _AVERAGED = 128  # fewer are enough where a later division shows that the sum is large
-_WIDEST_HEAD = 256  # some attention divides its scores by the width of a head
+_MAX_HEAD_DIM = 256  # some attention divides its scores by the head dimension
 _SHRINKS = 8  # a division by this much is meant to bring a sum back
 
 
 def is_long_sum(value: Value, uses: Uses) -> bool:
-    """Whether a product of activations has many terms, and shows a sign that they add up."""
+    """Whether a matmul of activations has many terms, and shows a sign that they add up."""
     forms = {operand.form for operand in value.operands}
-    if value.is_layer or value.op in ops.ATTENTION or forms & {Form.SHARES, Form.UNIT}:
+    if value.is_layer or value.op in ops.ATTENTION or forms & {Form.PROBABILITIES, Form.UNIT}:
         return False
     if (terms := arithmetic.terms_summed(value.info)) < _LONG:
         return terms >= _AVERAGED and value not in uses.scores and value in uses.averaged
@@ -33,13 +33,13 @@ def is_long_sum(value: Value, uses: Uses) -> bool:
 
 
 def is_scaled_late(value: Value, uses: Uses) -> bool:
-    """Whether a product is divided by more than terms of random signs would call for."""
+    """Whether a matmul is divided by more than terms of random signs would call for."""
     divisor = uses.shrunk.get(value, ONE).size / arithmetic.option(value.info, "alpha").size
     if divisor <= _SHRINKS or value.op in ops.ATTENTION:
         return False
     terms = arithmetic.terms_summed(value.info)
     if value in uses.scores:
-        return divisor > max(_WIDEST_HEAD, 2 * math.sqrt(terms))
+        return divisor > max(_MAX_HEAD_DIM, 2 * math.sqrt(terms))
     return divisor >= (max(64, terms / 2) if value.is_layer else max(32, 2 * math.sqrt(terms)))
 
 
@@ -52,7 +52,7 @@ def large(values: Iterable[Value], uses: Uses) -> set[Value]:
             is_large = inherits or is_long_sum(value, uses)
             is_large &= not any(operand.is_inverse for operand in value.operands)
         elif value.op == "sum" and (terms := value.first) is not None:
-            grows = terms.least >= 0 and terms.form not in (Form.SHARES, Form.FRACTION)
+            grows = terms.least >= 0 and terms.form not in (Form.PROBABILITIES, Form.FRACTION)
             is_large = terms in found or (grows and arithmetic.terms_summed(value.info) >= _LONG)
         else:
             kept = (

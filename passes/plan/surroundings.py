@@ -20,9 +20,10 @@ from amp_fx.policy import ops
 
 
 def note_rules(gm: fx.GraphModule, exit: Exit) -> None:
+    """Note on each matrix op the dataflow rules that hold for it in the whole program."""
     if not exit.goes_on and not any(nodes.bodies(gm, node) for node in gm.graph.nodes):
         return
-    flat = _Flat(gm)
+    flat = _FlatGraph(gm)
     flow = dataflow.Flow(flat.infos, exit)
     # Each call of a shared body has its own autocast blocks, which the planner follows.
     rules = {*dataflow.RULES, *dataflow.RANGE_RULES} - {dataflow.guarded}
@@ -33,8 +34,8 @@ def note_rules(gm: fx.GraphModule, exit: Exit) -> None:
             meta[dataflow.NOTED_KEY] = tuple(sorted(names.union(meta.get(dataflow.NOTED_KEY, ()))))
 
 
-class _Flat:
-    """A graph that is only read, with each body in the place of its call."""
+class _FlatGraph:
+    """A read-only copy of a graph, with each subgraph in the place of its call."""
 
     def __init__(self, gm: fx.GraphModule) -> None:
         self._graph = fx.Graph(owning_module=gm)
@@ -44,7 +45,7 @@ class _Flat:
         self.infos[output] = nodes.describe(gm, output)
 
     def _copy(self, gm: fx.GraphModule, path: str, copies: dict[fx.Node, Any]) -> Any:
-        """The results of `gm`. `copies` starts with the inputs that a caller gave."""
+        """Copy `gm` and return its results. `copies` starts with the inputs that a caller gave."""
         results: dict[fx.Node, Any] = {}  # of the calls whose bodies stand in for them
         for node in gm.graph.nodes:
             if node.op == "output":
@@ -79,7 +80,7 @@ class _Flat:
         path: str,
         copies: dict[fx.Node, Any],
     ) -> list[Any]:
-        """Every such op takes its operands last. Of a cond, either branch may give a result."""
+        """Copy the bodies of a higher-order op, and return its results. Its operands come last."""
         operands = [arg for arg in compat.pytree.tree_leaves(call.args) if arg not in bodies]
         outcomes = []
         for reference, body in bodies.items():
@@ -93,6 +94,7 @@ class _Flat:
         return [self._either(*pair) for pair in zip(*outcomes, strict=True)]
 
     def _either(self, first: Any, second: Any) -> Any:
+        """A node that reads the results of both branches of a cond."""
         if not (examples.is_float(first) and _is_like(second, first)):
             return first
         new = self._graph.call_function(torch.maximum, (first, second))

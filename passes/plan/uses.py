@@ -1,4 +1,4 @@
-"""What each value is used for, and how it is scaled on the way. One sweep backward for each use."""
+"""Find what each value is used for, and how it is scaled on the way, in backward sweeps."""
 
 import functools
 from collections.abc import Callable, Container, Iterable
@@ -16,7 +16,7 @@ Gains = dict[Value, Gain]
 Edges = Iterable[tuple[Value | None, Gain]]
 
 COORDINATES = 4  # of a point, at the most
-_FLOOR = 1e-2  # with this much added, a value is too far from zero for its rounding to matter
+_FLOOR = 1e-2  # with this much added, a value is too far from zero for rounding error to matter
 _AVERAGING = 32  # a divisor of this size brings a sum back from beyond its terms' range
 _EXPONENTIAL = ops.SOFTMAX | {"log_softmax", "cross_entropy_loss", "logsumexp", "exp", "exp2"}
 _READS_LOGITS = (_EXPONENTIAL - {"exp", "exp2"}) | {"argmax", "topk"}
@@ -38,6 +38,8 @@ def _first_of(names: Container[str | None]) -> Callable[[Value], Edges]:
 
 
 class Uses:
+    """Each property maps the values that have one use to their gain on the way to it."""
+
     def __init__(self, values: Iterable[Value]) -> None:
         self._backward = list(values)[::-1]
 
@@ -61,15 +63,15 @@ class Uses:
 
     @functools.cached_property
     def angles(self) -> Gains:
-        """But for those of a ripple, ``x + sin(a * x)``, whose error is no more than that of x."""
+        """What reaches sin or cos, except in ``x + sin(a * x)``, whose error is that of x."""
         ripples = {sine for value in self._backward for sine in _ripples(value)}
 
         def reads(value: Value) -> Edges:
             if value.op == "polar":
                 return [(value.of(value.info.argument(1, "angle")), ONE)]
-            turns = value.op == "exp" and value.info.results[0].is_complex()
+            rotates = value.op == "exp" and value.info.results[0].is_complex()
             is_sine = value.op in ("sin", "cos") and value not in ripples
-            return [(value.first, ONE)] if turns or is_sine else []
+            return [(value.first, ONE)] if rotates or is_sine else []
 
         return self._sweep(reads, _also("remainder", "fmod"))
 
@@ -83,7 +85,7 @@ class Uses:
 
     @functools.cached_property
     def minimized(self) -> Gains:
-        """Distances, of which the place of the least is taken."""
+        """The distances whose argmin is taken."""
 
         def reads(value: Value) -> Edges:
             least = value.op == "topk" and value.info.argument(3, "largest") is False
@@ -144,11 +146,13 @@ class Uses:
 
     @functools.cached_property
     def scores(self) -> Gains:
-        """Those of attention: they become shares, which weigh the values in a product."""
+        """Attention scores: they become probabilities, which weigh the values in a matmul."""
         weights = self._sweep(lambda value: [(each, ONE) for each in value.operands])
 
         def reads(value: Value) -> Edges:
-            weighs = value.op in ops.SOFTMAX or (value.op == "exp" and value.form is Form.SHARES)
+            weighs = value.op in ops.SOFTMAX or (
+                value.op == "exp" and value.form is Form.PROBABILITIES
+            )
             return [(value.first, ONE)] if weighs and value in weights else []
 
         return self._sweep(reads, _also("tanh"))
@@ -174,7 +178,7 @@ class Uses:
 
     @functools.cached_property
     def averaged(self) -> Gains:
-        """What is divided by a total or a count, perhaps after a further product."""
+        """What is divided by a total or a count, perhaps after a further matmul."""
 
         def reads(value: Value) -> Edges:
             if any(each.is_inverse for each in value.operands):

@@ -50,7 +50,7 @@ def test_masked_rows_come_out_as_in_float32(target, dtype, fill):
 
 
 @pytest.mark.parametrize("fill", [torch.finfo(FP32).min, -1e9])
-def test_a_hidden_row_averages_the_values_in_fp16_under_the_cost_model_too(fill):
+def test_a_masked_row_averages_the_values_in_fp16_under_the_cost_model_too(fill):
     def program(q, k, v, mask):
         return F.scaled_dot_product_attention(q, k, v, mask)
 
@@ -139,7 +139,7 @@ def test_multihead_attention_is_lowered_inside(policy, need_weights):
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16])
-def test_the_mask_of_multihead_attentions_explicit_path_is_not_rounded(dtype):
+def test_the_mask_of_multihead_attentions_explicit_path_is_not_downcast(dtype):
     layer, x = nn.MultiheadAttention(16, 2), torch.randn(6, 2, 16)
     mask = left_padded(torch.finfo(FP32).min)
     assert_rounded(

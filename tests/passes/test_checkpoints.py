@@ -38,7 +38,7 @@ def test_the_residual_stream_and_the_norms_are_float32(dtype):
 
 
 @torch.no_grad()
-def test_a_llama_keeps_its_cache_and_its_products_in_its_own_dtype_on_cuda_too():
+def test_a_llama_keeps_its_cache_and_its_matmuls_in_its_own_dtype_on_cuda_too():
     sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "vocab_size": 99}
     config = transformers.LlamaConfig(num_attention_heads=4, num_key_value_heads=2, **sizes)
     model, tokens = transformers.LlamaForCausalLM(config).to(BF16).eval(), torch.randint(99, (2, 9))
@@ -86,7 +86,7 @@ def test_only_training_16_bit_weights_warns():
 @pytest.mark.parametrize(
     ("target", "rows", "dtype"), [("avx2", 256, FP32), ("avx2", 1, BF16), ("amx", 256, BF16)]
 )
-def test_weights_are_widened_where_the_cpu_is_slow_in_their_dtype(target, rows, dtype):
+def test_weights_are_upcast_where_the_cpu_is_slow_in_their_dtype(target, rows, dtype):
     layer, x = nn.Linear(512, 512).to(BF16), torch.randn(rows, 512).to(BF16)
     run = compiled(layer, cost_model=True, target=f"cpu:{target}")
     assert matrix_dtypes(run, x) == [dtype] and error(run(x), layer(x)) < 1e-2

@@ -18,7 +18,7 @@ def first_matrix_op(program, columns=8, **options):
     return next(d for op in ("matmul", "einsum") for d in graphs.decisions(op))
 
 
-def both_widened(x, w):
+def both_upcast(x, w):
     return x.bfloat16().to(torch.float32) @ w.half().type(torch.float32)
 
 
@@ -34,7 +34,7 @@ def cast_to_match(x, w):
     return x.to(w.dtype) @ w
 
 
-def widened_and_cast_back(x, w):
+def upcast_and_cast_back(x, w):
     return x.to(torch.float32).softmax(-1).to(w.dtype) @ w
 
 
@@ -58,7 +58,7 @@ def widened_and_cast_back(x, w):
         ("factorized", lambda x, w: torch.linalg.pinv(x @ w)),
         ("factorized", lambda x, w: ((x @ w)[:, :4].mul(-0.5).exp() + torch.eye(4)).slogdet()),
         ("widened_operand", lambda x, w: x.float().view(2, 2, 8) @ w),
-        ("widened_operand", both_widened),
+        ("widened_operand", both_upcast),
         ("no_contraction", lambda x, w: torch.einsum("i,j->ij", x[0], w[0])),
         ("no_contraction", lambda x, w: torch.einsum("bi,i->bi", x, w[0])),
     ],
@@ -75,7 +75,7 @@ def test_a_rule_keeps_matrix_work_in_float32(rule, program):
         cast_to_match,
         cast_to_what_it_is,
         commented,
-        widened_and_cast_back,
+        upcast_and_cast_back,
         lambda x, w: (x > 0).float() @ w,
         lambda x, w: (F.gelu(x @ w) @ w).sin(),
         lambda x, w: torch.linalg.svdvals(F.gelu(x @ w) @ w),
@@ -171,10 +171,10 @@ def test_the_analysis_is_linear_in_the_graphs_size():
         gm = fx.symbolic_trace(stream)
         examples.ensure(gm, (torch.empty(4, 8), torch.empty(8, 8)))
         flow = dataflow.Flow(infos := nodes.describe_all(gm))
-        products = [info for info in infos.values() if info.op == "matmul"]
+        matmuls = [info for info in infos.values() if info.op == "matmul"]
         with cProfile.Profile() as profile:
             for holds in (*dataflow.RULES, *dataflow.RANGE_RULES):
-                for info in products:
+                for info in matmuls:
                     holds(info, flow)
         return pstats.Stats(profile).total_calls
 
@@ -223,7 +223,7 @@ def added_in_place(x, w):
         ("low", lambda x, w: x + F.gelu(x @ w)),
     ],
 )
-def test_an_fp16_write_into_a_residual_stream_is_not_rounded(role, program):
+def test_an_fp16_write_into_a_residual_stream_is_not_downcast(role, program):
     assert first_matrix_op(program, dtype="fp16", target="cuda:sm_90").role == role
 
 

@@ -17,10 +17,10 @@ def step(loss, *inputs):
 
 @pytest.mark.skipif(not hasattr(torch.nn, "LinearCrossEntropyOptions"), reason="a newer torch")
 @pytest.mark.parametrize(
-    ("reduction", "frozen", "chunked", "products"),
+    ("reduction", "frozen", "chunked", "matmuls"),
     [("mean", False, True, 9), ("sum", True, True, 6), ("mean", False, False, 3)],
 )
-def test_linear_cross_entropy_is_lowered(reduction, frozen, chunked, products):
+def test_linear_cross_entropy_is_lowered(reduction, frozen, chunked, matmuls):
     options = torch.nn.LinearCrossEntropyOptions(allow_retain_graph=True) if chunked else None
 
     def loss(x, w, b, labels):
@@ -34,7 +34,7 @@ def test_linear_cross_entropy_is_lowered(reduction, frozen, chunked, products):
     for a, b in zip(got[1:], want[1:], strict=True):
         assert_rounded(a, b)
     assert got[0].item() == pytest.approx(want[0].item(), rel=1e-3)
-    assert matrix_dtypes(step, compiled(loss), *inputs) == [BF16] * products
+    assert matrix_dtypes(step, compiled(loss), *inputs) == [BF16] * matmuls
 
 
 @pytest.mark.skipif(not hasattr(torch.nn, "LinearCrossEntropyOptions"), reason="a newer torch")

@@ -112,7 +112,7 @@ def test_a_rule_holds_under_ambient_autocast_in_forward_and_backward(inner):
     assert sorted(ran[2:], key=str) == [BF16, FP32, FP32]  # Inductor reorders the backward
 
 
-def test_nothing_is_rounded_between_fp32_nodes_and_the_plan_names_the_rounded_output():
+def test_nothing_is_downcast_between_fp32_nodes_and_the_plan_names_the_cast_output():
     model, x = mlp(), torch.randn(4, 8)
     with torch.autocast("cpu"):
         got, graphs = rewritten(model, x, policy=Policy().with_rule(role="fp32"))

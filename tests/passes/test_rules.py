@@ -171,7 +171,7 @@ def test_a_custom_op_is_kept_unless_a_rule_names_it(policy, want):
     assert graphs.dtypes("amp_fx_tests::project") == [want]
 
 
-def test_low_inputs_rounds_the_operands_and_not_the_result():
+def test_low_inputs_downcasts_the_operands_and_not_the_result():
     x = torch.randn(8, 8)
     got = compiled(lambda x: x @ x, policy=Policy().with_rule(op="matmul", role="low_inputs"))(x)
     assert torch.equal(got, x.bfloat16().float() @ x.bfloat16().float())

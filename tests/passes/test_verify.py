@@ -10,7 +10,7 @@ from amp_fx.passes.device import AtenPass
 from amp_fx.passes.graph import aten_graph as g
 from tests.support import casts, compiled
 
-WIDE = amp_fx.Policy().with_rule(role="low_inputs")
+LOW_INPUTS = amp_fx.Policy().with_rule(role="low_inputs")
 
 
 def drop_first_cast(gm):
@@ -31,7 +31,7 @@ def use_before_definition(gm):
         (drop_first_cast, {}, "is planned in torch.bfloat16 but gets"),
         (drop_last_cast, {}, "where the traced graph returns"),
         (use_before_definition, {}, "before it has been defined"),
-        (drop_first_cast, {"policy": WIDE, "target": "cuda:sm_90"}, "but its kernel gets"),
+        (drop_first_cast, {"policy": LOW_INPUTS, "target": "cuda:sm_90"}, "but its kernel gets"),
     ],
 )
 def test_damage_by_the_last_step_is_caught(monkeypatch, damage, options, message):
@@ -46,7 +46,7 @@ def share(output, first, second):
     output.replace_input_with(second, g.call(output, g.aten.alias.default, first))
 
 
-def round_off(output, first, second):
+def downcast_output(output, first, second):
     output.replace_input_with(second, g.call(output, g.CONVERT, second, torch.bfloat16))
 
 
@@ -58,7 +58,7 @@ def return_an_input(output, first, second):
     ("hook", "damage", "message"),
     [
         ("JOINT", share, "memory that it shares"),
-        ("JOINT", round_off, "in the place of"),
+        ("JOINT", downcast_output, "in the place of"),
         ("POST_GRAD", return_an_input, "memory that it shares"),
     ],
 )

@@ -1,4 +1,4 @@
-"""Written-out attention becomes one op before planning, and means what it did."""
+"""Manual attention becomes one op before planning, and means what it did."""
 
 import cProfile
 import pstats
@@ -20,7 +20,7 @@ CAUSAL = torch.ones(12, 12, dtype=torch.bool).triu(1)
 EXACT = amp_fx.Policy().with_rule(role="fp32")
 
 
-def products(decisions):
+def matmuls(decisions):
     return [(d.op, d.dtype) for d in decisions if d.flops]
 
 
@@ -36,7 +36,7 @@ def test_the_eager_attention_of_transformers_keeps_its_values(name, target):
     gradients = [torch.autograd.grad(out, weights, probe, materialize_grads=True) for out in outs]
     assert error(*outs) < 1e-5 and error(*gradients) < 1e-4
     if name in ("llama", "gpt2", "bert", "bart") and target != "cpu":
-        assert (SDPA, FP32) in products(decisions)
+        assert (SDPA, FP32) in matmuls(decisions)
 
 
 def attend(q, k, v):
@@ -52,20 +52,20 @@ def in_float32(q, k, v):
     ("program", "options", "reason"),
     [
         (lambda q, k, v: ((p := (q @ k.mT).softmax(-1)) @ v, p), {}, "also read elsewhere"),
-        (lambda q, k, v: attend(q.float(), k.float(), v), {}, "widened an operand"),
+        (lambda q, k, v: attend(q.float(), k.float(), v), {}, "upcasts an operand"),
         (lambda q, k, v: (q @ k.mT).masked_fill(CAUSAL, -1e4).softmax(-1) @ v, {}, "outweigh"),
         (in_float32, {}, "autocast(enabled=False)"),
         (attend, {"policy": amp_fx.Policy().with_rule(op="softmax", role="fp32")}, "the rule"),
         (lambda q, k, v: attend(q[..., :6], k[..., :6], v), {"target": "cuda"}, "multiple of 8"),
         (lambda q, k, v: attend(q[0], k[0], v), {}, "larger batch"),
-        (lambda q, k, v: attend(q, k, v[..., :8]), {}, "one head size"),
+        (lambda q, k, v: attend(q, k, v[..., :8]), {}, "one head dimension"),
     ],
 )
 def test_what_cannot_be_fused_stays_and_says_why(program, options, reason):
     inputs = torch.randn(3, 2, 2, 12, 16).unbind()
     run, decisions = planned(program, **options)
     assert error(run(*inputs), program(*inputs)) < 2e-2
-    assert [op for op, _ in products(decisions)] == ["matmul"] * 2
+    assert [op for op, _ in matmuls(decisions)] == ["matmul"] * 2
     assert all(reason in d.kernel_reason for d in decisions if d.flops)
 
 
@@ -83,10 +83,10 @@ def test_what_cannot_be_fused_stays_and_says_why(program, options, reason):
 def test_what_only_looks_alike_is_not_fused(program):
     run, decisions = planned(program)
     run(*torch.randn(3, 2, 2, 12, 16))
-    assert products(decisions) == [("matmul", BF16)] * 2
+    assert matmuls(decisions) == [("matmul", BF16)] * 2
 
 
-def widened(q, k, v, bias):
+def upcast(q, k, v, bias):
     return ((q @ k.mT / 4).float() + bias).softmax(-1).to(v.dtype) @ v
 
 
@@ -95,8 +95,8 @@ def added(q, k, v, mask):
 
 
 def filled(fill):
-    def program(q, k, v, hidden):
-        scores = (q @ k.mT / 4).float().masked_fill(hidden, float(fill))
+    def program(q, k, v, masked):
+        scores = (q @ k.mT / 4).float().masked_fill(masked, float(fill))
         return scores.softmax(-1).to(v.dtype) @ v
 
     return program
@@ -110,15 +110,15 @@ def merged_twice(q, k, v, _):
 PADDING = torch.arange(12) >= 9
 LEFT_PADDED = CAUSAL | (torch.arange(12) < 4)
 CASES = {  # a program, its last argument, the model's dtype, and the value of the last keys
-    "a float32 bias": (widened, 700 + torch.arange(12.0), BF16, None),
-    "large hidden keys": (filled("-1e4"), PADDING, FP32, -9999.0),
-    "huge hidden keys": (filled("-1e9"), PADDING, FP32, 1e20),
-    "NaN in hidden keys": (filled("-inf"), PADDING, FP32, torch.nan),
+    "a float32 bias": (upcast, 700 + torch.arange(12.0), BF16, None),
+    "large masked keys": (filled("-1e4"), PADDING, FP32, -9999.0),
+    "huge masked keys": (filled("-1e9"), PADDING, FP32, 1e20),
+    "NaN in masked keys": (filled("-inf"), PADDING, FP32, torch.nan),
     "NaN in later keys": (filled("-inf"), CAUSAL, FP32, torch.nan),
-    "hidden rows in 16 bits": (filled(str(LOWEST)), LEFT_PADDED, BF16, None),
-    "swallowed rows": (added, LEFT_PADDED * LOWEST, FP32, None),
-    "swallowed rows of -1e9": (added, LEFT_PADDED * -1e9, FP32, None),
-    "rows swallowed in 16 bits": (added, (LEFT_PADDED * -1e4).to(BF16), BF16, None),
+    "masked rows in 16 bits": (filled(str(LOWEST)), LEFT_PADDED, BF16, None),
+    "saturated rows": (added, LEFT_PADDED * LOWEST, FP32, None),
+    "saturated rows of -1e9": (added, LEFT_PADDED * -1e9, FP32, None),
+    "rows saturated in 16 bits": (added, (LEFT_PADDED * -1e4).to(BF16), BF16, None),
     "two copies of the heads": (merged_twice, PADDING, FP32, None),
 }
 
@@ -142,7 +142,7 @@ def test_the_fused_op_is_an_identity(name, target, dtype, trains):
     hostile.assert_same_meaning(got[0], want[0], 2e-2)
     if k.isfinite().all():
         hostile.assert_same_meaning(got[1], want[1], 3e-2)
-    assert [(op, each.itemsize) for op, each in products(decisions)] == [(SDPA, 2)]
+    assert [(op, each.itemsize) for op, each in matmuls(decisions)] == [(SDPA, 2)]
 
 
 def test_one_softmax_may_feed_another():
@@ -152,7 +152,7 @@ def test_one_softmax_may_feed_another():
     inputs = torch.randn(3, 2, 2, 12, 16).unbind()
     run, decisions = planned(assign)
     assert_rounded(run(*inputs), assign(*inputs))
-    assert products(decisions) == [(SDPA, BF16), ("matmul", BF16)]
+    assert matmuls(decisions) == [(SDPA, BF16), ("matmul", BF16)]
 
 
 @pytest.mark.parametrize("shape", scaling.SHAPES)
@@ -177,7 +177,7 @@ def test_gpt2_and_vit_stay_fused_on_a_gpu(name, trains):
     run, decisions = planned(lambda x: model(x)[0], target="cuda:sm_90")
     with torch.set_grad_enabled(trains):
         run(x)
-    assert [each for each in products(decisions) if each[0] in (SDPA, "matmul")] == [
+    assert [each for each in matmuls(decisions) if each[0] in (SDPA, "matmul")] == [
         (SDPA, BF16)
     ] * 2
 
@@ -188,7 +188,7 @@ def test_a_rule_for_the_fused_op_holds_whether_or_not_it_is_fused():
     for values, want in ((v, [(SDPA, FP32)]), (v[..., :8], [("matmul", FP32)] * 2)):
         run, decisions = planned(attend, dynamic=False, policy=policy)
         run(q, k, values)
-        assert products(decisions) == want
+        assert matmuls(decisions) == want
 
 
 def test_explain_shows_the_fused_op_and_measures_it():
@@ -199,7 +199,7 @@ def test_explain_shows_the_fused_op_and_measures_it():
     assert node.op == SDPA and 1e-5 < node.numerics.error < 2e-2
 
 
-def test_other_backends_keep_the_products_and_their_second_derivative():
+def test_other_backends_keep_the_matmuls_and_their_second_derivative():
     q = torch.randn(2, 2, 12, 16, requires_grad=True)
     options = {"inner": "eager", "cost_model": False}
     results = []
@@ -237,4 +237,4 @@ def test_an_integer_mask(target, dtype):
     inputs = torch.randn(2, 12, 16), torch.ones(12, 12).tril().to(dtype)
     run, decisions = planned(program, target=target)
     assert_rounded(run(*inputs), program(*inputs))
-    assert products(decisions).count((SDPA, BF16)) == 4
+    assert matmuls(decisions).count((SDPA, BF16)) == 4

@@ -351,7 +351,7 @@ def by_its_own_width(m, q, k):
 
 
 @spells("late_scale", lambda m, q, k: (q[:, :128] * 2, k[:, :128] * 2))
-def narrower(m, q, k):
+def smaller_k(m, q, k):
     return m.head(F.linear(q, k).div_(128))
 
 
@@ -373,7 +373,7 @@ def one_learned_layer(m, x):
 
 
 @spells("residual_subtraction")
-def layer_norm_written_out(m, x):
+def manual_layer_norm(m, x):
     h = m.block(x)
     h = h - h.mean(-1, keepdim=True)
     return m.head(h / (h.pow(2).mean(-1, keepdim=True) + 1e-6).sqrt())
@@ -397,7 +397,7 @@ def long_and_soft_capped(m, x):
 
 
 @spells("attention_scale", lambda m, x: (rand(1, 1024, 64),))
-def softmax_written_out(m, x):
+def manual_softmax(m, x):
     q, k, v = m.stem(x).chunk(3, -1)
     scores = q @ k.mT / math.sqrt(q.size(-1))
     weights = (scores - scores.amax(-1, keepdim=True)).exp()

@@ -16,15 +16,15 @@ SCORES = [
 ]
 
 
-def _in_place(scores, hidden, fill):
-    scores.masked_fill_(hidden, fill)
+def _in_place(scores, masked, fill):
+    scores.masked_fill_(masked, fill)
     return scores
 
 
 FILLS = [
-    lambda s, hidden, fill: s.masked_fill(hidden, fill),
-    lambda s, hidden, fill: torch.where(~hidden, s, fill),
-    lambda s, hidden, fill: torch.where(hidden, torch.full([], fill, dtype=s.dtype), s),
+    lambda s, masked, fill: s.masked_fill(masked, fill),
+    lambda s, masked, fill: torch.where(~masked, s, fill),
+    lambda s, masked, fill: torch.where(masked, torch.full([], fill, dtype=s.dtype), s),
     _in_place,
 ]
 
@@ -67,69 +67,69 @@ class Example:
     is_tame: bool  # no input is extreme
 
 
-def _hidden(draw, batch, queries, keys):
+def _masked(draw, batch, queries, keys):
     shape = [*(draw.choice([size, 1]) for size in (*batch, queries)), keys]
     shape = shape[-draw.randint(1, len(shape)) :]
-    hidden = torch.rand(shape) < 0.3
-    hidden[..., 0], hidden[..., -1] = False, True
+    masked = torch.rand(shape) < 0.3
+    masked[..., 0], masked[..., -1] = False, True
     if len(shape) > 1 and draw.random() < 0.5:
-        hidden.view(-1, keys)[0] = True
-    return hidden
+        masked.view(-1, keys)[0] = True
+    return masked
 
 
 def _step(draw, batch, queries, keys, dtype):
-    hidden = _hidden(draw, batch, queries, keys)
+    masked = _masked(draw, batch, queries, keys)
     fills = [-math.inf, torch.finfo(dtype).min, *[-1e9] * (dtype != FP16), -1e4]
     kind, fill = (
         draw.choice(["fill", "fill", "mask", "mask", "slopes", "counts"]),
         draw.choice(fills),
     )
     if kind == "fill":
-        if hidden.dim() > 1 and draw.random() < 0.3:
-            hidden = hidden.expand(*hidden.shape[:-2], queries, keys)
-        return Step(str(fill), hidden, draw.randrange(len(FILLS)))
-    if kind == "mask":  # in float16, -1e4 neither swallows a score nor keeps it
+        if masked.dim() > 1 and draw.random() < 0.3:
+            masked = masked.expand(*masked.shape[:-2], queries, keys)
+        return Step(str(fill), masked, draw.randrange(len(FILLS)))
+    if kind == "mask":  # in float16, -1e4 neither absorbs a score nor keeps it
         fill = fill * 4 if fill == -1e4 and dtype == FP16 else fill
-        added = torch.randn(hidden.shape).masked_fill(hidden, fill).to(dtype)
+        added = torch.randn(masked.shape).masked_fill(masked, fill).to(dtype)
     elif kind == "slopes":
         added = (0.5 * torch.arange(keys) + (3000 if dtype == FP32 else -keys / 2)).to(dtype)
     else:
-        added = hidden.long() * -3
+        added = masked.long() * -3
     return Step(None, added, draw.randrange(2))
 
 
 def _spoil(draw, q, k, steps):
-    """Put an extreme value where a fill hides it from all rows or from some, or anywhere."""
+    """Put an extreme value where a fill masks it from all rows or from some, or anywhere."""
     largest = torch.finfo(FP16 if k.dtype == FP16 else BF16).max
     extremes = [math.nan, math.inf, -math.inf, largest, -9999.0]
     extremes += [1e20] * (k.dtype != FP16)
     if draw.random() < 0.6 and any(step.fill for step in steps):
         k[..., -1, :] = draw.choice(extremes)
     else:
-        # A row whose scores are swallowed has a query of zero, and so is NaN for an infinite key.
-        may_swallow = any(step.fill is None and step.given.min() < -1e3 for step in steps)
-        hostile.poisoned(draw, q if may_swallow else draw.choice([q, k]))
+        # A row whose scores are absorbed has a query of zero, and so is NaN for an infinite key.
+        may_saturate = any(step.fill is None and step.given.min() < -1e3 for step in steps)
+        hostile.poisoned(draw, q if may_saturate else draw.choice([q, k]))
 
 
 def example(draw):
     dtype = draw.choice([FP32, FP32, FP32, BF16, FP16])
-    widens = dtype == FP32 or draw.random() < 0.5
+    upcasts = dtype == FP32 or draw.random() < 0.5
     batch = draw.choice([(2, 3), (2, 3), (2, 1), (4,), (), (2, 2, 3)])
     queries, keys, width = draw.choice([1, 7, 40]), draw.choice([5, 33]), draw.choice([8, 16])
     shared = tuple(draw.choice([size, size, 1]) for size in batch)
     q = hostile.oddly_strided(draw, *batch, queries, width).to(dtype)
     k, v = (hostile.oddly_strided(draw, *shared, keys, width).to(dtype) for _ in "kv")
-    count = draw.choice([0, 1, 1, 1, 2] if widens else [0, 1, 1])
-    steps = [_step(draw, batch, queries, keys, FP32 if widens else dtype) for _ in range(count)]
+    count = draw.choice([0, 1, 1, 1, 2] if upcasts else [0, 1, 1])
+    steps = [_step(draw, batch, queries, keys, FP32 if upcasts else dtype) for _ in range(count)]
     if not (is_tame := draw.random() < 0.65):
         _spoil(draw, q, k, steps)
     scores, end = draw.choice(SCORES), draw.choice(ENDS)
     extra = draw.choice([None] * 6 + ["weights", "chain", "residual"])
-    if extra == "residual" and not widens:  # eager mode's own rounding would decide the result
+    if extra == "residual" and not upcasts:  # eager mode's own rounding would decide the result
         extra = None
 
     def program(q, k, v, *masks):
-        s = scores(q, k).float() if widens else scores(q, k)
+        s = scores(q, k).float() if upcasts else scores(q, k)
         for step, given in zip(steps, masks, strict=True):
             s = step.apply(s, given)
         weights = F.dropout(F.softmax(s, -1, dtype=FP32).to(q.dtype), 0.1, training=False)

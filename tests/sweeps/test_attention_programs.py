@@ -1,4 +1,4 @@
-"""The rewrite of written-out attention is an identity, whatever the program and its inputs."""
+"""The rewrite of manual attention is an identity, whatever the program and its inputs."""
 
 import contextlib
 import random
@@ -18,7 +18,7 @@ EXACT = amp_fx.Policy().with_rule(role="fp32")
 
 
 def check(run, drawn, tolerance, shows_nan=False):
-    """Eager mode's gradients are NaN if any key is, also a hidden one. Ours need not be."""
+    """Eager mode's gradients are NaN if any key is, also a masked one. Ours need not be."""
     got, want = (hostile.written_then_differentiated(f, drawn.inputs) for f in (run, drawn.program))
     if not drawn.is_tame:  # PyTorch's CPU kernel can give zeros for a row that should be NaN
         for a, b in zip(got[0], want[0], strict=True):
@@ -38,15 +38,15 @@ def test_the_rewritten_graph_means_the_same(seed):
     drawn, target = example(draw), draw.choice(["cuda:sm_90", "cuda:sm_90", "cpu:avx2"])
     dtype, policy = draw.choice([("bf16", None), ("fp16", None), ("bf16", EXACT)])
     if drawn.inputs[1].abs().gt(65504).any() and not (drawn.is_fusable and "cuda" in target):
-        dtype = "bf16"  # plain fp16 products overflow on such keys, as under autocast
+        dtype = "bf16"  # plain fp16 matmuls overflow on such keys, as under autocast
     dynamic = draw.random() < 0.2
     run, decisions = planned(drawn.program, dynamic, target=target, dtype=dtype, policy=policy)
     shows_nan = not drawn.is_tame and not any(t.abs().gt(1e4).any() for t in drawn.inputs[:2])
     with sdpa_kernel(SDPBackend.MATH) if shows_nan else contextlib.nullcontext():
         check(run, drawn, 2e-3 if policy and drawn.dtype == FP32 else 4e-2, shows_nan)
     if drawn.is_fusable and target != "cpu:avx2":
-        (product,) = (d for d in decisions if d.flops)
-        assert (product.op, product.dtype.itemsize) == (SDPA, 4 if policy else 2)
+        (matmul,) = (d for d in decisions if d.flops)
+        assert (matmul.op, matmul.dtype.itemsize) == (SDPA, 4 if policy else 2)
 
 
 @pytest.mark.parametrize("seed", [*range(3), *map(long, range(3, 60))])

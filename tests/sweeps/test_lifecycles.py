@@ -1,4 +1,4 @@
-"""A model that `amp_fx.compile` set up behaves as its plain twin, whatever is done to both."""
+"""A model that `amp_fx.compile` set up behaves as its plain copy, whatever is done to both."""
 
 import random
 
@@ -42,7 +42,7 @@ def assert_alike(plain, ours, x):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("seed", [*range(45), *map(long, range(45, 2000))])
-def test_any_history_leaves_the_twins_alike(seed):
+def test_any_history_leaves_the_models_alike(seed):
     pytest.importorskip("accelerate")
     draw, make, pairs = random.Random(seed), MODULES[seed % len(MODULES)], []
     pairs.append([(torch.manual_seed(seed), make())[1] for _ in range(2)])
@@ -62,7 +62,7 @@ def test_any_history_leaves_the_twins_alike(seed):
         elif kind < 0.93:
             assert_alike(plain, ours, x)
         else:
-            on_both(call, plain, ours, x)  # or an export that fails sets up one lazy twin
+            on_both(call, plain, ours, x)  # or an export that fails sets up one lazy copy
             exported = on_both(draw.choice(EXPORTS), plain, ours, x)
             want, got = on_both(call, *exported, x) if REFUSED not in exported else exported
             assert want is REFUSED or error(got, want) < 1e-2

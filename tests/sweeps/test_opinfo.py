@@ -14,7 +14,7 @@ from tests.sweeps.harness import SETTINGS, check, onwards, spread, through_matmu
 OPS = {op.full_name: op for op in op_db if FP32 in op.supported_dtypes("cpu")}
 # The cases whose values are not judged, with the cause. Dtypes, shapes and strides still are.
 EXCEPTIONS = {
-    ("linalg.pinv.singular", "autocast_policy"): "Rounding a singular product raises its rank. "
+    ("linalg.pinv.singular", "autocast_policy"): "Rounding a singular matmul raises its rank. "
     "This policy has no dataflow rule to prevent that, and autocast itself raises.",
 }
 pytestmark = pytest.mark.filterwarnings("ignore")

@@ -1,4 +1,4 @@
-"""Differences of terms with a common source, which can be smaller than the rounding of each."""
+"""Find catastrophic cancellation: differences of terms that have a common source."""
 
 import itertools
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ def _opposed(value: Value) -> Iterator[tuple[Value, Value]]:
     if not value.terms:
         return
     sides = [part.summands(gain.number < 0) for part, gain in value.parts]
-    if value.operands:  # a product with an addend
+    if value.operands:  # a matmul with an addend
         sides.append(value.summands()[:1])
     for left, right in itertools.permutations(sides, 2):
         for (a, negated), (b, other) in itertools.product(left, right):
@@ -20,10 +20,10 @@ def _opposed(value: Value) -> Iterator[tuple[Value, Value]]:
 
 
 def cross_terms(value: Value) -> Iterator[Value]:
-    """The products in ``a² - 2ab``, where a square is set against a product of the same tensor."""
-    for product, square in _opposed(value):
-        if square.square_of and any(v.sources == square.square_of for v in product.operands):
-            yield product
+    """The matmuls in ``a² - 2ab``, where a square is set against a matmul of the same tensor."""
+    for matmul, square in _opposed(value):
+        if square.square_of and any(v.sources == square.square_of for v in matmul.operands):
+            yield matmul
             yield square
 
 

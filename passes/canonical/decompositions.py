@@ -1,4 +1,4 @@
-"""Plain-op equivalents of fused ops. They run on fx proxies."""
+"""Decompositions of fused ops into plain ones. They run on fx proxies."""
 
 import math
 from collections.abc import Callable
@@ -98,7 +98,7 @@ def transformer_encoder_layer(
 
 
 def masked_scores(input: Any, batch1: Any, batch2: Any, *, beta: Any = 1, alpha: Any = 1) -> Any:
-    """``baddbmm`` on its way to softmax. Its `input` is a mask, which must not be rounded."""
+    """Split a ``baddbmm`` that feeds softmax. Its `input` is a mask, which must not be downcast."""
     scores = torch.bmm(batch1, batch2)
     return (scores if alpha == 1 else scores * alpha) + (input if beta == 1 else input * beta)
 
@@ -113,12 +113,12 @@ def attention_with_dropout(
     scale: Any = None,
     enable_gqa: bool = False,
 ) -> Any:
-    """The CPU has no fused kernel for this, and PyTorch's fallback multiplies in float32."""
+    """Split SDPA with dropout, which PyTorch runs on a CPU with float32 matmuls."""
     if enable_gqa:
         key, value = (x.repeat_interleave(query.size(-3) // x.size(-3), -3) for x in (key, value))
     if scale is None:
-        width = examples.value_of(query.node).shape[-1]
-        scale = (width if isinstance(width, int) else query.size(-1)) ** -0.5
+        head_dim = examples.value_of(query.node).shape[-1]
+        scale = (head_dim if isinstance(head_dim, int) else query.size(-1)) ** -0.5
     scores = torch.matmul(query * scale, key.transpose(-2, -1))
     if is_causal:
         ones = query.new_ones((query.size(-2), key.size(-2)), dtype=torch.bool)

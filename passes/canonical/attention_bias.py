@@ -1,4 +1,4 @@
-"""The masks of a written-out attention as one that is added, and what must go with it."""
+"""Combine the masks of a manual attention into the one additive bias that SDPA takes."""
 
 import functools
 import math
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from amp_fx import compat
-from amp_fx.passes.canonical.attention import Mask, Written
+from amp_fx.passes.canonical.manual_attention import ManualAttention, Mask
 from amp_fx.passes.graph import mask_sizes
 from amp_fx.passes.graph.examples import tensor
 
@@ -17,19 +17,21 @@ _MINIMUM = torch.finfo(torch.float32).min
 
 
 class Bias(NamedTuple):
-    """Proxies, of the rank of the scores."""
+    """The bias and what must go with it, as proxies of the scores' rank."""
 
     added: Any = None
-    hidden_rows: Any = None  # the queries whose every score is replaced
-    hidden_keys: Any = None  # and the keys
-    must_be_fitted: bool = False  # it is float32 and may swallow scores, which suits only a CPU
+    masked_rows: Any = None  # the queries whose every score is replaced
+    masked_keys: Any = None  # and the keys
+    may_saturate: bool = False  # it is float32 and may absorb scores, which suits only a CPU
 
 
-def build(found: Written, proxy: Callable[[Any], Any], dtype: torch.dtype, on_cpu: bool) -> Bias:
-    """A mask that can swallow no score comes in `dtype`, with each row's maximum at zero."""
+def build(
+    found: ManualAttention, proxy: Callable[[Any], Any], dtype: torch.dtype, on_cpu: bool
+) -> Bias:
+    """Build the bias. If it can absorb no score, it is in `dtype` with each row's maximum at 0."""
     shape = tensor(found.first).shape
     added: Any = None
-    hidden: dict[Mask, Any] = {}
+    masked: dict[Mask, Any] = {}
     for mask in found.masks:
         value, given = tensor(mask.node), proxy(mask.node)
         given = given[(None,) * (len(shape) - value.dim())] if value.dim() < len(shape) else given
@@ -39,18 +41,18 @@ def build(found: Written, proxy: Callable[[Any], Any], dtype: torch.dtype, on_cp
             continue
         given = given if mask.is_by_row else given[..., :1, :]
         given = given if value.dtype == torch.bool else given != 0
-        hidden[mask] = given if mask.marks_hidden else ~given
+        masked[mask] = given if mask.true_is_masked else ~given
         added = torch.zeros_like(given, dtype=torch.float32) if added is None else added
         fill = _MINIMUM if mask.is_by_row else max(mask.fill, _MINIMUM)
-        added = torch.where(hidden[mask], -math.inf if mask.fill == -math.inf else fill, added)
+        added = torch.where(masked[mask], -math.inf if mask.fill == -math.inf else fill, added)
     if not any(compat.same_shape(tensor(m.node).shape[-1:], shape[-1:]) for m in found.masks):
-        keys = proxy(found.k).size(-1 if "k" in found.turned else -2)
+        keys = proxy(found.k).size(-1 if "k" in found.transposed else -2)
         added = added.expand(*[-1] * (len(shape) - 1), keys)
 
     rows = None
-    if any(mask.fill != -math.inf for mask in hidden):
-        rows = _any_of(list(hidden.values())).all(-1, True)
-    by_key = [each.transpose(-2, -1) for mask, each in hidden.items() if not mask.is_by_row]
+    if any(mask.fill != -math.inf for mask in masked):
+        rows = _any_of(list(masked.values())).all(-1, True)
+    by_key = [each.transpose(-2, -1) for mask, each in masked.items() if not mask.is_by_row]
     keys = _any_of(by_key) if by_key else None
 
     # A row of -inf must give NaN, as softmax does, where SDPA would give zeros.

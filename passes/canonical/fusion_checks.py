@@ -1,4 +1,4 @@
-"""Whether a written-out attention may be fused: the same result, under the same rules, faster."""
+"""Check that fusing a manual attention keeps its result, obeys the same rules, and is faster."""
 
 import itertools
 import math
@@ -7,7 +7,7 @@ import torch
 from torch import fx
 
 from amp_fx import compat
-from amp_fx.passes.canonical.attention import Written
+from amp_fx.passes.canonical.manual_attention import ManualAttention
 from amp_fx.passes.context import Context
 from amp_fx.passes.graph import aliasing, autocast, examples, mask_sizes, nodes, strides
 from amp_fx.passes.graph.examples import tensor
@@ -16,10 +16,12 @@ from amp_fx.passes.plan import dataflow, roles
 from amp_fx.policy import Role, formats
 
 SDPA = "scaled_dot_product_attention"
-_WIDEST_HEAD, _ALIGNMENT = 256, 8  # CUDA's SDPA falls back to float32 products for other widths
+_MAX_HEAD_DIM, _ALIGNMENT = 256, 8  # CUDA's SDPA falls back to float32 matmuls for other sizes
 
 
-class Judge:
+class FusionChecks:
+    """Says why a manual attention of one graph may not be fused."""
+
     def __init__(self, gm: fx.GraphModule, infos: NodeInfos, context: Context) -> None:
         self._infos, self._context = infos, context
         self._barriers = aliasing.barriers(infos)
@@ -28,11 +30,12 @@ class Judge:
         self.scopes = autocast.track(gm.graph, context.scope)
         self._flow, self.segment = dataflow.Flow(infos), aliasing.segments(infos)
 
-    def refusal(self, found: Written) -> str | None:
-        reasons = (self._by_dataflow, self._by_policy, self._by_fills, self._unfit)
+    def refusal(self, found: ManualAttention) -> str | None:
+        """The reason that a report quotes, or None if the attention may be fused."""
+        reasons = (self._by_dataflow, self._by_policy, self._by_fills, self._by_kernel)
         return next(filter(None, (reason(found) for reason in reasons)), None)
 
-    def _by_dataflow(self, found: Written) -> str | None:
+    def _by_dataflow(self, found: ManualAttention) -> str | None:
         inside = set(found.inside)
         for node in found.inside[1:]:
             if node in _inputs(found) or not inside.issuperset(nodes.readers(node)):
@@ -44,13 +47,13 @@ class Judge:
             return "a tensor is written in place, or grad mode changes, in the middle of it"
         return None
 
-    def _by_policy(self, found: Written) -> str | None:
+    def _by_policy(self, found: ManualAttention) -> str | None:
         for node in found.inside:
-            info, is_product = self._infos[node], node in (found.first, found.last)
+            info, is_matmul = self._infos[node], node in (found.first, found.last)
             kept = roles.untouchable(info, self.scopes[node], self._context)
-            if kept and is_product:
+            if kept and is_matmul:
                 return f"it runs as traced: {kept.reason}"
-            rule = roles.user_rule(info, self._context, Role.LOW if is_product else None)
+            rule = roles.user_rule(info, self._context, Role.LOW if is_matmul else None)
             if rule and (rule.op not in (None, SDPA) or rule.role in (Role.KEEP, Role.LOW_INPUTS)):
                 return f"the rule [{rule}] holds for {node.name}"
         first, last = self._infos[found.first], self._infos[found.last]
@@ -58,27 +61,27 @@ class Judge:
             self._context.module_of(first) != self._context.module_of(last)
             and self._context.options.policy.rules
         ):
-            return "its products are in two modules, whose rules may differ"
+            return "its matmuls are in two modules, whose rules may differ"
         if first.dtype != last.dtype:
-            return "its products differ in dtype"
-        for product in (first, last):
-            if holds := dataflow.first_to_hold(dataflow.RULES, product, self._flow):
+            return "its matmuls differ in dtype"
+        for matmul in (first, last):
+            if holds := dataflow.first_to_hold(dataflow.RULES, matmul, self._flow):
                 return dataflow.RULES[holds]
         return None
 
-    def _by_fills(self, found: Written) -> str | None:
-        """A kernel adds its mask. That replaces a score only for a zero key or a vast mask."""
+    def _by_fills(self, found: ManualAttention) -> str | None:
+        """SDPA adds its mask, which acts as a fill only where the key is zero or the mask huge."""
         for mask in found.masks:
             if not mask.is_by_row or mask.fill is None or mask.fill == -math.inf:
                 continue
-            is_alone, is_vast = len(found.masks) == 1, mask.fill <= -mask_sizes.LOWEST_FILL
-            if not (is_vast or (is_alone and mask.fill <= torch.finfo(mask.dtype).min)):
+            is_alone, is_huge = len(found.masks) == 1, mask.fill <= -mask_sizes.LOWEST_FILL
+            if not (is_huge or (is_alone and mask.fill <= torch.finfo(mask.dtype).min)):
                 return "a large score could outweigh its fill. A fill of -inf would be fused"
             if not is_alone and self._infos[found.last].differentiable:
-                return "a row that a finite fill and another mask hide would get other gradients"
+                return "a row that a finite fill and a second mask cover would get other gradients"
         return None
 
-    def _unfit(self, found: Written) -> str | None:
+    def _by_kernel(self, found: ManualAttention) -> str | None:
         info, options = self._infos[found.last], self._context.options
         assert info.device is not None
         values = [tensor(node) for node in _inputs(found) if tensor(node) is not None]
@@ -94,27 +97,27 @@ class Judge:
             or strides.dense_order(result) is None
         ):
             return "its values have a larger batch than its scores"
-        widths = values[0].shape[-1], result.shape[-1]
-        hints = [compat.size_hint(width) or 0 for width in widths]
-        if max(hints) > _WIDEST_HEAD:
-            return f"no fused kernel is fast for heads of more than {_WIDEST_HEAD}"
+        head_dims = values[0].shape[-1], result.shape[-1]
+        hints = [compat.size_hint(size) or 0 for size in head_dims]
+        if max(hints) > _MAX_HEAD_DIM:
+            return f"no fused kernel is fast for a head dimension above {_MAX_HEAD_DIM}"
         if found.dropout and self._context.fallback_random:
             return "fallback_random asks for the masks of eager mode"
         if not self._context.runs_on_cpu(info.device):
             if self._context.target(info.device).device != "cuda":
                 return "amp_fx does not know this device's attention kernels"
-            is_aligned = not any(width % _ALIGNMENT for width in hints) or options.forces_triton
-            return None if is_aligned else f"its heads are no multiple of {_ALIGNMENT} wide"
+            is_aligned = not any(size % _ALIGNMENT for size in hints) or options.forces_triton
+            return None if is_aligned else f"its head dimension is no multiple of {_ALIGNMENT}"
         added = [tensor(mask.node) for mask in found.masks if mask.fill is None]
-        if not compat.known_equal(*widths) or any(mask.requires_grad for mask in added):
-            return "the CPU's kernels need one head size, and a mask that has no gradient"
+        if not compat.known_equal(*head_dims) or any(mask.requires_grad for mask in added):
+            return "the CPU's kernels need one head dimension, and a mask that has no gradient"
         if found.dropout or (added and info.differentiable):
             is_ours = not self._may_be_fp16(found)
             if not (is_ours and self._context.device(info).has_attention(info, self._context)):
                 return "only amp_fx's CPU kernel can train it with dropout or an added mask"
         return None
 
-    def _may_be_fp16(self, found: Written) -> bool:
+    def _may_be_fp16(self, found: ManualAttention) -> bool:
         info, options = self._infos[found.last], self._context.options
         assert info.device is not None
         state = self.scopes[found.last].on(self._context.target(info.device).device)
@@ -125,6 +128,6 @@ class Judge:
         return any(map(formats.has_fp16_range, chosen))
 
 
-def _inputs(found: Written) -> list[fx.Node]:
+def _inputs(found: ManualAttention) -> list[fx.Node]:
     others = [*(mask.node for mask in found.masks), *(factor for factor, _ in found.factors)]
     return [found.q, found.k, found.v, *others]

@@ -1,4 +1,4 @@
-"""Find ``dropout(softmax(mask(scale * q @ k.T))) @ v``, by its structure alone."""
+"""Match manual attention, ``dropout(softmax(mask(scale * q @ k.T))) @ v``, by its structure."""
 
 import bisect
 import dataclasses
@@ -15,21 +15,23 @@ from amp_fx.passes.graph.examples import is_float, tensor
 from amp_fx.passes.graph.nodes import NodeInfos
 from amp_fx.policy import ops
 
-HIDES = -1e4  # a constant of at most this, put in the place of scores, is a mask
+MASKING_FILL = -1e4  # a constant of at most this, put in the place of scores, is a mask
 _STEPS = ops.CAST | {"mul", "div", "add", "masked_fill", "where"}
-_MOST_STEPS = 16  # between a product and its softmax. A bound keeps the search linear.
+_MOST_STEPS = 16  # between a matmul and its softmax. A bound keeps the search linear.
 _CONSTANTS = {torch.full: 1, torch.tensor: 0, torch.scalar_tensor: 0}  # where the value stands
 
 
 class Mask(NamedTuple):
+    """One mask of the scores: a tensor that is added, or a condition that selects a fill."""
+
     node: fx.Node
-    fill: float | None = None  # what takes the place of a hidden score. None: `node` is added.
-    marks_hidden: bool = False
+    fill: float | None = None  # what replaces a masked score. None: `node` is added.
+    true_is_masked: bool = False
     dtype: torch.dtype = torch.float32  # the coarsest that the scores have from here on
 
     @property
     def is_by_row(self) -> bool:
-        """Whether it may replace some scores of a key and leave others."""
+        """Whether the mask may replace some scores of a key and leave others."""
         value = tensor(self.node)
         if self.fill is None or value.dim() < 2:
             return False
@@ -38,16 +40,16 @@ class Mask(NamedTuple):
 
 
 @dataclasses.dataclass
-class Written:
-    """Attention that the program wrote out."""
+class ManualAttention:
+    """Attention that the program spells as matmuls and a softmax."""
 
-    last: fx.Node  # the product with the values
+    last: fx.Node  # the matmul with the values
     inside: list[fx.Node]  # all its nodes
-    first: Any = None  # the product with the keys
+    first: Any = None  # the matmul with the keys
     q: Any = None
     k: Any = None
     v: Any = None
-    turned: tuple[str, ...] = ()  # the operands whose last two dimensions must be swapped
+    transposed: tuple[str, ...] = ()  # the operands whose last two dimensions must be swapped
     scale: float = 1.0
     # Factors that are known only at run time, and whether each divides or multiplies.
     factors: list[tuple[fx.Node, bool]] = dataclasses.field(default_factory=list)
@@ -55,14 +57,16 @@ class Written:
     dropout: Any = 0.0
 
 
-class Finder:
+class Matcher:
+    """Finds the manual attention of one graph."""
+
     def __init__(self, infos: NodeInfos) -> None:
         self._infos = infos
         self._position = {node: index for index, node in enumerate(infos)}
         self._writers: dict[fx.Node | None, list[fx.Node]] = {}
-        self._steps: dict[Any, int] = {}  # from a product, for the values that may be scores
+        self._steps: dict[Any, int] = {}  # from a matmul, for the values that may be scores
         for node, info in infos.items():
-            if self._product(node) is not None:
+            if self._matmul(node) is not None:
                 self._steps[node] = 0
             elif self._op(node) in _STEPS:
                 before = (self._steps.get(self._latest(arg, node)) for arg in info.floats)
@@ -71,30 +75,30 @@ class Finder:
             if info.in_place:
                 self._writers.setdefault(info.first, []).append(node)
 
-    def at(self, last: fx.Node) -> Written | None:
+    def at(self, last: fx.Node) -> ManualAttention | None:
         """The attention that ends at this node, if any does."""
-        if (second := self._product(last)) is None:
+        if (second := self._matmul(last)) is None:
             return None
-        found = Written(last, [last], v=second[1])
+        found = ManualAttention(last, [last], v=second[1])
         node = self._past_casts(self._latest(second[0], last), found)
         if self._op(node) == "dropout":
             info = self._infos[node]
             given = (info.argument(2, "training"), node.kwargs.get("train"), True)
-            training, share = next(g for g in given if g is not None), info.argument(1, "p")
+            training, rate = next(g for g in given if g is not None), info.argument(1, "p")
             if not isinstance(training, bool):
                 return None
-            found.dropout = (0.5 if share is None else share) if training else 0.0
+            found.dropout = (0.5 if rate is None else rate) if training else 0.0
             node = self._past_casts(self._enter(node, found), found)
         if self._op(node) != "softmax" or not is_float(node):
             return None
         if self._infos[node].argument(1, "dim") not in (-1, tensor(node).dim() - 1):
             return None
         found.first = self._scores(self._enter(node, found), found)
-        if (first := self._product(found.first)) is None:
+        if (first := self._matmul(found.first)) is None:
             return None
         found.inside.append(found.first)
-        found.q, found.k, keys_are_turned = first
-        found.turned = ("k",) * (not keys_are_turned) + ("v",) * second[2]
+        found.q, found.k, keys_are_transposed = first
+        found.transposed = ("k",) * (not keys_are_transposed) + ("v",) * second[2]
         return found
 
     def _op(self, node: Any) -> str | None:
@@ -108,23 +112,23 @@ class Finder:
         count = bisect.bisect_left(writers, self._position[reader], key=self._position.__getitem__)
         return writers[count - 1] if count else node
 
-    def _enter(self, node: fx.Node, found: Written, operand: Any = None) -> Any:
+    def _enter(self, node: fx.Node, found: ManualAttention, operand: Any = None) -> Any:
         found.inside.append(node)
         return self._latest(operand or self._infos[node].first, node)
 
-    def _past_casts(self, node: Any, found: Written) -> Any:
-        """A cast to a type narrower than the products' is the program's choice, and must stay."""
+    def _past_casts(self, node: Any, found: ManualAttention) -> Any:
+        """Skip casts. One below the matmuls' precision is the program's choice, and stays."""
         while self._op(node) in ops.CAST and is_float(node) and is_float(self._infos[node].first):
             value, source = tensor(node), tensor(self._infos[node].first)
-            is_wide = value.dtype in (torch.float32, tensor(found.last).dtype)
-            if not is_wide or value.device != source.device:
+            is_lossless = value.dtype in (torch.float32, tensor(found.last).dtype)
+            if not is_lossless or value.device != source.device:
                 break
             node = self._enter(node, found)
         return node
 
-    def _product(self, node: Any) -> tuple[fx.Node, fx.Node, bool] | None:
-        """The operands of a batched matrix product, and whether it is ``a @ b.T``."""
-        op, turned = self._op(node), False
+    def _matmul(self, node: Any) -> tuple[fx.Node, fx.Node, bool] | None:
+        """The operands of a batched matmul, and whether it is ``a @ b.T``."""
+        op, transposed = self._op(node), False
         if op in ("matmul", "bmm", "mm") and len(node.args) == 2:
             operands = list(node.args)
         elif op == "einsum" and len(node.args) > 1 and isinstance(node.args[0], str):
@@ -137,18 +141,18 @@ class Finder:
             letters = terms[0].replace("...", "") + out[1:]
             if len(out) != 2 or not letters.isalpha() or len(set(letters)) != len(letters):
                 return None
-            turned = b == out[1] + a[1]
-            if a[0] != out[0] or not (turned or b == a[1] + out[1]):
+            transposed = b == out[1] + a[1]
+            if a[0] != out[0] or not (transposed or b == a[1] + out[1]):
                 return None
         else:
             return None
         if not all(is_float(operand) and tensor(operand).dim() >= 2 for operand in operands):
             return None
-        summed = tensor(operands[0]).shape[-1], tensor(operands[1]).shape[-1 if turned else -2]
-        return (operands[0], operands[1], turned) if compat.known_equal(*summed) else None
+        summed = tensor(operands[0]).shape[-1], tensor(operands[1]).shape[-1 if transposed else -2]
+        return (operands[0], operands[1], transposed) if compat.known_equal(*summed) else None
 
-    def _scores(self, node: Any, found: Written) -> Any:
-        """Walk from the softmax back to the product. No factor may follow an added mask."""
+    def _scores(self, node: Any, found: ManualAttention) -> Any:
+        """Walk from the softmax back to the matmul. No factor may follow an added mask."""
         for _ in range(_MOST_STEPS + 1):
             node = self._past_casts(node, found)
             is_binary = self._op(node) is not None and len(node.args) == 2 and not node.kwargs
@@ -165,7 +169,7 @@ class Finder:
             node = self._enter(node, found, scores)
         return None
 
-    def _factor(self, node: fx.Node, found: Written) -> Any:
+    def _factor(self, node: fx.Node, found: ManualAttention) -> Any:
         (scores, factor), divides = node.args, self._op(node) == "div"
         if not divides and (tensor(scores) is None or tensor(scores).dim() == 0):
             scores, factor = factor, scores
@@ -177,7 +181,7 @@ class Finder:
             return None
         return scores
 
-    def _added(self, node: fx.Node, found: Written) -> Any:
+    def _added(self, node: fx.Node, found: ManualAttention) -> Any:
         if found.scale != 1 or found.factors or any(tensor(arg) is None for arg in node.args):
             return None
 
@@ -190,29 +194,35 @@ class Finder:
         found.masks.insert(0, Mask(mask, dtype=self._coarsest(node, found)))
         return scores
 
-    def _coarsest(self, node: fx.Node, found: Written) -> torch.dtype:
+    def _coarsest(self, node: fx.Node, found: ManualAttention) -> torch.dtype:
         later = itertools.takewhile(lambda each: self._op(each) != "softmax", found.inside[::-1])
         dtypes = [tensor(each).dtype for each in (node, *later) if is_float(each)]
         return max(dtypes, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float32)
 
-    def _filled(self, node: fx.Node, found: Written) -> Any:
+    def _filled(self, node: fx.Node, found: ManualAttention) -> Any:
         scores, mask, fill = tuple[Any, ...](node.args)
-        hides = self._op(node) == "masked_fill"
-        if not hides and node.op != "call_method":
+        true_is_masked = self._op(node) == "masked_fill"
+        if not true_is_masked and node.op != "call_method":
             scores, mask = mask, scores
-        if not hides and _constant(scores) is not None:
-            scores, fill, hides = fill, scores, True
+        if not true_is_masked and _constant(scores) is not None:
+            scores, fill, true_is_masked = fill, scores, True
         value = _constant(fill)
         # A factor that is not known yet may change the sign of a fill, or shrink a finite one.
-        is_known = all(_is_a_root(factor) for factor, _ in found.factors) and value == -math.inf
-        if value is None or (found.factors and not is_known) or not value * found.scale <= HIDES:
+        is_known = all(_is_positive(factor) for factor, _ in found.factors) and value == -math.inf
+        if (
+            value is None
+            or (found.factors and not is_known)
+            or not value * found.scale <= MASKING_FILL
+        ):
             return None
-        found.masks.insert(0, Mask(mask, value * found.scale, hides, self._coarsest(node, found)))
+        found.masks.insert(
+            0, Mask(mask, value * found.scale, true_is_masked, self._coarsest(node, found))
+        )
         return scores
 
 
-def _is_a_root(factor: fx.Node) -> bool:
-    """Such as ``k.size(-1) ** 0.5`` with dynamic sizes, which is positive."""
+def _is_positive(factor: fx.Node) -> bool:
+    """Whether a symbolic factor is positive, as ``k.size(-1) ** 0.5`` is with dynamic sizes."""
     value = examples.value_of(factor)
     return isinstance(value, torch.SymFloat) and compat.known_true(value > 0)
 

@@ -1,11 +1,12 @@
 """Programs on which autocast crashes or goes wrong meet their pass mark."""
 
+import contextlib
 import itertools
 
 import pytest
 import torch
 
-from tests.support import compiled, error
+from tests.support import BF16, FP16, FP32, Kernels, compiled, error
 from tests.support.slices import seeded
 from tests.support.trouble import BEYOND_STATIC_FP16, CASES
 
@@ -46,10 +47,15 @@ def runs():
 @pytest.mark.parametrize(("name", "dtype", "inner"), list(runs()))
 def test_case_meets_its_pass_mark(name, dtype, inner):
     want = run(CASES[name], lambda program: program)
-    got = run(CASES[name], lambda program: compiled(program, dtype=dtype, inner=inner))
+    # Inductor's code calls kernels that no mode sees, so only its error shows what it lowered.
+    with contextlib.nullcontext() if inner == "inductor" else Kernels() as kernels:
+        got = run(CASES[name], lambda program: compiled(program, dtype=dtype, inner=inner))
     assert [t.dtype for t in got] == [t.dtype for t in want]
     worst = max(map(error, got, want))
     assert all(t.isfinite().all() for t in got)
     assert worst < (1e-4 if name in EXACT else 2e-2)
     if name not in EXACT + UNCAPTURED:
         assert worst > 1e-6, "nothing was lowered"
+    if kernels is not None:
+        half = set() if name in EXACT + UNCAPTURED else {BF16 if dtype == "bf16" else FP16}
+        assert kernels.matrix and set(kernels.matrix) - {FP32} == half

@@ -14,7 +14,7 @@ from torch import fx, nn
 
 from amp_fx import compat
 from amp_fx.passes.graph import autocast, examples, exits, stack
-from amp_fx.passes.graph.autocast import AutocastScope
+from amp_fx.passes.graph.autocast import AutocastScope, Switches
 from amp_fx.passes.graph.exits import Exit
 from amp_fx.passes.graph.module_names import ModuleNames
 from amp_fx.policy.hardware import Target, onednn_is_on
@@ -34,7 +34,7 @@ class Caller:
     is_outermost: bool  # the graph is of the function that the user compiled
     grad_enabled: bool
     inference_mode: bool
-    autocast_switches: autocast.Switches
+    autocast_switches: Switches
     onednn: bool  # torch.backends.mkldnn is available and enabled
     cpu: Target  # this machine's CPU, as far as oneDNN may use it
     freezing: bool  # Inductor's global settings of these two names

@@ -215,26 +215,26 @@ def through_a_filterbank(m, wave, basis):
     return m.head(((real * real + imag * imag) @ torch.eye(63) + 1e-9).log())
 
 
-def _ssim(mx, my, xx, yy, xy):
+def _ssim(m, mx, my, xx, yy, xy):
     vx, vy, cov = xx - mx.pow(2), yy - my.pow(2), xy - mx * my
-    return (2 * cov + 9e-4) / (vx + vy + 9e-4)
+    return m.head((2 * cov + 9e-4) / (vx + vy + 9e-4))
 
 
 @spells("ssim_variance", as_input("window"))
 def one_convolution(m, x, y, window):
-    return _ssim(*F.conv2d(torch.cat([x, y, x * x, y * y, x * y]), window, groups=3).split(1))
+    return _ssim(m, *F.conv2d(torch.cat([x, y, x * x, y * y, x * y]), window, groups=3).split(1))
 
 
 @spells("ssim_variance", as_input("window"))
 def separable(m, x, y, window):
     row = window.sum(2, keepdim=True)
     images = (x, y, x**2, y**2, x * y)
-    return _ssim(*(F.conv2d(F.conv2d(i, row, groups=3), row.mT, groups=3) for i in images))
+    return _ssim(m, *(F.conv2d(F.conv2d(i, row, groups=3), row.mT, groups=3) for i in images))
 
 
 @spells("ssim_variance", as_layer("window", lambda: nn.Conv2d(3, 3, 11, groups=3)))
 def frozen_window(m, x, y):
-    return _ssim(*map(m.layer, (x, y, x.square(), y.square(), y * x)))
+    return _ssim(m, *map(m.layer, (x, y, x.square(), y.square(), y * x)))
 
 
 @spells("laplacian_stencil", as_layer("stencil", lambda: nn.Conv2d(1, 1, 3), frozen=False))

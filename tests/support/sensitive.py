@@ -1,4 +1,4 @@
-"""Small programs whose matrix work cannot be rounded to 16 bits, and look-alikes whose work can.
+"""Small programs whose matrix work cannot run in 16 bits, and look-alikes whose work can.
 
 The conventions and the pass mark are those of trouble.py.  Each ``case_<name>()`` is well
 conditioned in float32, and comes right if its sensitive op alone stays in float32.  Its layers
@@ -160,13 +160,13 @@ def case_ssim_variance():
 
         mx, my = blur(x), blur(y)
         vx, vy, cov = blur(x * x) - mx * mx, blur(y * y) - my * my, blur(x * y) - mx * my
-        return (
+        return m.head(
             (2 * mx * my + 1e-4)
             * (2 * cov + 9e-4)
             / ((mx * mx + my * my + 1e-4) * (vx + vy + 9e-4))
         )
 
-    return Net(body, window=window), (x, y)
+    return Net(body, window=window, head=nn.Linear(22, 32, bias=False)), (x, y)
 
 
 def case_laplacian_stencil():

@@ -1,5 +1,6 @@
 """How much of a program's matrix work really runs in 16 bits."""
 
+from torch import fx
 from torch.utils.flop_counter import flop_registry
 
 from tests.support import BF16, FP16, Kernels
@@ -26,3 +27,18 @@ class MatrixWork(Kernels):
         self.total += flops
         self.low += flops * (args[0].dtype in (BF16, FP16))
         return out
+
+
+class KernelsByNode(fx.Interpreter):
+    """Runs a graph, and records by node name the dtypes of the matrix kernels that really run."""
+
+    def __init__(self, gm):
+        super().__init__(gm)
+        self.ran = {}
+
+    def run_node(self, node):
+        with Kernels() as kernels:
+            result = super().run_node(node)
+        if kernels.matrix:
+            self.ran[node.name] = set(kernels.matrix)
+        return result

@@ -92,7 +92,7 @@ class Model(nn.Linear):
     def forward(self, x, *, shift):
         return super().forward(x) * SCALE + shift
 x = nn.ReLU()(torch.ones(int(sys.argv[1]), 8))
-product = torch.compile(lambda x: x @ x.T)
+matmul = torch.compile(lambda x: x @ x.T)
 try:
     with torch.no_grad(), torch.autocast("cpu"):
         {call}
@@ -108,7 +108,7 @@ print("the script went on")
     ("call", "flags", "title"),
     [
         ("Model(8, 8)(x, shift=1)", "--train", "Forward and backward"),
-        long("product(x)", "", "Inference"),
+        long("matmul(x)", "", "Inference"),
     ],
 )
 def test_compare_stops_a_script_at_its_model(run, tmp_path, call, flags, title):

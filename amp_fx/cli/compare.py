@@ -10,6 +10,7 @@ from typing import Any
 from amp_fx.cli import script
 from amp_fx.errors import OptionError
 from amp_fx.options import Options
+from amp_fx.policy import formats
 
 _CHILD = """
 import json, sys
@@ -24,12 +25,13 @@ def add_to(parser: argparse.ArgumentParser) -> None:
         "Run a script up to the first call of its model, and give that call's time, error and "
         "memory in float32, under autocast and under amp_fx. Options go before the script."
     )
+    names = ", ".join(map(str, formats.low()))
     parser.add_argument("--train", action="store_true", help="forward and backward, not inference")
-    parser.add_argument("--dtype", help="bf16 or fp16, or int8 or fp8 for one more row")
+    parser.add_argument("--dtype", help=f"one of {names}; a quantized one adds a row")
     parser.add_argument("--policy", help="the backend's policy option")
     parser.add_argument("--no-cost-model", action="store_true", help="lower wherever allowed")
     parser.add_argument(
-        "--rounds", type=int, help="of timing; by default, about ten seconds' worth"
+        "--rounds", type=int, help="timing rounds; by default, as fit in ten seconds"
     )
     parser.add_argument("script", type=Path)
     rest = parser.add_argument("args", nargs=argparse.REMAINDER, help="the script's own")

@@ -70,8 +70,8 @@ def _describe(device: torch.device) -> str:
         for dtype in formats.HALF
     ]
     default = formats.name_of(target.current_dtype())
-    scaled = " and ".join(formats.FORMATS[dtype].name for dtype in target.scaled_rates()) or "none"
-    facts = f"{', '.join(speeds)}; the default is {default}; 8 bits: {scaled}"
+    quantized = " and ".join(target.quantized_rates()) or "none"
+    facts = f"{', '.join(speeds)}; the default is {default}; quantized: {quantized}"
     return f"{device}{name} (target {target}): {facts}"
 
 
@@ -91,7 +91,7 @@ def _kernels() -> Iterator[str]:
 
 
 def _cpu_kernels() -> str:
-    """They are built here if they are not cached, which is the only sure test."""
+    """Say which CPU kernels run. They are built if not cached, which is the only sure test."""
     from amp_fx.cpu_kernels import library
 
     if _compiler() is None:
@@ -99,7 +99,7 @@ def _cpu_kernels() -> str:
     if library.available():
         return "yes"
     if library.available(whole=False):
-        return "only int8 and widened weights; the rest need AVX-512 with bf16"
+        return "only those for quantized and upcast weights; the rest need AVX-512 with bf16"
     return "no; they need Linux and oneDNN"
 
 

@@ -76,7 +76,11 @@ def _compare_and_exit(
 
 
 def _watch(watching: contextlib.ExitStack, stop: Stop) -> None:
-    """For the call of a module with weights, or else of a compiled function that calls none."""
+    """Call `stop` at the first module with weights, or after a compiled function that calls none.
+
+    It wraps two public functions, in this process only. PyTorch has no hook for ``torch.compile``,
+    and its global forward pre-hook is not given a call's keyword arguments.
+    """
     call, compile_ = nn.Module.__call__, torch.compile
 
     def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -98,8 +102,8 @@ def _watch(watching: contextlib.ExitStack, stop: Stop) -> None:
         is_plain = inspect.isfunction(model) and model.__module__ == "__main__"
         return function if is_plain else compiled
 
-    patches = (nn.Module, "__call__", call_module), (torch, "compile", compile_function)
-    for owner, name, stand_in in patches:
+    wrappers = (nn.Module, "__call__", call_module), (torch, "compile", compile_function)
+    for owner, name, wrapper in wrappers:
         watching.callback(setattr, owner, name, getattr(owner, name))
-        setattr(owner, name, stand_in)
+        setattr(owner, name, wrapper)
     watching.enter_context(torch.compiler.set_stance("force_eager"))

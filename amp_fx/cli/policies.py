@@ -32,7 +32,7 @@ def add_to(parser: argparse.ArgumentParser) -> None:
 
 
 def _policy(name: str) -> Policy:
-    """A device's name is short for its autocast table."""
+    """Load a policy by name or file. A device's name is short for its autocast table."""
     short = f"autocast-{name.lower()}"
     return Options.parse({"policy": short if short in tables.BUILT_IN else name}).policy
 
@@ -87,7 +87,7 @@ def _diff(given: argparse.Namespace) -> int:
     if a.mimics_autocast != b.mimics_autocast:
         print(f"\nEvery other op: {_unlisted(a)} -> {_unlisted(b)}")
         own = given.b if a.mimics_autocast else given.a
-        print(f"Only {own} uses the cost model, the dataflow rules and narrowing.")
+        print(f"Only {own} uses the cost model, the dataflow rules and downcasting.")
     return 0
 
 

@@ -30,7 +30,7 @@ def add_to(parser: argparse.ArgumentParser) -> None:
         "--min-coverage",
         type=float,
         metavar="SHARE",
-        help="fail if a smaller share of the matrix work is 16-bit, such as 0.9",
+        help="fail if a smaller share of the matrix work is lowered, such as 0.9",
     )
     forced = parser.add_argument_group("to replace the backend of every torch.compile by amp_fx")
     forced.add_argument("--force", action="store_true", help="the options below imply it")
@@ -112,7 +112,7 @@ def _backend(given: argparse.Namespace) -> contextlib.AbstractContextManager[Any
 
 
 def execute(script: Path, args: list[str]) -> int:
-    """As ``python script args`` would, but it returns the exit status."""
+    """Run a script as ``python script args`` would, and return its exit status."""
     argv, path, file = sys.argv, list(sys.path), os.path.abspath(script)
     sys.argv = [file, *args]
     sys.path.insert(0, os.path.dirname(os.path.realpath(script)))

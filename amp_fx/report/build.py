@@ -10,7 +10,7 @@ from amp_fx.observe.record import Record
 from amp_fx.observe.snapshot import Entry, Snapshot, Value
 from amp_fx.passes.graph.nodes import ITEM
 from amp_fx.passes.plan import Decision, Plan
-from amp_fx.policy import Role, formats, ops
+from amp_fx.policy import formats, ops
 from amp_fx.report.data import Cast, Graph, Node
 
 Modules = tuple[fx.GraphModule, fx.GraphModule]
@@ -26,7 +26,7 @@ def graphs(
     served: Iterable[str] = (),
     modules: Modules | None = None,
 ) -> Iterator[Graph]:
-    """The graph, then its subgraphs, which are named ``<name>/<attribute>``."""
+    """Yield the graph, then its subgraphs, which are named ``<name>/<attribute>``."""
 
     def walk(
         name: str, plan: Plan, before: Snapshot, after: Snapshot, calls: int, own: Modules | None
@@ -77,8 +77,7 @@ class _Builder:
             results = [decision.result]
         dtype = decision.dtype or next(iter(results), None)
         bodies = [a.target for a in given if a.kind == "get_attr" and a.target in self._bodies]
-        is_quantized = dtype in formats.QUANTIZED and decision.role is Role.LOW
-        is_float = dtype is not None and (dtype.is_floating_point or is_quantized)
+        is_float = dtype is not None and (dtype.is_floating_point or decision.format is not None)
         computes = is_float and decision.op not in _PLUMBING and not decision.view
         return Node(
             name=decision.name,
@@ -100,6 +99,7 @@ class _Builder:
             kernel=decision.kernel,
             kernel_reason=decision.kernel_reason,
             bodies=tuple(f"{self._name}/{body}" for body in bodies),
+            format=decision.format.name if decision.format else None,
         )
 
     def _inputs(self, name: str) -> tuple[str, ...]:
@@ -109,7 +109,7 @@ class _Builder:
         return self._nearest(name, self._sources)
 
     def _nearest(self, name: str, edges: Mapping[str, Iterable[str]]) -> tuple[str, ...]:
-        """The planned nodes that are next along `edges`, past those that the rewrite added."""
+        """Find the nearest planned nodes along `edges`, skipping those that the rewrite added."""
         found: dict[str, None] = {}
         pending = [*edges.get(name, ())][::-1]
         while pending:
@@ -150,6 +150,6 @@ def _module_class(entry: Entry) -> object:
 
 
 def _definition(module_class: object) -> str:
-    """For a model made of torch's layers alone, no line of the user's stands behind a node."""
+    """Return where a module's forward is defined, for a node that has no line of user code."""
     code = getattr(getattr(module_class, "forward", None), "__code__", None)
     return f"{code.co_filename}:{code.co_firstlineno}" if code else ""

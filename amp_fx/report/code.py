@@ -1,4 +1,4 @@
-"""Graphs as Python source."""
+"""Print graphs as Python source."""
 
 import difflib
 import re
@@ -16,7 +16,7 @@ _NOISE = re.compile(r" : torch\.(?:nn\.parameter\.Parameter|Tensor)\b|^ +(\w+) =
 
 
 def runnable(snapshot: Snapshot) -> str:
-    """A module that defines the class ``Graph``, and one class for each subgraph."""
+    """Return a Python module that defines the class ``Graph``, and one class for each subgraph."""
     imports = {"import torch"}
     classes = list(_classes(snapshot, "Graph", imports))
     return "\n\n\n".join(["\n".join(sorted(imports)), *classes]) + "\n"
@@ -51,7 +51,7 @@ def _instance(snapshot: Snapshot, attribute: str, name: str) -> str:
 
 
 def shortened(*sources: str) -> list[str]:
-    """With ``up_weight`` for Dynamo's ``l_self_modules_up_parameters_weight_``."""
+    """Shorten names such as Dynamo's ``l_self_modules_up_parameters_weight_`` to ``up_weight``."""
     text = "\n".join(sources)
     taken, names = set(re.findall(r"\w+", text)), {}
     for name in dict.fromkeys(name[0].lower() + name[1:] for name in _WEIGHT.findall(text)):

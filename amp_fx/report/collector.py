@@ -11,14 +11,14 @@ from amp_fx.report.watch import Watch
 
 
 class Collector:
-    """What `collect` gives."""
+    """The value of a ``with amp_fx.collect()`` block. It can still be read after the block."""
 
     def __init__(self, watch: Watch) -> None:
         self._watch = watch
 
     @property
     def report(self) -> Report:
-        """One report over all that has run in the block so far."""
+        """The report on everything that has run in the block so far."""
         return self._watch.report()
 
 
@@ -26,8 +26,20 @@ class Collector:
 def collect(*, min_coverage: float | None = None) -> Iterator[Collector]:
     """Collect the graphs of amp_fx that run in the block, whenever they were compiled.
 
-    With `min_coverage` the block is strict: it raises `CoverageError` at its end if a smaller share
-    of the matrix FLOPs in its compiled calls ran in 16 bits.
+    It causes no recompile. Eager matrix work counts only inside a call that was compiled with
+    amp_fx, on the same thread. Every eager op in the block passes through Python, so use it for a
+    few steps, and not for a timed run.
+
+    Args:
+        min_coverage: The smallest share of the matrix FLOPs, from 0 to 1, that must run in 16 bits
+            or fewer. It is checked at the end of the block.
+
+    Returns:
+        A context manager that gives a `Collector`.
+
+    Raises:
+        CoverageError: The coverage is below `min_coverage`, as it is if no graph ran.
+        OptionError: `min_coverage` is not a number from 0 to 1.
     """
     if min_coverage is not None:
         check_share(min_coverage)

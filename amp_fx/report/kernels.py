@@ -1,4 +1,4 @@
-"""The kernels that Inductor generates for a graph, and the casts that each one absorbs."""
+"""The kernels that Inductor generates for a graph, and the casts that are fused into each."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -10,7 +10,8 @@ from amp_fx import compat
 from amp_fx.inner import Inner
 from amp_fx.options import Options
 from amp_fx.passes.plan import Plan
-from amp_fx.report.data import LOW, Cast, Graph, Kernel
+from amp_fx.policy import formats
+from amp_fx.report.data import Cast, Graph, Kernel
 
 if TYPE_CHECKING:
     from amp_fx.compat.provenance import Program
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 def generate(
     gm: fx.GraphModule, inputs: Sequence[Any], options: Options, plan: Plan
 ) -> tuple[list["Program"], Plan]:
-    """Compile a rewritten graph as the backend would. Nothing runs it."""
+    """Compile a rewritten graph as the backend would, without running it."""
     from amp_fx.compat import provenance
 
     clone = compat.clone_graph_module(gm)
@@ -28,7 +29,7 @@ def generate(
 
 
 def attach(graph: Graph, programs: Sequence["Program"]) -> Graph:
-    """A subgraph gets only the kernels that name one of its nodes."""
+    """Add the kernels to a graph. A subgraph gets only the kernels that name one of its nodes."""
     is_body, prefix = bool(graph.path), f"{graph.path}/"
     kernels = []
     for program in sorted(programs, key=lambda program: program.is_backward):
@@ -53,9 +54,9 @@ def attach(graph: Graph, programs: Sequence["Program"]) -> Graph:
 
 
 def _with_own_casts(kernel: Kernel, graph: Graph, casts: Sequence[Cast]) -> Kernel:
-    """An op of amp_fx's rounds its operands and widens its result itself.
+    """Give an amp_fx op the casts that it does itself: of its operands, and of its result.
 
-    It bears the name of the last node that it replaced, which may be an activation or a cast.
+    The op has the name of the last node that it replaced, which may be an activation or a cast.
     """
     if "amp_fx." not in kernel.name or kernel.phase != "forward":
         return kernel
@@ -67,8 +68,12 @@ def _with_own_casts(kernel: Kernel, graph: Graph, casts: Sequence[Cast]) -> Kern
     if not chain or not chain[-1].flops:
         return kernel
     names = tuple(node.name for node in reversed(chain))
-    own = [c for c in casts if (names[0] in c.readers if c.dtype_out in LOW else c.value in names)]
-    return Kernel(kernel.name, kernel.phase, names, (*kernel.casts, *(cast.name for cast in own)))
+    own = [
+        cast.name
+        for cast in casts
+        if (names[0] in cast.readers if formats.is_low(cast.dtype_out) else cast.value in names)
+    ]
+    return Kernel(kernel.name, kernel.phase, names, (*kernel.casts, *own))
 
 
 def _phase(program: "Program") -> str:

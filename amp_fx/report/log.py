@@ -1,4 +1,4 @@
-"""Plans during a normal compile: in ``TORCH_TRACE``, and where ``AMP_FX_LOG`` says."""
+"""Log the plans of a normal compile to ``TORCH_TRACE``, and to where ``AMP_FX_LOG`` says."""
 
 import functools
 import itertools
@@ -13,7 +13,7 @@ from amp_fx import compat
 from amp_fx.errors import AmpFxError, AmpFxWarning
 from amp_fx.observe.record import Record
 from amp_fx.report import build, uncaptured
-from amp_fx.report.render import text
+from amp_fx.report.render import overview
 from amp_fx.report.report import SUFFIXES, Report
 
 VARIABLE = "AMP_FX_LOG"
@@ -22,7 +22,7 @@ _numbers = itertools.count()
 
 
 def compiled(record: Record) -> None:
-    """Nothing is built unless one of the two is on."""
+    """Log a compiled graph. Its report is built only if one of the logs is on."""
     name = f"graph_{next(_numbers)}"
 
     @functools.cache
@@ -37,7 +37,7 @@ def compiled(record: Record) -> None:
     setting = os.environ.get(VARIABLE, "").strip()
     if setting.lower() in _ON:
         lead = f"[amp_fx rank {_rank()} {name}] "
-        lines = text.summary(report()).removeprefix("amp_fx: ").splitlines()
+        lines = overview.render(report()).removeprefix("amp_fx: ").splitlines()
         sys.stderr.write("".join(f"{lead}{line}\n" for line in lines if line))
     elif setting.lower() not in _OFF:
         folder = Path(os.path.expanduser(setting), f"rank_{_rank()}")

@@ -1,4 +1,4 @@
-"""Rules that decided nothing. Only a view of all the graphs can tell."""
+"""Find the rules that decided no node in any graph of a run."""
 
 import dataclasses
 import difflib
@@ -13,8 +13,16 @@ _MOST_HINTS = 50  # each takes a search among all module names
 
 @dataclasses.dataclass(frozen=True)
 class IdleRule:
+    """A rule of the policy that decided no node.
+
+    Attributes:
+        rule: The rule.
+        matched: Whether it matches nodes, all of which something of higher priority decided.
+        note: What decided those nodes, or a hint at why it matches none.
+    """
+
     rule: Rule
-    matched: bool  # it matches nodes, but something that outranks it decided them all
+    matched: bool
     note: str
 
 
@@ -30,11 +38,11 @@ def idle(
     found: list[IdleRule] = []
     for rule in (rule for rule in rules if rule not in deciding):
         is_near = rule.device in devices and globs.needs(rule.module or "")[1] in modules
-        winners = [node for node in nodes if _matches(rule, node)] if is_near else []
+        matched = [node for node in nodes if _matches(rule, node)] if is_near else []
         if any(rule in record.plan.partial_rules for record in records):
             found.append(IdleRule(rule, True, "It matches only some users of a shared graph."))
-        elif winners:
-            first = max(winners, key=lambda node: node.flops)
+        elif matched:
+            first = max(matched, key=lambda node: node.flops)
             note = f"Its nodes are decided otherwise, such as {first.name}: {first.reason}."
             found.append(IdleRule(rule, True, note))
         elif rule.device not in devices:

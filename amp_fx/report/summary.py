@@ -4,15 +4,25 @@ import dataclasses
 import re
 from collections.abc import Sequence
 
+from amp_fx.policy import formats
 from amp_fx.policy.tables import Authority
-from amp_fx.report.data import LOW, Graph, Node, Uncaptured
+from amp_fx.report.data import Graph, Node, Uncaptured
 
-_ESTIMATES = re.compile(r"[;:,] an estimated .*")  # the cost model's, which differ for each shape
+_ESTIMATES = re.compile(r"[;:,] an estimated .*")  # the cost model's estimates differ by shape
 
 
 @dataclasses.dataclass(frozen=True)
 class Kept:
-    """The nodes that stayed in float32, or wider, for one reason."""
+    """The nodes that stayed in float32 or float64 for one reason.
+
+    Attributes:
+        rule: What decided them.
+        reason: Why they were decided so.
+        nodes: How many they are.
+        flops: Their forward matrix FLOPs.
+        ops: The names of their ops.
+        modules: The names of their modules.
+    """
 
     rule: str
     reason: str
@@ -24,37 +34,52 @@ class Kept:
 
 @dataclasses.dataclass(frozen=True)
 class Summary:
-    """Each graph counts once for each time that it ran."""
+    """The totals of a report.
 
-    flops: int  # forward matrix work, in the graphs and outside them
-    low_flops: int  # the part with operands of 16 bits or fewer
-    uncaptured_flops: int  # the part outside the graphs that is not 16-bit
+    A graph counts once for each call, at the sizes that it was traced with. Both branches of a
+    ``torch.cond`` count.
+
+    Attributes:
+        flops: The forward matrix FLOPs, in the graphs and outside them.
+        low_flops: The part of `flops` with operands of 16 bits or fewer.
+        uncaptured_flops: The part of `flops` that ran outside the graphs, and not in 16 bits.
+        casts: The number of forward casts that amp_fx added.
+        cast_bytes: The bytes that those would read and write if none were fused.
+        fp32: The nodes that stayed in float32, by reason, with the most FLOPs first.
+        eight_bit_flops: The part of `low_flops` with quantized operands.
+    """
+
+    flops: int
+    low_flops: int
+    uncaptured_flops: int
     casts: int
     cast_bytes: int
-    fp32: tuple[Kept, ...]  # the most matrix work first
-    eight_bit_flops: int = 0  # the part of `low_flops` with 8-bit operands
+    fp32: tuple[Kept, ...]
+    eight_bit_flops: int = 0
 
     @property
     def coverage(self) -> float:
+        """The share of `flops` that is in `low_flops`."""
         return self.low_flops / self.flops if self.flops else 0.0
 
-    @classmethod
-    def of(cls, graphs: Sequence[Graph], places: Sequence[Uncaptured]) -> "Summary":
-        work = [(n.flops * g.calls, n.dtype in LOW) for g in graphs for n in g.nodes if n.flops]
-        return cls(
-            flops=sum(flops for flops, _ in work) + sum(place.flops for place in places),
-            low_flops=sum(flops for flops, low in work if low) + sum(g.low_flops for g in places),
-            uncaptured_flops=sum(place.flops - place.low_flops for place in places),
-            casts=sum(len(graph.casts) * graph.calls for graph in graphs),
-            cast_bytes=sum(cast.bytes * graph.calls for graph in graphs for cast in graph.casts),
-            fp32=_kept(graphs),
-            eight_bit_flops=sum(n.flops * g.calls for g in graphs for n in g.nodes if n.is_8_bit),
-        )
+
+def summarize(graphs: Sequence[Graph], places: Sequence[Uncaptured]) -> Summary:
+    work = [(node.flops * g.calls, node) for g in graphs for node in g.nodes if node.flops]
+    lowered = sum(flops for flops, node in work if formats.is_low(node.dtype))
+    return Summary(
+        flops=sum(flops for flops, _ in work) + sum(place.flops for place in places),
+        low_flops=lowered + sum(place.low_flops for place in places),
+        uncaptured_flops=sum(place.flops - place.low_flops for place in places),
+        casts=sum(len(graph.casts) * graph.calls for graph in graphs),
+        cast_bytes=sum(cast.bytes * graph.calls for graph in graphs for cast in graph.casts),
+        fp32=_kept(graphs),
+        eight_bit_flops=sum(flops for flops, node in work if node.is_8_bit),
+    )
 
 
 def why_kept(node: Node) -> tuple[str, str] | None:
-    """The rule and the reason of the `Kept` that counts a node, if one does."""
-    if node.kind != "compute" or node.dtype in LOW or node.bodies:
+    """Return the rule and the reason of the `Kept` that counts a node, if one does."""
+    if node.kind != "compute" or formats.is_low(node.dtype) or node.bodies:
         return None
     # The table's reasons differ only in the op that they name.
     words = ("the op" if word == node.op else word for word in node.reason.split(" "))

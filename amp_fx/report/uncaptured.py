@@ -24,13 +24,13 @@ _ADVICE = {
     "disabled function": f"Remove torch.compiler.disable, or {_AUTOCAST}.",
     "recurrent layer": f"To run it in 16 bits, {_AUTOCAST}.",
 }
-_WORTH_SAYING = 1_000_000  # bytes
+_MIN_REPORTED_BYTES = 1_000_000
 _LIMIT = "Raise torch._dynamo.config.recompile_limit, or pass dynamic=True if sizes change."
 _RESUME = re.compile(r"^(?:torch_dynamo_resume_in_)+|_at_\d+$")
 
 
 def function_name(name: str) -> str:
-    """The user's name for a function that Dynamo resumed."""
+    """Return the original name of a function that Dynamo resumed after a graph break."""
     return _RESUME.sub("", name)
 
 
@@ -39,7 +39,7 @@ def _place(kind: str, source: str, cause: str, module: str = "") -> Uncaptured:
 
 
 def _cause(stop: compat.Stop) -> str:
-    """Dynamo's messages have a title, then an explanation, then hints."""
+    """Shorten Dynamo's message, which has a title, then an explanation, then hints."""
     title = stop.message.strip().partition("\n")[0]
     if title.startswith("generic_jump"):
         title = "a branch on a tensor's value"
@@ -51,7 +51,7 @@ def _cause(stop: compat.Stop) -> str:
 
 
 def of_stop(stop: compat.Stop) -> Uncaptured | None:
-    """None for a stop inside torch's own code, which follows from one in the user's."""
+    """Describe a stop. One in torch's own code gives None, since it follows from a user's."""
     lines = [f"{file}:{line}" for file, line in stop.stack if stack.is_users(file)]
     if not lines:
         return None
@@ -63,7 +63,7 @@ def of_stop(stop: compat.Stop) -> Uncaptured | None:
 
 
 def after_graph(record: Record) -> Uncaptured | None:
-    """The break that ends a graph, with the cost of the 16-bit results that it widens."""
+    """Describe the break that ends a graph, with the cost of upcasting its 16-bit results."""
     if record.ends_at is None or (place := of_stop(record.ends_at)) is None:
         return None
     entries, extra = record.after.entries, 0
@@ -72,7 +72,7 @@ def after_graph(record: Record) -> Uncaptured | None:
         given = entries[entry.inputs[0]].values if entry.target == "to" else ()
         if given and given[0].dtype in formats.HALF and entry.values[0].dtype == torch.float32:
             extra += 2 * math.prod(size or 0 for size in given[0].shape)
-    if extra < _WORTH_SAYING:
+    if extra < _MIN_REPORTED_BYTES:
         return place
     advice = (
         f"Its 16-bit results cross it in float32, which is {extra / 1e6:,.0f} MB more to write, "
@@ -83,7 +83,7 @@ def after_graph(record: Record) -> Uncaptured | None:
 
 
 def of_eager_work(frames: list[FrameType], modules: list[nn.Module], name: str) -> Uncaptured:
-    """Why the matrix op that `frames`, up to the compiled call, are running is in no graph."""
+    """Say why a matrix op is in no graph. `frames` lead from the op up to the compiled call."""
     users = [frame for frame in frames if stack.is_users(frame.f_code.co_filename)]
     source = f"{users[0].f_code.co_filename}:{users[0].f_lineno}" if users else ""
     if modules and isinstance(modules[0], nn.RNNBase):
@@ -113,7 +113,7 @@ def of_eager_work(frames: list[FrameType], modules: list[nn.Module], name: str) 
 def merged(
     work: Iterable[Uncaptured], records: Iterable[Record], stops: Iterable[compat.Stop]
 ) -> tuple[Uncaptured, ...]:
-    """The places with matrix work, the largest first, then the other stops, each place once."""
+    """List each place once: those with matrix work, the largest first, then the other stops."""
     found = sorted(work, key=lambda place: (-place.flops, place.source, place.module))
     known = {place.source for place in found}
     others: dict[str, Uncaptured] = {}

@@ -104,7 +104,7 @@ def _is_nested(value: object) -> bool:
 
 
 def _uncaptured(frames: list[FrameType]) -> list[FrameType] | None:
-    """The frames inside the innermost compiled call, if it is ours and no graph is running."""
+    """Return the frames in the innermost compiled call, if it is ours and no graph is running."""
     for depth, frame in enumerate(frames):
         if frame.f_code.co_name == "run_graph" and not stack.is_users(frame.f_code.co_filename):
             return None

@@ -21,10 +21,10 @@ def test_an_lstm_is_named_with_its_share_and_a_remedy(mode):
     model = Recurrent()
     with mode():
         report = explain(model, X)
-    gap = report.uncaptured[0]
-    assert (gap.kind, gap.module, gap.flops) == ("recurrent layer", "lstm", 5 * 1024)
-    assert "reported.py:" in gap.source
-    assert "torch.autocast" in gap.advice
+    place = report.uncaptured[0]
+    assert (place.kind, place.module, place.flops) == ("recurrent layer", "lstm", 5 * 1024)
+    assert "reported.py:" in place.source
+    assert "torch.autocast" in place.advice
     assert report.coverage == 1 / 3
     assert "nn.LSTM" in str(report)
 
@@ -52,9 +52,9 @@ def test_a_break_with_no_op_before_it_is_listed():
         print(end="")
         return x @ x.T
 
-    (gap,) = explain(program, X).uncaptured
-    assert gap.source == f"{__file__}:{program.__code__.co_firstlineno + 1}"
-    assert "print" in gap.cause
+    (place,) = explain(program, X).uncaptured
+    assert place.source == f"{__file__}:{program.__code__.co_firstlineno + 1}"
+    assert "print" in place.cause
 
 
 IMAGE, HEADS = torch.ones(2, 4, 6, 6), torch.ones(2, 2, 5, 8)
@@ -73,9 +73,9 @@ IMAGE, HEADS = torch.ones(2, 4, 6, 6), torch.ones(2, 2, 5, 8)
 )
 def test_work_counts_the_same_inside_and_outside_a_graph(work):
     disabled = torch.compiler.disable(work)
-    (gap, *_) = explain(lambda x: (x + 1, disabled()), X).uncaptured
-    assert gap.kind == "disabled function"
-    assert gap.flops == explain(lambda x: (x + 1, work()), X).summary.flops > 0
+    (place, *_) = explain(lambda x: (x + 1, disabled()), X).uncaptured
+    assert place.kind == "disabled function"
+    assert place.flops == explain(lambda x: (x + 1, work()), X).summary.flops > 0
 
 
 def test_the_recompile_limit_is_named():

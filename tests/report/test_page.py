@@ -214,7 +214,7 @@ def test_a_tune_result_gives_its_rules_its_metric_and_an_estimate(page, tmp_path
 
 
 @torch.compiler.disable
-def product(x):
+def matmul(x):
     return x @ x.T
 
 
@@ -229,7 +229,7 @@ def logarithm(x):
         (lambda x: logarithm(x @ x.T), "outside the graphs, the result of log is NaN"),
         (lambda x: logarithm(x + 1e-3 * x @ x.T @ x).nan_to_num(), "the result of log is NaN"),
         pytest.param(lambda x: logarithm(x + 0) @ x.T, "of log is NaN", marks=pytest.mark.long),
-        (lambda x: product(x), "Dynamo captured no graph"),
+        (lambda x: matmul(x), "Dynamo captured no graph"),
     ],
 )
 def test_what_happens_outside_the_graphs_gets_a_warning(page, program, said):
@@ -256,9 +256,9 @@ class Tagger(nn.Module):
 def test_an_lstm_has_the_breaks_that_dynamo_has(page):
     page.open(explain(Tagger(), X).to_html())
     real = [r.user_stack[-1].lineno for r in torch._dynamo.explain(Tagger())(X).break_reasons]
-    breaks = [card for card in page.texts(".gap") if card.startswith("graph break")]
+    breaks = [card for card in page.texts(".uncaptured") if card.startswith("graph break")]
     assert [int(re.search(r"\.py:(\d+)", card)[1]) for card in breaks] == real
-    (eager,) = [card for card in page.texts(".gap") if "in head" in card]
+    (eager,) = [card for card in page.texts(".uncaptured") if "in head" in card]
     assert eager.startswith("skipped function")
 
 
@@ -393,7 +393,7 @@ def test_a_culprit_leads_to_its_node_and_a_rule_to_copy(page):
     assert page.text("#details .copyable pre").startswith("[[rule]]")
 
 
-def test_8_bit_work_has_its_own_share_and_colour(page):
+def test_quantized_work_has_its_own_share_and_colour(page):
     policy = amp_fx.Policy().with_rule(module="0", role="low", dtype="int8")
     model = nn.Sequential(nn.Linear(64, 192), nn.ReLU(), nn.Linear(192, 64), nn.Linear(64, 384))
     with torch.no_grad():
@@ -401,10 +401,14 @@ def test_8_bit_work_has_its_own_share_and_colour(page):
     if not report.summary.eight_bit_flops:
         pytest.skip("this CPU has no int8 path")
     page.open(report.to_html())
-    assert page.text("#headline").endswith("is lowered: 25.0% to 8 bits, 75.0% to 16")
-    assert page.text(".node.eight").endswith("int8") and page.all(".key.eight")[0].is_displayed()
-    page.all(".node.eight")[0].click()
+    assert page.text("#headline").endswith("is lowered: 25.0% to int8, 75.0% to 16 bits")
+    assert (
+        page.text(".node.quantized").endswith("int8")
+        and page.all(".key.quantized")[0].is_displayed()
+    )
+    page.all(".node.quantized")[0].click()
+    assert "int8, with a scale for each row" in page.text("#details")
     assert page.text("#reason") == "a rule asks for int8"
     assert re.search(r"\n  0 +linear +int8->bf16", str(report))
-    assert "25.0% to 8 bits" in str(report).splitlines()[0]
+    assert "25.0% to int8" in str(report).splitlines()[0]
     assert (report.culprits[0].module, report.culprits[0].cause) == ("0", "rounding to int8")

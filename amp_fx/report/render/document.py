@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 VERSION = 1
 _INSTALLED = re.compile(r"^.*[\\/](?:site|dist)-packages[\\/]")
-_ON_REQUEST = ("numerics", "gradient", "kernels")
+_OMITTED_IF_NONE = ("numerics", "gradient", "kernels", "format")
 
 
 def of(report: "Report", relative_to: str | os.PathLike[str] | None = None) -> dict[str, Any]:
@@ -60,10 +60,10 @@ def _plain(value: Any, root: Path | None) -> Any:
     return {
         key: short_source(item, root) if key == "source" and root else _plain(item, root)
         for key, item in fields.items()
-        if item is not None or key not in _ON_REQUEST
+        if item is not None or key not in _OMITTED_IF_NONE
     }
 
 
 def short_source(source: str, root: Path) -> str:
-    """``file:line`` from the package's folder for an installed file, or else from `root`."""
+    """Make ``file:line`` relative to site-packages for an installed file, or else to `root`."""
     return _INSTALLED.sub("", source).removeprefix(f"{root}{os.sep}").replace(os.sep, "/")

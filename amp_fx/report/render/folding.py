@@ -17,7 +17,7 @@ class Row:
     nodes: tuple[Node, ...]  # the first, and those that it stands for
 
     @property
-    def likeness(self) -> tuple[object, ...]:
+    def signature(self) -> tuple[object, ...]:
         node = self.nodes[0]
         decided = (node.role, node.rule, node.reason, node.kernel, len(self.nodes))
         return (node.op, node.source, node.dtype, node.dtypes_in, node.dtypes_out, *decided)
@@ -41,7 +41,7 @@ def _blocks(rows: list[Row], start: int) -> list[Row]:
             continue
         stem, number = key
         block = _blocks(list(members), end := len(stem + number))
-        form = [(row.module[end:], row.likeness) for row in block]
+        form = [(row.module[end:], row.signature) for row in block]
         last = runs[-1] if runs else None
         if last and (last[0], last[3]) == (stem, form) and int(last[1][-1]) + 1 == int(number):
             last[1].append(number)
@@ -52,17 +52,17 @@ def _blocks(rows: list[Row], start: int) -> list[Row]:
 
 
 def _merged(stem: str, numbers: list[str], blocks: list[list[Row]]) -> Iterator[Row]:
-    for twins in zip(*blocks, strict=True):
-        module = twins[0].module
-        if len(twins) > 1:
+    for alike in zip(*blocks, strict=True):
+        module = alike[0].module
+        if len(alike) > 1:
             module = f"{stem}{{{numbers[0]}..{numbers[-1]}}}{module[len(stem + numbers[0]) :]}"
-        yield Row(module, tuple(node for twin in twins for node in twin.nodes))
+        yield Row(module, tuple(node for row in alike for node in row.nodes))
 
 
 def _repeats(rows: list[Row], longest: int = 32) -> Iterator[Row]:
     """Fold a loop that runs the same lines of one module three times or more."""
     numbers: dict[object, int] = {}
-    keys = [numbers.setdefault((row.module, row.likeness), len(numbers)) for row in rows]
+    keys = [numbers.setdefault((row.module, row.signature), len(numbers)) for row in rows]
     at = 0
     while at < len(rows):
         period, times = 1, 1
@@ -73,6 +73,6 @@ def _repeats(rows: list[Row], longest: int = 32) -> Iterator[Row]:
             if count >= 3 and count * length > period * times:
                 period, times = length, count
         for offset in range(period):
-            twins = rows[at + offset : at + period * times : period]
-            yield Row(twins[0].module, tuple(node for twin in twins for node in twin.nodes))
+            alike = rows[at + offset : at + period * times : period]
+            yield Row(alike[0].module, tuple(node for row in alike for node in row.nodes))
         at += period * times

@@ -10,7 +10,7 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from amp_fx.policy import files
+from amp_fx.policy import files, formats
 from amp_fx.report import code
 from amp_fx.report.render import text
 from amp_fx.report.render.document import short_source
@@ -40,6 +40,7 @@ def render(report: "Report") -> str:
         entry["code"] |= {f"Inductor {phase}": each for phase, each in graph.generated.items()}
         for node, shown in zip(graph.nodes, entry["nodes"], strict=True):
             shown["kept"] = cards.get(why_kept(node))
+    content["formats"] = _formats(report)
     content["headline"] = text.headline(report)
     content["unmeasured"] = text.unmeasured(report)
     if report.has_numerics:
@@ -62,6 +63,17 @@ def render(report: "Report") -> str:
     )
 
 
+def _formats(report: "Report") -> dict[str, Any]:
+    """Give the page's script what it needs to name and colour dtypes and formats."""
+    dtypes = {d for n in report.nodes for d in (n.dtype, *n.dtypes_in, *n.dtypes_out) if d}
+    dtypes |= {d for g in report.graphs for c in g.casts for d in (c.dtype_in, c.dtype_out)}
+    return {
+        "short": {dtype: formats.short_name(dtype) for dtype in sorted(dtypes)},
+        "half": [formats.name_of(dtype) for dtype in formats.HALF],
+        "scaling": {each.name: each.scaling for each in formats.low()},
+    }
+
+
 def _excerpt(source: str) -> dict[str, Any]:
     """A page is made to be shared, so it quotes only the line of the op itself."""
     file, _, number = source.rpartition(":")
@@ -75,7 +87,7 @@ def _excerpt(source: str) -> dict[str, Any]:
 
 
 def _without_folders(content: dict[str, Any]) -> dict[str, Any]:
-    """Places get numbers. Messages and generated code name files too, and keep their last part."""
+    """Hide this machine's folders: number the source locations, and cut other paths to a name."""
     keys = {place: f"place {number}" for number, place in enumerate(content["sources"])}
     known = {os.path.dirname(place) for place in keys} | {str(Path.cwd()), str(Path.home())}
     folders = sorted((f for f in known if os.path.isabs(f) and len(f) > 1), key=len, reverse=True)

@@ -1,4 +1,4 @@
-// Building elements. Strings become text nodes, never markup.
+// Helpers that build elements and format values. Strings become text nodes, never markup.
 function fill(element, attributes, children) {
   for (const [key, value] of Object.entries(attributes)) {
     if (key.startsWith("on")) element.addEventListener(key.slice(2), value);
@@ -18,11 +18,12 @@ function show(element, ...children) {
   fill(element, {}, children);
 }
 
-const SHORT = { bfloat16: "bf16", float16: "fp16", float32: "fp32", float64: "fp64", float8_e4m3fn: "fp8" };
-const shortName = (dtype) => SHORT[dtype] ?? dtype ?? "";
-const toneOf = (dtype) => ({ bfloat16: "low", float16: "low", float32: "fp32" })[dtype] ?? "other";
-const is8Bit = (node) => node.role === "low" && ["int8", "float8_e4m3fn"].includes(node.dtype);
-const toneOfNode = (node) => (is8Bit(node) ? "eight" : toneOf(node.dtype));
+const report = JSON.parse(byId("data").textContent);
+const shortName = (dtype) => report.formats.short[dtype] ?? dtype ?? "";
+const formatOf = (node) => node.format ?? shortName(node.dtype);
+// A tone is the CSS class that gives an element its colour.
+const toneOf = (dtype) => (report.formats.half.includes(dtype) ? "low" : dtype === "float32" ? "fp32" : "other");
+const toneOfNode = (node) => (node.format ? "quantized" : toneOf(node.dtype));
 const plural = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 // JSON carries NaN and infinity as strings.
 const scientific = (x) => (typeof x === "number" ? (x ? x.toExponential(1) : "0") : (x ?? "unknown"));

@@ -49,7 +49,7 @@ class Drawing {
       }
       children = parts;
     }
-    const group = { label, children, edges: new Map(), size: 0, tones: { eight: 0, low: 0, fp32: 0, other: 0 } };
+    const group = { label, children, edges: new Map(), size: 0, tones: { quantized: 0, low: 0, fp32: 0, other: 0 } };
     children.forEach((child, index) => {
       Object.assign(child, { parent: group, index });
       group.size += child.size ?? 1;
@@ -87,7 +87,7 @@ class Drawing {
     }
   }
 
-  // Of a run of like blocks, only the first is opened.
+  // Of a run of similar blocks, only the first is opened.
   openFirstView() {
     this.unfold(false);
     let visible = this.root.children.length;
@@ -123,7 +123,7 @@ class Drawing {
     if (!node) return [`${item.open ? "\u25be" : "\u25b8"} ${clip(item.label, 44)}`, item.open ? "" : plural(item.size, "node")];
     const name = node.kind === "input" ? node.name : node.op.replace("scaled_dot_product_", "");
     const casts = node.casts.length ? ` ${"\u25c6".repeat(Math.min(node.casts.length, 4))}` : "";
-    return [(item.label && `${clip(item.label, 30)}: `) + clip(name, 28), shortName(node.dtype) + casts];
+    return [(item.label && `${clip(item.label, 30)}: `) + clip(name, 28), formatOf(node) + casts];
   }
 
   layOut(item) {

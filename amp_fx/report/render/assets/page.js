@@ -1,5 +1,4 @@
 // The controls, the code panes and the details of a node.
-const report = JSON.parse(byId("data").textContent);
 const allNodes = report.graphs.flatMap((graph) => graph.nodes);
 const view = { graph: null, drawing: null, zoom: 1, tab: "graph", matches: [], results: [] };
 
@@ -8,7 +7,7 @@ for (const graph of report.graphs) {
   graph.byName = new Map(graph.nodes.map((node) => [node.name, node]));
   for (const node of graph.nodes) {
     Object.assign(node, { graph, casts: [], isFault: fault?.graph === graph.name && fault.node === node.name });
-    const words = [node.name, node.op, node.module, node.module_type, node.role, node.dtype, shortName(node.dtype)];
+    const words = [node.name, node.op, node.module, node.module_type, node.role, node.dtype, formatOf(node)];
     node.text = [...words, node.rule, node.reason, node.kernel, sourceName(node.source)].join(" ").toLowerCase();
     const source = report.sources[node.source];
     node.line = (source?.text ?? "").toLowerCase();
@@ -41,7 +40,7 @@ function showDetails(node) {
     "module": node.module && node.module + (node.module_type && ` (${node.module_type})`),
     "node": node.name + (node.shape ? ` [${node.shape.map((size) => size ?? "?").join(", ")}]` : ""),
     "dtypes": `${node.dtypes_in.map(shortName).join(", ")} \u2192 ${node.dtypes_out.map(shortName).join(", ")}`,
-    "computes in": is8Bit(node) && `${shortName(node.dtype)}, with a scale for each row`,
+    "computes in": node.format && `${node.format}, with a scale for each ${report.formats.scaling[node.format]}`,
     "shared by": graph.served.length > 1 && graph.served.join(", "),
     "role": node.role,
     "decided by": node.rule,
@@ -140,7 +139,7 @@ function wireControls() {
   byId("fold").onclick = redrawAfter(() => view.drawing.unfold(false));
   byId("smaller").onclick = zoomBy(0.8);
   byId("larger").onclick = zoomBy(1.25);
-  document.querySelector(".key.eight").hidden = !allNodes.some(is8Bit);
+  document.querySelector(".key.quantized").hidden = !allNodes.some((node) => node.format);
   byId("search").oninput = search;
   byId("search").onkeydown = (event) => {
     if (event.key === "Enter" && view.results.length) view.results[0].open();

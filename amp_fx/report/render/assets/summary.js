@@ -14,18 +14,18 @@ function keptCard(kept, number) {
 }
 
 // One card for each place in the source, however many modules run it.
-function gapCards(gaps) {
+function uncapturedCards(uncaptured) {
   const places = new Map();
-  for (const gap of gaps) {
-    const key = JSON.stringify([gap.kind, gap.source, gap.cause]);
-    places.set(key, [...(places.get(key) ?? []), gap]);
+  for (const place of uncaptured) {
+    const key = JSON.stringify([place.kind, place.source, place.cause]);
+    places.set(key, [...(places.get(key) ?? []), place]);
   }
   return [...places.values()].map((found) => {
-    const [gap] = found, modules = some(found.map((each) => each.module).filter(Boolean));
+    const [place] = found, modules = some(found.map((each) => each.module).filter(Boolean));
     const flops = found.reduce((sum, each) => sum + each.flops - each.low_flops, 0);
-    return card("other gap", () => showPlace(gap.kind, gap.cause, gap.source),
-      gap.kind + (modules && ` in ${modules}`), `${gap.cause}.`, flops > 0 && `${shareOfWork(flops)} runs there in float32.`,
-      dim(sourceName(gap.source)), dim(gap.advice));
+    return card("other uncaptured", () => showPlace(place.kind, place.cause, place.source),
+      place.kind + (modules && ` in ${modules}`), `${place.cause}.`, flops > 0 && `${shareOfWork(flops)} runs there in float32.`,
+      dim(sourceName(place.source)), dim(place.advice));
   });
 }
 
@@ -61,14 +61,14 @@ function showSummary() {
       html("div", { class: "big" }, share),
       html("p", { id: "headline" }, rest.join(" ")),
       html("div", { class: "meter" },
-        part("eight", summary.eight_bit_flops), part("low", summary.low_flops - summary.eight_bit_flops),
+        part("quantized", summary.eight_bit_flops), part("low", summary.low_flops - summary.eight_bit_flops),
         part("fp32", summary.flops - summary.low_flops - summary.uncaptured_flops), part("other", summary.uncaptured_flops))],
     report.graphs.length > 0 && html("p", { class: "dim" },
       `${plural(report.graphs.length, "graph")}, ${plural(allNodes.length, "node")}. ` +
       `${plural(summary.casts, "cast")} read and write ${quantity(summary.cast_bytes, "B")} before fusion.`),
     section("Numerics", "first_nonfinite" in summary ? numericsCards(summary) : []),
     section("Culprits, the worst first", (summary.culprits ?? []).slice(0, 3).map(culpritCard)),
-    section("Not captured by Dynamo", gapCards(summary.uncaptured)),
+    section("Not captured by Dynamo", uncapturedCards(summary.uncaptured)),
     section("Rules that matched nothing", rules(false)),
     section("Rules that were overridden", rules(true)),
     section("Stays in float32", summary.fp32.map(keptCard)),

@@ -15,17 +15,19 @@ from typing import Any, NamedTuple
 
 import torch
 import transformers
+from tabulate import tabulate
 from torch.utils.flop_counter import flop_registry
 
 if not __package__:  # run as a script
     sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import amp_fx
-from amp_fx import compat
+from amp_fx import compat, timing
 from amp_fx.compat import KernelHook
-from amp_fx.observe import emulate, metrics
+from amp_fx.observe import emulate
+from amp_fx.observe.metrics import is_finite
 from amp_fx.policy import formats
-from benchmarks.measure import interleaved
+from amp_fx.tuning import metrics
 from benchmarks.models import environment
 
 
@@ -64,7 +66,7 @@ JUDGING_TEXT = (
 
 
 def load(case: Case, device: torch.device) -> tuple[torch.nn.Module, list[dict[str, Any]]]:
-    """The model, and a batch of each text."""
+    """Return the model, and a batch of each text."""
     two_stacks = transformers.AutoConfig.from_pretrained(case.checkpoint).is_encoder_decoder
     kind = transformers.AutoModelForSeq2SeqLM if two_stacks else transformers.AutoModelForCausalLM
     model = kind.from_pretrained(case.checkpoint, dtype=torch.float32).to(device).eval()
@@ -82,7 +84,7 @@ def load(case: Case, device: torch.device) -> tuple[torch.nn.Module, list[dict[s
     return model, batches
 
 
-def contenders(
+def programs_of(
     model: torch.nn.Module, case: Case, tuned: amp_fx.Policy, options: Mapping[str, Any]
 ) -> dict[str, Callable[..., Any]]:
     device = next(model.parameters()).device
@@ -95,7 +97,7 @@ def contenders(
 
 
 def judge(program: Callable[..., Any], batch: Any, want: Any, slow: Any) -> dict[str, float]:
-    """The errors, and the share of matrix FLOPs in kernels whose operands really are 16-bit."""
+    """Return the errors, and the share of matrix FLOPs whose operands really are 16-bit."""
     work = {True: 0, False: 0}
 
     def count(op: Any, args: Any, kwargs: Any) -> Any:
@@ -113,7 +115,7 @@ def judge(program: Callable[..., Any], batch: Any, want: Any, slow: Any) -> dict
 
     with emulate.emulating(slow), KernelHook(count):
         got = program(**batch).logits
-    finite = metrics.is_finite(got)
+    finite = is_finite(got)
     return {
         "kl": metrics.kl(got, want) if finite else math.nan,
         "top1": metrics.top1(got, want) if finite else math.nan,
@@ -123,7 +125,7 @@ def judge(program: Callable[..., Any], batch: Any, want: Any, slow: Any) -> dict
 
 @torch.no_grad()
 def measure(case: Case, device: torch.device, rounds: int, **options: Any) -> dict[str, Any]:
-    """Nothing is timed if `rounds` is 0, or if this CPU has to emulate the dtype."""
+    """Tune a model. Nothing is timed if `rounds` is 0, or if this CPU has to emulate the dtype."""
     model, (tuning, judging) = load(case, device)
     options, start = options | {"dtype": case.dtype}, time.process_time()
     result = amp_fx.tune(model, [tuning], case.tolerance, "kl", progress=False, **options)
@@ -131,14 +133,14 @@ def measure(case: Case, device: torch.device, rounds: int, **options: Any) -> di
     report["cpu_seconds"] = time.process_time() - start  # without the C++ compiler's
 
     want, slow = model(**judging).logits, emulate.slow_dtypes([device], [case.dtype])
-    programs = contenders(model, case, result.policy, options)
+    programs = programs_of(model, case, result.policy, options)
     results = {name: judge(program, judging, want, slow) for name, program in programs.items()}
     if options["inner"] == "inductor" and options["cost_model"]:
         for found in results.values():  # `judge` knows only the stock kernels
             del found["low_share"]
     if rounds and not slow:
-        steps = {name: lambda p=program: [p(**judging)] for name, program in programs.items()}
-        for name, times in interleaved(steps, device, rounds).items():
+        steps = {name: lambda p=program: p(**judging) for name, program in programs.items()}
+        for name, times in timing.wall_times(steps, device, rounds).items():
             results[name]["ms"] = statistics.median(times) * 1e3
     return report | {"results": results}
 
@@ -146,12 +148,13 @@ def measure(case: Case, device: torch.device, rounds: int, **options: Any) -> di
 def show(name: str, report: Mapping[str, Any]) -> None:
     print(f"\n{name}, tuned in {report['seconds']:.0f} s and {report['passes']} passes")
     print(report["tuning"])
-    print(f"\n{'on the other text':18}{'KL':>10}{'top-1':>8}{'in 16 bits':>12}{'ms':>8}")
-    for contender, found in report["results"].items():
-        ms = f"{found['ms']:.1f}" if "ms" in found else "-"
-        errors = f"{found['kl']:10.1e}{found['top1']:8.1%}"
-        share = f"{found['low_share']:.0%}" if "low_share" in found else "-"
-        print(f"{contender:18}{errors}{share:>12}{ms:>8}", flush=True)
+    rows = [
+        (name, found["kl"], found["top1"], found.get("low_share"), found.get("ms"))
+        for name, found in report["results"].items()
+    ]
+    headers = ("on the other text", "KL", "top-1", "in 16 bits", "ms")
+    table = tabulate(rows, headers, floatfmt=("", ".1e", ".1%", ".0%", ".1f"), missingval="-")
+    print(f"\n{table}", flush=True)
 
 
 def main() -> None:

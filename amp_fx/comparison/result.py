@@ -5,46 +5,74 @@ import math
 import statistics
 import textwrap
 
+from tabulate import tabulate
+
+from amp_fx import timing
 from amp_fx.report.render.text import WIDTH, quantity
 
 
 @dataclasses.dataclass(frozen=True)
 class Row:
-    """One way to run the model. A peer that fails has only a name."""
+    """The measurements of one setup. If autocast fails on the model, its row has only a name.
+
+    Attributes:
+        name: The setup, such as ``"autocast + Inductor"``.
+        times: The seconds of one call in each round. Every round times every row, in an order that
+            reverses, and every call starts from the same state.
+        error: The relative L2 error against float32, over all outputs or, in training, all
+            gradients. It is None for float32 itself.
+        peak_bytes: The most that one call holds in tensors at once, on a CPU or CUDA. It leaves out
+            the weights, the inputs, and the copies of weights that freezing keeps.
+        compile_seconds: What the first call took beyond the second.
+        coverage: For amp_fx, the share of the matrix FLOPs that it lowered.
+    """
 
     name: str
-    times: tuple[float, ...] = dataclasses.field(default=(), repr=False)  # seconds, by round
-    error: float | None = None  # relative L2 of the outputs or, in training, of the gradients
-    peak_bytes: int | None = None  # held at once by one call, beside the weights and the inputs
+    times: tuple[float, ...] = dataclasses.field(default=(), repr=False)
+    error: float | None = None
+    peak_bytes: int | None = None
     compile_seconds: float | None = None
-    coverage: float | None = None  # of amp_fx: the share of the matrix work that it lowered
+    coverage: float | None = None
 
     @property
     def seconds(self) -> float | None:
+        """The median of `times`."""
         return statistics.median(self.times) if self.times else None
 
     def speedup(self, over: "Row") -> float | None:
-        """The median of the ratios within each round."""
-        return statistics.median(self.ratios(over)) if self.times and over.times else None
+        """Say how many times as fast this row is as another.
 
-    def ratios(self, over: "Row") -> list[float]:
-        return [theirs / ours for theirs, ours in zip(over.times, self.times, strict=True)]
+        Args:
+            over: Another row of the same comparison.
+
+        Returns:
+            The median of the ratios within each round, or None if either row failed.
+        """
+        if not (self.times and over.times):
+            return None
+        return timing.speedup(self.times, over=over.times).median
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Comparison:
-    """Print it, or read its `rows`: float32, autocast + Inductor, amp_fx, and perhaps 8 bits."""
+    """The result of `compare`. Printing it shows the table, the speed-ups and the notes.
+
+    Attributes:
+        title: What was measured, and on which device.
+        rows: Eager mode, autocast + Inductor, amp_fx in 16 bits, and amp_fx in a quantized format
+            if one was asked for.
+        notes: Remarks, such as that amp_fx lowered less than 90% of the matrix FLOPs.
+    """
 
     title: str
     rows: tuple[Row, ...]
     notes: tuple[str, ...] = ()
 
     def table(self) -> str:
-        cells = [["", "time", "speed-up", "error", "peak memory", "compile"]]
-        cells += [self._cells(row) for row in self.rows]
-        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-        lines = ([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])] for row in cells)
-        return "\n".join("  ".join(line).rstrip() for line in lines)
+        """Return the rows as a text table, with each speed-up over eager mode."""
+        headers = ("", "time", "speed-up", "error", "peak memory", "compile")
+        rows, alignment = map(self._cells, self.rows), ("left",) + ("right",) * 5
+        return tabulate(rows, headers, "plain", disable_numparse=True, colalign=alignment)
 
     def _cells(self, row: Row) -> list[str]:
         if row.seconds is None:
@@ -60,11 +88,11 @@ class Comparison:
         ]
 
     def _verdicts(self) -> list[str]:
-        peer, verdicts = self.rows[1], []
-        for row in self.rows[2:] if peer.times else ():
-            low, median, high = statistics.quantiles(row.ratios(peer), n=4, method="inclusive")
+        autocast, verdicts = self.rows[1], []
+        for row in self.rows[2:] if autocast.times else ():
+            median, low, high = timing.speedup(row.times, over=autocast.times)
             verdicts.append(
-                f"{row.name} is {median:.2f}x as fast as {peer.name} "
+                f"{row.name} is {median:.2f}x as fast as {autocast.name} "
                 f"(quartiles {low:.2f} to {high:.2f} over {len(row.times)} rounds)."
             )
         return verdicts

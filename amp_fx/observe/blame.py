@@ -1,7 +1,7 @@
-"""Pass the error of a run's results back to the roundings that it came from.
+"""Attribute the error of a run's results to the nodes whose rounding caused it.
 
-Roundings are independent, so squared errors add. A step keeps the part of its error that its own
-rounding explains. The rest is inherited, however much it was magnified, and goes to its inputs.
+Rounding errors are independent, so their squares add. A step keeps the part of its error that its
+own rounding explains. The rest goes to its inputs, however much the step magnified it.
 """
 
 import collections
@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from amp_fx.observe.places import Place
 from amp_fx.observe.samples import Error
-from amp_fx.policy import formats, ops
+from amp_fx.policy import ops
 
 FORWARD, BACKWARD = "forward", "backward"
 _HARMED = 0.1  # a smaller error owes nothing to an infinite input, which was only a mask
@@ -18,7 +18,7 @@ _HARMED = 0.1  # a smaller error owes nothing to an infinite input, which was on
 
 @dataclasses.dataclass(eq=False)
 class Step:
-    """One run of one node or, without a place, of an op outside the graphs."""
+    """One call of one node or, if it has no place, of an op outside the graphs."""
 
     place: Place | None
     sources: list["Step"]
@@ -26,12 +26,16 @@ class Step:
     call: int = 0
     errors: dict[str, Error] = dataclasses.field(default_factory=dict)  # by phase, if measured
 
+    def add(self, phase: str, error: Error) -> None:
+        """Record an error. Of several backward passes, the worst one counts."""
+        self.errors[phase] = max(error, self.errors.get(phase, error), key=lambda e: e.size)
+
 
 Value = tuple[Step, str]  # a step's result or its gradient
 
 
 def shares(steps: Sequence[Step], ends: Iterable[tuple[Value, float]]) -> dict[Value, float]:
-    """How much of the weight of `ends` each value made. `steps` are in the order that they ran."""
+    """Split the weights of `ends` among the values that caused them. `steps` are in run order."""
     readers = collections.defaultdict(list)
     for step in steps:
         for source in step.sources:
@@ -67,12 +71,12 @@ def shares(steps: Sequence[Step], ends: Iterable[tuple[Value, float]]) -> dict[V
 
 
 def _behind(step: Step, reader: Step) -> Iterator[Value]:
-    """What the gradient that `reader` passes to `step` is computed from."""
+    """Yield the values from which `reader` computes the gradient that it passes to `step`."""
     yield reader, BACKWARD
     at = reader.place
     if at is None or not (at.is_sum or at.is_cast or at.is_input or at.op in ops.ANY_VIEW):
-        is_product = at is not None and at.op in ops.MATRIX - ops.ATTENTION
-        yield from ((s, FORWARD) for s in reader.sources if s is not step or not is_product)
+        is_matmul = at is not None and at.op in ops.MATRIX - ops.ATTENTION
+        yield from ((s, FORWARD) for s in reader.sources if s is not step or not is_matmul)
 
 
 def _weights(value: Value, causes: list[Value], errors: dict[Value, Error]) -> dict[Value, float]:
@@ -92,9 +96,10 @@ def _own_share(value: Value, error: Error, given: list[Error]) -> float:
     if error.size > _HARMED and any(each.is_broken for each in given):
         return 0.0
     if error.is_broken or not error.relative:
-        return float(error.overflows or (error.is_broken and not given))
+        is_own = not given or (at.casts_inside and phase == FORWARD)
+        return float(error.overflows or (error.is_broken and is_own))
     own = (error.rounding / error.relative) ** 2
-    if at.blamed.dtype in formats.QUANTIZED and not at.is_cast:  # it rounds its operands itself
+    if at.casts_inside:
         inherited = max((each.relative for each in given), default=0.0)
         own = max(own, 1 - (inherited / error.relative) ** 2)
     return min(own, 1.0) if given else float(own > 0)

@@ -1,4 +1,4 @@
-"""The call that a user asks about: its arguments, its options, and where its backward starts."""
+"""The call that `explain` and `compare` take: its arguments, its options and its loss."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -33,7 +33,7 @@ def checked(
 
 
 def options_of(model: object) -> dict[str, Any]:
-    """The options that a model was compiled with, if that was with amp_fx."""
+    """Return the options that a model was compiled with, if its backend is amp_fx."""
     if (part := getattr(type(compat.uncompiled(model)), compat.PART, None)) is not None:
         return dict(part.options)
     backend, keywords = compat.compiled_with(model)
@@ -43,7 +43,7 @@ def options_of(model: object) -> dict[str, Any]:
 
 
 def roots(output: Any, loss: Loss | None) -> list[torch.Tensor]:
-    """The loss, or else the output's scalars, or else all of it that needs a gradient."""
+    """Return where backward starts: the loss, or else the scalar outputs, or else all outputs."""
     if loss is not None:
         output = loss(output)
         if not isinstance(output, torch.Tensor) or output.numel() != 1:
@@ -55,9 +55,10 @@ def roots(output: Any, loss: Loss | None) -> list[torch.Tensor]:
 
 
 def direction(root: torch.Tensor) -> torch.Tensor:
-    """A fixed gradient of length 1. Ones would get no gradient through a softmax or a norm."""
+    """Return a fixed random gradient of norm 1. A softmax or a norm maps all ones to zero."""
     if root.numel() == 1:
         return torch.ones_like(root)
-    generator = torch.Generator().manual_seed(0)
-    noise = torch.randn(root.shape, generator=generator, device="cpu")
-    return (noise / math.sqrt(max(root.numel(), 1))).to(root)
+    with compat.without_modes():
+        generator = torch.Generator().manual_seed(0)
+        noise = torch.randn(root.shape, generator=generator, device="cpu")
+        return (noise / math.sqrt(max(root.numel(), 1))).to(root)

@@ -1,6 +1,7 @@
-"""Make a graph's dropout drop nothing.
+"""Disable the dropout in a graph, without changing its plan.
 
-Its masks differ between dtypes on CUDA, and between Inductor and eager, by far more than rounding.
+Dropout masks differ between dtypes on CUDA, and between Inductor and eager mode. That would swamp
+the rounding error.
 """
 
 from torch import fx
@@ -19,16 +20,16 @@ _ARGUMENTS = {
 }
 
 
-def disarm(gm: fx.GraphModule) -> None:
+def disable(gm: fx.GraphModule) -> None:
     for body in (m for m in gm.modules() if isinstance(m, fx.GraphModule)):
         for node in body.graph.nodes:
             op = ops.from_callable(node.target) if node.op == "call_function" else None
             if op is not None and op.name in _ARGUMENTS:
-                _disarm(node, *_ARGUMENTS[op.name])
+                _disable(node, *_ARGUMENTS[op.name])
         body.recompile()
 
 
-def _disarm(node: fx.Node, position: int, name: str, flag: int | None) -> None:
+def _disable(node: fx.Node, position: int, name: str, flag: int | None) -> None:
     args, kwargs = node.args, node.kwargs
     training = args[flag] if flag is not None and flag < len(args) else kwargs.get("training")
     probability = args[position] if position < len(args) else kwargs.get(name, flag and 0.5)

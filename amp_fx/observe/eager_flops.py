@@ -1,6 +1,6 @@
-"""The FLOPs of the ATen kernels that do matrix work, from real arguments.
+"""Count the FLOPs of ATen's matmul, convolution and attention kernels from their real arguments.
 
-PyTorch's counter has the common ones.
+The formulas of the common ones come from ``torch.utils.flop_counter``.
 """
 
 import math
@@ -28,7 +28,7 @@ def _stock(name: str) -> Formula:
     return formula
 
 
-def _product(given: list[torch.Tensor], args: Sequence[Any], result: torch.Tensor) -> int:
+def _matmul(given: list[torch.Tensor], args: Sequence[Any], result: torch.Tensor) -> int:
     left, right = given[-2:]
     return 2 * left.numel() * (right.shape[-1] if right.dim() > 1 else 1)
 
@@ -41,31 +41,31 @@ def _attention(given: list[torch.Tensor], args: Sequence[Any], result: torch.Ten
     return 2 * (given[0].numel() + result.numel()) * given[1].shape[-2]
 
 
-def _through(weights: Sequence[torch.Tensor], tokens: torch.Tensor) -> int:
+def _projections(weights: Sequence[torch.Tensor], tokens: torch.Tensor) -> int:
     return 2 * math.prod(tokens.shape[:-1]) * sum(w.numel() for w in weights if w.dim() == 2)
 
 
 def _fused_layer(first: int, last: int) -> Formula:
-    """Self-attention, and the weights among these arguments."""
+    """Return the formula for self-attention plus the weights in ``args[first:last]``."""
 
     def formula(given: list[torch.Tensor], args: Sequence[Any], result: torch.Tensor) -> int:
         weights = [arg for arg in args[first:last] if isinstance(arg, torch.Tensor)]
-        return _through(weights, given[0]) + 4 * given[0].numel() * given[0].shape[-2]
+        return _projections(weights, given[0]) + 4 * given[0].numel() * given[0].shape[-2]
 
     return formula
 
 
 _FORMULAS: dict[str, Formula] = {
-    **dict.fromkeys(("mv", "addmv", "addbmm", "_addmm_activation"), _product),
+    **dict.fromkeys(("mv", "addmv", "addbmm", "_addmm_activation"), _matmul),
     **{
         name: _stock(name)
         for name in ("mm", "bmm", "addmm", "baddbmm", "convolution", "_convolution")
     },
     **dict.fromkeys(("linear", "mkldnn_linear"), _linear),
-    "mkldnn_rnn_layer": lambda given, args, result: _through(args[1:3], args[0]),
-    "_cudnn_rnn": lambda given, args, result: _through(args[1], args[0]),
-    "miopen_rnn": lambda given, args, result: _through(args[1], args[0]),
-    "_lstm_mps": lambda given, args, result: _through(args[2], args[0]),
+    "mkldnn_rnn_layer": lambda given, args, result: _projections(args[1:3], args[0]),
+    "_cudnn_rnn": lambda given, args, result: _projections(args[1], args[0]),
+    "miopen_rnn": lambda given, args, result: _projections(args[1], args[0]),
+    "_lstm_mps": lambda given, args, result: _projections(args[2], args[0]),
     "_native_multi_head_attention": _fused_layer(5, 9),
     "_transformer_encoder_layer_fwd": _fused_layer(3, 18),
 }
@@ -78,7 +78,7 @@ def formula(name: str) -> Formula | None:
 
 
 def count(how: Formula, args: Sequence[Any], result: Any) -> tuple[int, torch.dtype]:
-    """Two for each multiply-add, and the dtype of the work."""
+    """Return the FLOPs, two for each multiply-add, and the dtype of the operands."""
     given = [arg for arg in args if isinstance(arg, torch.Tensor)]
     first = compat.pytree.tree_leaves(result)[0]
     is_ragged = any(tensor.is_nested for tensor in (*given, first))

@@ -1,6 +1,6 @@
-"""Run the matrix kernels of a 16-bit type that this machine is slow in on float32 kernels.
+"""Emulate the 16-bit matrix kernels that are slow on this CPU with float32 kernels.
 
-Real 16-bit kernels sum in float32 and round once, so only the order of the sum differs.
+Real 16-bit kernels accumulate in float32 and downcast once, so only the order of the sum differs.
 """
 
 import contextlib
@@ -34,7 +34,7 @@ def emulating(slow: set[torch.dtype]) -> contextlib.AbstractContextManager[Any]:
             return op(*args, **kwargs)
         dtype, kwargs = args[0].dtype, dict(kwargs)
         out = kwargs.pop("out", None)  # as Inductor's code passes
-        args, kwargs = compat.pytree.tree_map_only(torch.Tensor, _widened, (args, kwargs))
+        args, kwargs = compat.pytree.tree_map_only(torch.Tensor, _upcast, (args, kwargs))
         result = op.overloadpacket(*args, **kwargs)
         if out is not None:
             return out.copy_(result)
@@ -45,5 +45,5 @@ def emulating(slow: set[torch.dtype]) -> contextlib.AbstractContextManager[Any]:
     return compat.KernelHook(run) if slow else contextlib.nullcontext()
 
 
-def _widened(tensor: torch.Tensor) -> torch.Tensor:
+def _upcast(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.float() if tensor.is_floating_point() else tensor

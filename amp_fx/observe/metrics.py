@@ -1,26 +1,69 @@
-"""How far a model's outputs are from float32's."""
+"""The error of a result against its float32 reference."""
 
+import copy
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 
 from amp_fx import compat
-from amp_fx.errors import TuneError
 
-_CHUNK = 1 << 20  # elements that are widened to float64 at once
+MASK = 1e38  # a larger magnitude stands for infinity, as float32's minimum does in masks
+CHUNK = 1 << 20  # the number of elements that are upcast to float64 at once
+
+
+def relative_l2(got: Any, want: Any) -> float:
+    """Return the relative L2 error over all the floating-point tensors of two results.
+
+    Every error that `explain`, `tune` and `compare` report comes from here. Elements that are
+    masked or not finite in `want` do not count.
+    """
+    ours, theirs = floats_in(got), floats_in(want)
+    if [t.shape for t in ours] != [t.shape for t in theirs]:
+        return math.inf
+    distance = size = 0.0
+    for our, their in zip(ours, theirs, strict=True):
+        for a, b in in_chunks(our.reshape(-1), their.reshape(-1), CHUNK):
+            counted = b.abs() < MASK
+            distance += (a - b).where(counted, 0).square().sum().item()
+            size += b.where(counted, 0).square().sum().item()
+    return math.sqrt(distance / size) if size else math.inf if distance else 0.0
+
+
+def in_chunks(got: torch.Tensor, want: torch.Tensor, rows: int) -> Iterator[list[torch.Tensor]]:
+    """Yield both tensors in float64, `rows` rows at a time."""
+    for pair in zip(got.split(rows), want.split(rows), strict=True):
+        yield [(t.cpu() if t.is_mps else t).detach().double() for t in pair]  # MPS has no float64
 
 
 def tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    """Yield the tensors in a pytree, and in the mappings and dataclasses among its leaves."""
     for leaf in compat.pytree.tree_leaves(value):
         if isinstance(leaf, torch.Tensor):
             yield leaf
         elif isinstance(leaf, Mapping):
             yield from tensors_in(list(leaf.values()))
-        elif dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):
+        elif _is_dataclass(leaf):
             yield from tensors_in([getattr(leaf, f.name) for f in dataclasses.fields(leaf)])
+
+
+def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
+    """Return a copy of a pytree or a dataclass, with `function` applied to each tensor."""
+
+    def mapped(leaf: Any) -> Any:
+        if _is_dataclass(leaf):
+            leaf = copy.copy(leaf)
+            for name in (field.name for field in dataclasses.fields(leaf)):
+                object.__setattr__(leaf, name, map_tensors(function, getattr(leaf, name)))
+        return function(leaf) if isinstance(leaf, torch.Tensor) else leaf
+
+    return compat.pytree.tree_map(mapped, value)
+
+
+def _is_dataclass(value: object) -> bool:
+    return dataclasses.is_dataclass(value) and not isinstance(value, type)
 
 
 def floats_in(value: Any) -> list[torch.Tensor]:
@@ -30,57 +73,3 @@ def floats_in(value: Any) -> list[torch.Tensor]:
 
 def is_finite(value: Any) -> bool:
     return all(bool(tensor.isfinite().all()) for tensor in floats_in(value))
-
-
-def _in_chunks(got: torch.Tensor, want: torch.Tensor, rows: int) -> Iterator[list[torch.Tensor]]:
-    for pair in zip(got.split(rows), want.split(rows), strict=True):
-        yield [(t.cpu() if t.is_mps else t).detach().double() for t in pair]  # MPS has no float64
-
-
-def relative_l2(got: Any, want: Any) -> float:
-    """Over all the floating tensors together."""
-    ours, theirs = floats_in(got), floats_in(want)
-    if not theirs:
-        raise TuneError(
-            "The model returns no floating-point tensor, so it has no relative L2 error. Pass "
-            "metric=, a function of the outputs and of float32's outputs."
-        )
-    if [t.shape for t in ours] != [t.shape for t in theirs]:
-        return math.inf
-    distance = size = 0.0
-    for pair in zip(ours, theirs, strict=True):
-        for a, b in _in_chunks(pair[0].reshape(-1), pair[1].reshape(-1), _CHUNK):
-            distance += (a - b).square().sum().item()
-            size += b.square().sum().item()
-    return math.sqrt(distance / size) if size else math.inf if distance else 0.0
-
-
-def _logits(output: Any) -> torch.Tensor:
-    named = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
-    found = next((t for t in floats_in(output if named is None else named) if t.dim()), None)
-    if found is None or found.shape[-1] < 2:
-        raise TuneError(
-            "The metrics 'kl' and 'top1' need logits: an output named logits, or a first floating "
-            "output whose last dimension has two classes or more."
-        )
-    return found.reshape(-1, found.shape[-1])
-
-
-def kl(got: Any, want: Any) -> float:
-    """KL(want || got) in nats, averaged over the positions."""
-    ours, theirs = _logits(got), _logits(want)
-    if ours.shape != theirs.shape:
-        return math.inf
-    total = 0.0
-    for a, b in _in_chunks(ours, theirs, max(1, _CHUNK // theirs.shape[1])):
-        a, b = a.log_softmax(-1), b.log_softmax(-1)
-        total += (b.exp() * (b - a)).sum().item()
-    return max(total, 0.0) / max(len(theirs), 1)
-
-
-def top1(got: Any, want: Any) -> float:
-    """The share of positions whose most likely class changes."""
-    ours, theirs = _logits(got), _logits(want)
-    if ours.shape != theirs.shape:
-        return math.inf
-    return (ours.argmax(-1) != theirs.argmax(-1)).sum().item() / max(len(theirs), 1)

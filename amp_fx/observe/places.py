@@ -1,4 +1,4 @@
-"""What a probe knows of its node before the graph runs."""
+"""The static facts that a probe needs about its node: its op, its inputs and its decision."""
 
 import dataclasses
 from collections.abc import Hashable, Mapping
@@ -7,14 +7,14 @@ import torch
 from torch import fx
 
 from amp_fx import compat
-from amp_fx.observe.samples import MASK
+from amp_fx.observe.metrics import MASK
 from amp_fx.passes.graph import examples
 from amp_fx.passes.graph.nodes import ITEM
 from amp_fx.passes.plan import Decision, Plan
 from amp_fx.policy import formats, ops
 from amp_fx.policy.tables import LOW_ROLES
 
-Key = tuple[Hashable, str, str]  # the compile, the path of a subgraph in it, and the node
+Key = tuple[Hashable, str, str]  # the traced graph, the path of a subgraph in it, and the node
 
 _UNINITIALISED = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 _SUMS = {"add", "sub", "rsub", "cat", "stack"}
@@ -35,6 +35,11 @@ class Place:
     @property
     def is_cast(self) -> bool:
         return self.like != self.key[2]
+
+    @property
+    def casts_inside(self) -> bool:
+        """Whether the op downcasts or quantizes its operands itself, so no cast node shows it."""
+        return self.key[2] == self.blamed.name and bool(self.blamed.format or self.blamed.assigned)
 
     @property
     def is_exact(self) -> bool:
@@ -93,7 +98,7 @@ def _lowered_by(
     planned: Mapping[fx.Node, Decision],
     earlier: Mapping[fx.Node, Place],
 ) -> Decision:
-    """An op that follows is 16-bit because of the lowered op before it, or else the one after."""
+    """Return the lowered op that makes a node 16-bit: itself, the one before, or the one after."""
     own = planned[blamed]
     if own.role in LOW_ROLES:
         return own

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from amp_fx import compat
 from amp_fx.observe import places, samples
 from amp_fx.observe.blame import BACKWARD, FORWARD, Step
 from amp_fx.observe.places import Key, Place
-from amp_fx.observe.samples import Error, Sample
+from amp_fx.observe.samples import Error, Exact, Sample, first_nonfinite, kind, tensors_with_data
 from amp_fx.passes.graph.nodes import ITEM
 from amp_fx.passes.plan import Plan
 
@@ -24,15 +24,36 @@ _PROBED = "amp_fx_probed"
 
 @dataclasses.dataclass(frozen=True)
 class Stats:
-    """A value in a real run, beside the same value in a float32 run."""
+    """Statistics of a node's value or gradient, the worst over all of the node's calls.
 
-    error: float | None  # relative L2; None if the float32 run had no such value
-    largest: float  # the largest finite magnitude
-    underflow: float  # the share that is not zero in float32, yet below the dtype's normal range
-    nonfinite: int  # how many elements are NaN or infinite
+    For a tensor of more than 32,768 elements, `error` and `underflow` come from a fixed sample of
+    that size.
+
+    Attributes:
+        error: The relative L2 error against float32, which includes what the node inherits. It is
+            None if the float32 run had no such value.
+        largest: The largest finite magnitude.
+        underflow: The share of elements that are not zero in float32, but zero or subnormal in
+            this dtype.
+        nonfinite: The number of elements that are NaN or infinite.
+        has_nan: Whether any element is NaN.
+    """
+
+    error: float | None
+    largest: float
+    underflow: float
+    nonfinite: int
     has_nan: bool = False
 
     def worst(self, other: "Stats") -> "Stats":
+        """Combine the statistics of two calls.
+
+        Args:
+            other: The statistics of the other call.
+
+        Returns:
+            The worse value of each attribute.
+        """
         errors = [error for error in (self.error, other.error) if error is not None]
         return Stats(
             max(errors, default=None),
@@ -45,6 +66,8 @@ class Stats:
 
 @dataclasses.dataclass(frozen=True)
 class Fault:
+    """The first NaN or infinity in a graph."""
+
     step: Step
     phase: str
     what: str  # "NaN" or "infinite"
@@ -65,9 +88,11 @@ class End:
 
 
 class Probes:
-    """The probes of one run. Those of the float32 run have no `reference`."""
+    """The probes of one run. Those of the reference run have no `reference`."""
 
-    def __init__(self, reference: "Probes | None", name_of: Callable[[torch.Tensor], str]) -> None:
+    def __init__(
+        self, reference: "Probes | None", name_of: Callable[[torch.Tensor], str], exact: Exact
+    ) -> None:
         self.caller = ""  # the module whose graph is running
         self.first_callers: dict[Hashable, str] = {}  # by compile
         self.stats: dict[tuple[Key, str], dict[str, Stats]] = {}  # by node and phase, then caller
@@ -75,27 +100,30 @@ class Probes:
         self.ends: list[End] = []
         self.weights: dict[tuple[Hashable, str, int], str] = {}  # one for each call of a subgraph
         self.fault: Fault | None = None
-        self.saw_backward = False
-        self._reference, self._name_of = reference, name_of
+        # The autograd nodes that ran. A pass with create_graph=True is part of forward instead.
+        self.finished: set[Any] = set()
+        self._reference, self._name_of, self._exact = reference, name_of, exact
         self._samples: dict[Hashable, Sample] = {}
-        self._calls: collections.Counter[Key] = collections.Counter()
+        self._calls: collections.Counter[Hashable] = collections.Counter()
         self._infinite: dict[Key, bool] = {}
         self._failing: set[tuple[Key, int]] = set()
         self._made_by = WeakIdKeyDictionary()
         self._handles: list[Any] = []
         self._hooked: set[Any] = set()
 
-    def finish(self) -> None:
+    def remove(self) -> None:
+        """Remove the hooks, and let go of the autograd graph."""
         while self._handles:
             self._handles.pop().remove()
         self._hooked.clear()
+        self.finished.clear()
         self._made_by.clear()
 
-    def insert(self, gm: fx.GraphModule, plan: Plan, owner: Hashable, path: str = "") -> None:
+    def insert(self, owner: Hashable, gm: fx.GraphModule, plan: Plan, path: str = "") -> None:
         """Put a probe after each node of a rewritten graph and of its subgraphs."""
         for name, body in plan.subgraphs:
             if not getattr(gm, name).meta.get(_PROBED):  # one body may serve several graphs
-                self.insert(getattr(gm, name), body, owner, f"{path}/{name}")
+                self.insert(owner, getattr(gm, name), body, f"{path}/{name}")
         gm.meta[_PROBED] = True
         start = next(node for node in gm.graph.nodes if node.op != "placeholder").prev
         for node, at in places.of(gm.graph, plan, (owner, path)).items():
@@ -119,19 +147,27 @@ class Probes:
         return probe
 
     def pass_on(self, results: Any, inputs: Any) -> None:
-        """Note an op that is not measured, so that its results inherit its inputs' errors."""
-        given = _tensors(inputs)
-        new = [t for t in _tensors(results) if t not in self._made_by or any(t is g for g in given)]
+        """Record an op that is not measured, so that its results inherit its inputs' errors."""
+        given = tensors_with_data(inputs)
+        new = [
+            t
+            for t in tensors_with_data(results)
+            if t not in self._made_by or any(t is g for g in given)
+        ]
         if new and (sources := self._sources(given)):
             self.steps.append(Step(None, sources))
             self._made_by.update((tensor, self.steps[-1]) for tensor in new)
 
     def _sources(self, inputs: Any) -> list[Step]:
-        return [self._made_by[t] for t in _tensors(inputs) if t in self._made_by]
+        return [self._made_by[t] for t in tensors_with_data(inputs) if t in self._made_by]
+
+    def _count(self, name: Hashable) -> int:
+        """Return how often `name` has been counted before."""
+        self._calls[name] += 1
+        return self._calls[name] - 1
 
     def _forward(self, at: Place, value: torch.Tensor, inputs: Any) -> None:
-        call, is_known = self._calls[at.key], value in self._made_by
-        self._calls[at.key] += 1
+        call, is_known = self._count(at.key), value in self._made_by
         sources = self._sources(value if is_known and (at.is_input or at.op == ITEM) else inputs)
         self._made_by[value] = step = Step(at, sources, self.caller, call)
         self.steps.append(step)
@@ -156,20 +192,25 @@ class Probes:
 
     def end(self, name: Hashable, phase: str, value: torch.Tensor, step: Step | None) -> None:
         """Measure an output, or a gradient that backward ends in."""
-        sample = Sample.of(value)
+        name = name, self._count((name, phase))  # a program may run backward several times
+        sample = Sample.of(self._exact(value))
         if self._reference is None:
             self._samples[name] = sample
         elif (want := self._reference._samples.get(name)) is not None:
             error = Error.between(sample, want) if want.shape == sample.shape else Error(1.0)
             self.ends.append(End(step, phase, sample, error))
             if step is not None and phase == BACKWARD:
-                step.errors[phase] = error
+                step.add(phase, error)
 
     def step_of(self, value: torch.Tensor) -> Step | None:
         return self._made_by.get(value)
 
+    def ran_backward(self, roots: list[torch.Tensor]) -> bool:
+        """Whether the program has run its own backward through the autograd graph of `roots`."""
+        return not self.finished.isdisjoint(_autograd_nodes(roots, set()))
+
     def _is_mask(self, at: Place, value: torch.Tensor, reference: Sample | None) -> bool:
-        """Infinities that the program wrote or was given, and that float32 has too."""
+        """Whether the program wrote or was given these infinities, and float32 has them too."""
         if value.isnan().any() or (reference and value.isinf().sum() > reference.masked):
             return False
         if at.is_input:
@@ -185,20 +226,16 @@ class Probes:
         self._handles.append(value.register_hook(_untraced(hook)))
 
     def _follow(self, step: Step, value: torch.Tensor) -> None:
-        """Hook the gradient of `value`, and the functions of backward that this node added."""
+        """Hook the gradient of `value`, and the autograd nodes that this node added."""
         self._on_gradient(value, functools.partial(self._measure, step, BACKWARD))
-        pending: list[Any] = [value.grad_fn]
-        while pending:
-            function = pending.pop()
-            if function is not None and function.next_functions and function not in self._hooked:
-                self._hooked.add(function)
-                hook = functools.partial(self._backward, step)
-                self._handles.append(function.register_hook(_untraced(hook)))
-                pending += [earlier for earlier, _ in function.next_functions]
+        for function in _autograd_nodes([value], self._hooked):
+            hook = functools.partial(self._backward, step, function)
+            self._handles.append(function.register_hook(_untraced(hook)))
 
-    def _backward(self, step: Step, results: Any, given: Any) -> None:
-        self.saw_backward = True
-        if self.fault is not None or (bad := first_nonfinite(results)) is None:
+    def _backward(self, step: Step, function: Any, results: Any, given: Any) -> None:
+        if not torch.is_grad_enabled():
+            self.finished.add(function)
+        if self.fault is not None or (bad := first_nonfinite(results, self._exact)) is None:
             return
         assert step.place is not None
         where = (step.place.key, step.call)
@@ -206,19 +243,20 @@ class Probes:
             self._failing.add(where)
             return
         in_float32 = math.nan if where in self._reference._failing else None
-        arrives = first_nonfinite(given) is not None
+        arrives = first_nonfinite(given, self._exact) is not None
         self.fault = Fault(step, BACKWARD, kind(bad), bad.dtype, in_float32, arrives)
 
     def _measure(self, step: Step, phase: str, value: torch.Tensor) -> tuple[Sample, Sample | None]:
-        at, sample = step.place, Sample.of(value)
+        at, sample = step.place, Sample.of(self._exact(value))
         assert at is not None
+        when = phase, step.call, self._count((step, phase))
         if self._reference is None:
-            self._samples[at.key, phase, step.call] = sample
+            self._samples[at.key, when] = sample
             return sample, None
-        want = self._reference._samples.get(((*at.key[:2], at.like), phase, step.call))
+        want = self._reference._samples.get(((*at.key[:2], at.like), when))
         want = want if want is not None and want.shape == sample.shape else None
         if want is not None:
-            step.errors[phase] = Error.between(sample, want)
+            step.add(phase, Error.between(sample, want))
         if value.is_floating_point():
             underflow = samples.underflow(want or sample, value.dtype)
             error = step.errors[phase].size if want else None
@@ -228,20 +266,17 @@ class Probes:
         return sample, want
 
 
+def _autograd_nodes(values: list[torch.Tensor], seen: set[Any]) -> Iterator[Any]:
+    """Yield the autograd nodes behind `values` that are not in `seen`, and add them to it."""
+    pending: list[Any] = [value.grad_fn for value in values]
+    while pending:
+        function = pending.pop()
+        if function is not None and function.next_functions and function not in seen:
+            seen.add(function)
+            yield function
+            pending += [earlier for earlier, _ in function.next_functions]
+
+
 def _untraced(hook: Callable[..., None]) -> Callable[..., None]:
-    """Dynamo would compile a hook that runs in a backward pass inside the compiled function."""
+    """Hide a hook from Dynamo, which would compile it if the program itself runs backward."""
     return torch.compiler.disable(lambda *args: hook(*args))
-
-
-def _tensors(value: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in compat.pytree.tree_leaves(value) if compat.has_data(leaf)]
-
-
-def first_nonfinite(value: Any) -> torch.Tensor | None:
-    floats = (t for t in _tensors(value) if t.is_floating_point() and t.element_size() > 1)
-    with compat.without_modes():
-        return next((t for t in floats if not t.isfinite().all()), None)
-
-
-def kind(value: torch.Tensor) -> str:
-    return "NaN" if value.isnan().any() and not value.isinf().any() else "infinite"

@@ -1,4 +1,4 @@
-"""What the backend keeps of each compile, and how observers learn that its graph runs."""
+"""The record that the backend keeps of each compile, and the hooks that observe its graph."""
 
 import contextlib
 import dataclasses
@@ -19,7 +19,7 @@ from amp_fx.policy import Policy
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Record:
-    """Plain data, which lives as long as the compiled graph does."""
+    """One compile as plain data. It lives as long as the compiled graph does."""
 
     plan: Plan
     policy: Policy
@@ -31,11 +31,11 @@ class Record:
 
 
 ON_COMPILE: list[Callable[[Record], None]] = []
-OBSERVERS: list[Callable[[Record], None]] = []  # hear of each run of a graph
+OBSERVERS: list[Callable[[Record], None]] = []  # called before each run of a graph
 
 
 def rewrite(gm: fx.GraphModule, inputs: Sequence[Any], options: Options) -> Record:
-    """Rewrite `gm` in place."""
+    """Rewrite `gm` in place, and return the record of that."""
     before = Snapshot.of(gm)
     plan = pipeline.run(gm, options)
     frame = compat.frame_being_compiled()
@@ -52,7 +52,7 @@ def rewrite(gm: fx.GraphModule, inputs: Sequence[Any], options: Options) -> Reco
 
 
 def observable(compiled: Callable[..., Any], record: Record) -> Callable[..., Any]:
-    """`compiled`, but it tells the observers when it runs. With none, that costs one test."""
+    """Wrap `compiled` so that it calls the observers. With no observer, that costs one test."""
     inner = compat.undisabled(compiled)
 
     def run_graph(*args: Any) -> Any:

@@ -1,16 +1,20 @@
-"""A tensor as a sample of fixed size, and its error against the same tensor in a float32 run."""
+"""A fixed-size sample of a tensor, and its error against the same tensor in the reference."""
 
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
 from amp_fx import compat
+from amp_fx.observe.metrics import MASK, relative_l2
 from amp_fx.policy import formats
 
 SAMPLE = 1 << 15  # elements kept of each float32 value, so that memory does not grow with the batch
-MASK = 1e38  # float32's minimum stands for -inf in masks
+
+Exact = Callable[[torch.Tensor], torch.Tensor]  # gives the value that was computed for a tensor
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,9 +43,9 @@ class Sample:
 
 @dataclasses.dataclass(frozen=True)
 class Error:
-    """Over the elements that are finite in both runs."""
+    """The error of one value, over the elements that are finite in both runs."""
 
-    relative: float = 0.0  # L2. Of integers, the root of the share that differs.
+    relative: float = 0.0  # for integers, the square root of the share that differs
     absolute: float = 0.0  # root mean square
     rounding: float = 0.0  # the relative error that storing float32's value in this dtype gives
     is_broken: bool = False  # it is not finite where float32 is
@@ -57,14 +61,13 @@ class Error:
                 return cls(differs, differs)
             counted = (want.values.abs() < MASK) & got.values.isfinite()
             ours, theirs = got.values[counted].double(), want.values[counted].double()
-            size, distance = float(theirs.norm()), float((ours - theirs).norm())
-            rounding, limit = 0.0, math.inf
-            if got.dtype in formats.HALF and size:
+            relative, distance = relative_l2(ours, theirs), float((ours - theirs).norm())
+            rounding = 0.0
+            if got.dtype in formats.HALF:
                 limit = torch.finfo(got.dtype).max
-                stored = theirs.clamp(-limit, limit).to(got.dtype)
-                rounding = float((stored - theirs).norm()) / size
+                rounding = relative_l2(theirs.clamp(-limit, limit).to(got.dtype), theirs)
         return cls(
-            distance / size if size else float(distance > 0),
+            relative if math.isfinite(relative) else 1.0,  # the reference is all zeros
             distance / math.sqrt(len(ours) or 1),
             rounding,
             got.nonfinite > max(want.nonfinite, want.masked),
@@ -78,10 +81,24 @@ class Error:
 
 
 def underflow(want: Sample, dtype: torch.dtype) -> float:
-    """The share that is not zero, yet below the dtype's normal range."""
+    """Return the share of elements that are not zero, yet below the dtype's normal range."""
     with compat.without_modes():
         values = want.values.double()
         return float(((values != 0) & (values.abs() < torch.finfo(dtype).tiny)).double().mean())
+
+
+def tensors_with_data(value: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in compat.pytree.tree_leaves(value) if compat.has_data(leaf)]
+
+
+def first_nonfinite(value: Any, exact: Exact) -> torch.Tensor | None:
+    floats = (t for t in tensors_with_data(value) if t.is_floating_point() and t.element_size() > 1)
+    with compat.without_modes():
+        return next((t for t in floats if not exact(t).isfinite().all()), None)
+
+
+def kind(value: torch.Tensor) -> str:
+    return "NaN" if value.isnan().any() and not value.isinf().any() else "infinite"
 
 
 @functools.lru_cache(maxsize=64)
@@ -91,7 +108,7 @@ def _positions(count: int) -> torch.Tensor:
 
 
 def _range(flat: torch.Tensor) -> tuple[float, int]:
-    """The largest finite magnitude, and how many elements are not finite."""
+    """Return the largest finite magnitude, and the number of elements that are not finite."""
     largest = max(abs(float(end)) for end in torch.aminmax(flat))
     if math.isfinite(largest):
         return largest, 0

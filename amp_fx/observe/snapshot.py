@@ -1,4 +1,4 @@
-"""A graph as plain data. It is quick to take, and keeps no tensor and no module alive."""
+"""A snapshot of an FX graph as plain data, which keeps no tensor and no module alive."""
 
 import dataclasses
 import weakref
@@ -18,7 +18,7 @@ class Value(NamedTuple):
 
 
 class _Name(str):
-    """Stands for a node among the arguments of another."""
+    """The name of a node that is an argument of another node."""
 
     __slots__ = ()
 
@@ -69,7 +69,7 @@ class Snapshot:
         return graph
 
     def module(self) -> fx.GraphModule:
-        """The graph again, without example values. A constant that has been freed is None."""
+        """Rebuild the graph, without example values. A constant that has been freed is None."""
         wanted = [e.target for e in self.entries.values() if e.kind in ("get_attr", "call_module")]
         root: dict[str, Any] = dict.fromkeys(wanted)
         root |= {name: reference() for name, reference in self.attributes.items()}

@@ -1,13 +1,10 @@
-"""Run a model and undo it: attributes, tensors, gradients and random state."""
+"""Save and restore all that a run can change: attributes, tensors, gradients and random state."""
 
 import collections
-import dis
 import functools
-import inspect
 import random
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from types import CodeType, SimpleNamespace
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -16,10 +13,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from amp_fx import compat
 from amp_fx.errors import OptionError
+from amp_fx.observe import reachable
 from amp_fx.passes.graph import stack
 
-# How many plain objects are followed from a module or an argument. A cache of keys and values
-# takes two. A link back to a trainer would reach the whole program.
+# The number of plain objects that are followed from a module or an argument. A KV cache takes two.
+# More would follow a link back to a trainer, and reach the whole program.
 _HOPS = 2
 _SEQUENCES = (list, set, collections.deque)
 
@@ -31,9 +29,10 @@ class Saved:
         self.tensors: list[torch.Tensor] = []
         self._undo: list[Callable[[], Any]] = []
         self._seen: dict[int, Any] = {}
-        self._storages = WeakIdKeyDictionary()  # so the copy of a temporary goes when it does
+        self._storages = WeakIdKeyDictionary()  # each with its copy, or None if a run allocated it
         self._versions = WeakIdKeyDictionary()
         self._gradients = WeakIdKeyDictionary()
+        self._generators: list[tuple[Callable[[], torch.Tensor], torch.Tensor]] = []
         pending = [(root, _HOPS) for root in roots]
         while pending:
             value, hops = pending.pop()
@@ -61,26 +60,9 @@ class Saved:
                 self._undo.append(functools.partial(_refill, value, list(value)))
             return [(item, hops) for item in value]
         elif hops:
-            if inspect.isfunction(value) and not _is_of_a_library(value):
-                self._visit_variables(value)
-            return [(item, hops - isinstance(item, dict)) for item in _held_by(value)]
+            self._undo += reachable.variable_resets(value)
+            return [(item, hops - isinstance(item, dict)) for item in reachable.held_by(value)]
         return []
-
-    def _visit_variables(self, function: Any) -> None:
-        """Those that it may set through ``global`` or ``nonlocal``."""
-        scope = function.__globals__
-        for name in {
-            each.argval for each in _instructions(function) if "STORE_GLOBAL" in each.opname
-        }:
-            if name in scope:
-                self._undo.append(functools.partial(scope.__setitem__, name, scope[name]))
-        stored = {each.argval for each in _instructions(function) if each.opname == "STORE_DEREF"}
-        for name, cell in zip(
-            function.__code__.co_freevars, function.__closure__ or (), strict=True
-        ):
-            if name in stored and _is_filled(cell):
-                undo = functools.partial(setattr, cell, "cell_contents", cell.cell_contents)
-                self._undo.append(undo)
 
     def _visit_tensor(self, tensor: torch.Tensor) -> None:
         if nn.parameter.is_lazy(tensor):
@@ -88,13 +70,13 @@ class Saved:
                 "The model has lazy modules, which a run would initialise. Call it once first."
             )
         self.tensors.append(tensor)
-        self.may_get_gradient(tensor)
+        self.save_gradients(tensor)
         self._undo.append(functools.partial(_refill, vars(tensor), dict(vars(tensor))))
         if compat.has_data(tensor):
             self._undo.append(functools.partial(_repoint, tensor, tensor.data))
 
     def _save_random_state(self) -> None:
-        self._undo.append(functools.partial(torch.set_rng_state, torch.get_rng_state()))
+        self._save_generator(torch.get_rng_state, torch.set_rng_state)
         self._undo.append(functools.partial(random.setstate, random.getstate()))
         if numpy := sys.modules.get("numpy.random"):
             self._undo.append(functools.partial(numpy.set_state, numpy.get_state()))
@@ -104,8 +86,12 @@ class Saved:
         for device in devices:
             module = getattr(torch, device.type, None)
             if module is not None and hasattr(module, "get_rng_state"):
-                state = module.get_rng_state(device)
-                self._undo.append(functools.partial(module.set_rng_state, state, device))
+                functions = module.get_rng_state, module.set_rng_state
+                self._save_generator(*(functools.partial(f, device=device) for f in functions))
+
+    def _save_generator(self, get: Callable[[], torch.Tensor], set_: Callable[..., None]) -> None:
+        self._generators.append((get, state := get()))
+        self._undo.append(functools.partial(set_, state))
 
     @functools.cached_property
     def _weight_names(self) -> dict[int, str]:
@@ -122,40 +108,61 @@ class Saved:
         }
 
     def name_of(self, tensor: torch.Tensor) -> str:
-        """A parameter's or a buffer's name in its outermost module, or "" for any other tensor."""
+        """Return a weight's or a buffer's name in its outermost module, or "" if it is neither."""
         return self._weight_names.get(id(tensor), "")
 
-    def may_get_gradient(self, tensor: torch.Tensor) -> None:
-        if tensor.is_leaf and tensor.requires_grad and tensor not in self._gradients:
-            self._gradients[tensor] = tensor.grad
+    @property
+    def leaves(self) -> list[torch.Tensor]:
+        """The tensors that can get a gradient, among the roots and the inputs of the graphs."""
+        return list(self._gradients)
 
-    def may_be_written(self, tensor: torch.Tensor) -> None:
-        for part in compat.plain_parts(tensor):
+    def save_gradients(self, values: Any) -> None:
+        for tensor in _tensors(values):
+            if tensor.is_leaf and tensor.requires_grad:
+                self._gradients.setdefault(tensor, tensor.grad)
+
+    def save_values(self, values: Any) -> None:
+        """Copy the memory and the version counters of tensors that may be written."""
+        for part in _plain_parts(values):
             if (storage := part.untyped_storage()) not in self._storages:
                 with compat.without_modes():
                     self._storages[storage] = storage.clone()
-            if part not in self._versions:
+            if self._storages[storage] is not None and part not in self._versions:
                 self._versions[part] = compat.version_of(part)
+
+    def skip_new(self, results: Any, inputs: Any) -> None:
+        """Never save or restore the memory that an op or a graph has just allocated."""
+        given = {id(part.untyped_storage()) for part in _plain_parts(inputs)}
+        for part in _plain_parts(results):
+            if id(storage := part.untyped_storage()) not in given:
+                self._storages.setdefault(storage, None)
 
     def before_op(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         """Copy what an ATen op is about to write."""
-        written = [
-            args[index] if index < len(args) else kwargs.get(name)
-            for index, name in _written_arguments(op)
-        ]
-        for tensor in compat.pytree.tree_leaves(written) if written else ():
-            if isinstance(tensor, torch.Tensor):
-                self.may_be_written(tensor)
+        for index, name in _written_arguments(op):
+            self.save_values(args[index] if index < len(args) else kwargs.get(name))
+
+    def wrote_weights(self) -> bool:
+        """Whether a trainable tensor has been written in place since the last `restore`."""
+        trainable = (tensor for tensor in self._gradients if tensor in self._versions)
+        return any(compat.version_of(tensor) != self._versions[tensor] for tensor in trainable)
+
+    def drew_random_numbers(self) -> bool:
+        """Whether a default generator of torch's has moved since the last `restore`."""
+        return not all(torch.equal(get(), state) for get, state in self._generators)
 
     def restore(self) -> None:
-        """Put everything back. It may be called after each of several runs."""
+        """Restore the saved state. This may be called after each of several runs."""
         with torch.no_grad(), compat.without_modes():
             for storage, saved in list(self._storages.items()):
+                if saved is None:
+                    continue
                 if storage.nbytes() != saved.nbytes():
                     storage.resize_(saved.nbytes())
                 # An input that was only read may lie in read-only memory.
                 if not torch.equal(_as_bytes(storage), _as_bytes(saved)):
                     storage.copy_(saved)
+            torch.clear_autocast_cache()  # it may hold casts of weights that the run had changed
             for undo in self._undo:
                 undo()
             for tensor, version in list(self._versions.items()):
@@ -166,63 +173,20 @@ class Saved:
                     tensor.grad = gradient
 
 
+def _tensors(values: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in compat.pytree.tree_leaves(values) if isinstance(leaf, torch.Tensor)]
+
+
+def _plain_parts(values: Any) -> list[torch.Tensor]:
+    return [part for tensor in _tensors(values) for part in compat.plain_parts(tensor)]
+
+
 @functools.cache
 def _written_arguments(op: Any) -> list[tuple[int, str]]:
     name = compat.qualified_name(op) or ""
     is_norm = ("batch_norm" in name or "instance_norm" in name) and "backward" not in name
     statistics = [(3, "running_mean"), (4, "running_var")]  # most of their schemas leave these out
     return compat.written_arguments(op) or (statistics if is_norm else [])
-
-
-def _held_by(value: Any) -> list[Any]:
-    if isinstance(value, functools.partial):
-        return [value.func, value.args, value.keywords]
-    if inspect.ismethod(value):
-        return [value.__self__, value.__func__]
-    is_function = inspect.isfunction(value)
-    wrapped = [value.__wrapped__] if is_function and hasattr(value, "__wrapped__") else []
-    if wrapped or isinstance(value, type) or _is_of_a_library(value):
-        return wrapped
-    if is_function:
-        cells = [cell for cell in value.__closure__ or () if _is_filled(cell)]
-        names = [name for code in _codes(value.__code__) for name in code.co_names]
-        named = [value.__globals__.get(name) for name in names]
-        scopes = [vars(m) for m in named if inspect.ismodule(m) and not _is_installed(m)]
-        named += [scope.get(name) for scope in scopes for name in names]
-        return [*(cell.cell_contents for cell in cells), *named, *(value.__defaults__ or ())]
-    return [vars(value)] if hasattr(value, "__dict__") else []
-
-
-def _is_of_a_library(value: Any) -> bool:
-    module = getattr(value if inspect.isfunction(value) else type(value), "__module__", "") or ""
-    package = module.split(".")[0]
-    is_known = package in ("torch", "amp_fx") or package in sys.stdlib_module_names
-    return is_known and package != "__main__" and not isinstance(value, SimpleNamespace)
-
-
-def _is_installed(module: Any) -> bool:
-    is_standard = module.__name__.split(".")[0] in sys.stdlib_module_names
-    return is_standard or "-packages" in (vars(module).get("__file__") or "-packages")
-
-
-def _codes(code: CodeType) -> Iterator[CodeType]:
-    """A function's, and those of the functions and comprehensions inside it."""
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _codes(constant)
-
-
-def _instructions(function: Any) -> Iterator[dis.Instruction]:
-    return (each for code in _codes(function.__code__) for each in dis.get_instructions(code))
-
-
-def _is_filled(cell: Any) -> bool:
-    try:
-        cell.cell_contents  # noqa: B018
-    except ValueError:
-        return False
-    return True
 
 
 def _refill(container: Any, saved: Any) -> None:

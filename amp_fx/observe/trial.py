@@ -1,4 +1,4 @@
-"""One run of a model with probes, and how far its results are from those of a float32 run."""
+"""Run a call with probes, and measure its results against those of the float32 reference."""
 
 import dataclasses
 import functools
@@ -11,61 +11,102 @@ import torch
 from amp_fx import compat
 from amp_fx.observe import blame, calls
 from amp_fx.observe.blame import BACKWARD, FORWARD, Step
-from amp_fx.observe.metrics import tensors_in
+from amp_fx.observe.eager_check import EagerCheck
+from amp_fx.observe.metrics import MASK, tensors_in
 from amp_fx.observe.probes import End, Probes
-from amp_fx.observe.strays import Strays
+from amp_fx.observe.replay import Edit, Replay, TracedGraph, Variant
 from amp_fx.options import Options
 from amp_fx.passes.graph import stack
+from amp_fx.policy import Policy, Rule
 
-_GRADIENT_WEIGHT = 0.25  # a gradient is rounded on both ways, and an optimizer averages it
+_GRADIENT_WEIGHT = 0.25  # a gradient has the error of both passes, and an optimizer averages it
 _FAILING = 0.1  # a smaller error counts only in the gradients of a real loss
+
+
+class Trials:
+    """Runs one call as the float32 reference, and then under `options` with any extra rules.
+
+    `call` takes no arguments, and runs its graphs through `replay`. Backward runs too if its output
+    needs a gradient, from `loss` if there is one.
+    """
+
+    def __init__(
+        self,
+        replay: Replay,
+        call: Callable[[], Any],
+        options: Options,
+        loss: calls.Loss | None = None,
+    ) -> None:
+        self._replay, self._call, self._options, self._loss = replay, call, options, loss
+        self._names = stack.Names()
+        self.reference = self._run(functools.partial(Variant.reference, options), None, None)
+
+    def run(
+        self, rules: Sequence[Rule] = (), on_graph: Callable[[TracedGraph], None] | None = None
+    ) -> "Trial":
+        policy = Policy(self._options.policy.base, (*self._options.policy.rules, *rules))
+        options = dataclasses.replace(self._options, policy=policy)
+        return self._run(functools.partial(Variant.planned, options), self.reference, on_graph)
+
+    def _run(
+        self,
+        variant_with: Callable[[Edit], Variant],
+        reference: "Trial | None",
+        on_graph: Callable[[TracedGraph], None] | None,
+    ) -> "Trial":
+        variant = variant_with(lambda graph, gm, plan: probes.insert(graph, gm, plan))
+        name_of = self._replay.saved.name_of
+        probes: Probes = Probes(reference.probes if reference else None, name_of, variant.exact)
+        trial = Trial(probes, EagerCheck())
+
+        def before_graph(graph: TracedGraph) -> None:
+            probes.caller = self._names.of(stack.modules_in(stack.frames()))
+            if on_graph is not None:
+                on_graph(graph)
+
+        def after_op(op: Any, arguments: Any, result: Any) -> None:
+            if not compat.in_backward() and not compat.is_compiling():
+                probes.pass_on(result, arguments)
+                if probes.fault is None:
+                    trial.eager.after_op(op, arguments, result, variant.exact)
+
+        try:
+            with self._replay.running(variant, before_graph, after_op):
+                output = self._call()
+                _measure_outputs(output, probes, variant)
+                self._backward(output, trial)
+        finally:
+            probes.remove()
+        return trial
+
+    def _backward(self, output: Any, trial: "Trial") -> None:
+        """Run backward, unless the program already has. No ``.grad`` is written."""
+        has_stepped = bool(trial.probes.finished) and self._replay.saved.wrote_weights()
+        if has_stepped or trial.probes.ran_backward(list(tensors_in(output))):
+            return
+        roots = calls.roots(output, self._loss)
+        if roots and (leaves := [t for t in self._replay.saved.leaves if t.requires_grad]):
+            trial.has_loss = roots[0].numel() == 1
+            seeds = list(map(calls.direction, roots))
+            with torch.autocast(roots[0].device.type, enabled=False):
+                torch.autograd.grad(roots, leaves, seeds, retain_graph=True, allow_unused=True)
 
 
 @dataclasses.dataclass(eq=False)
 class Trial:
-    options: Options
+    """The measurements of one run."""
+
     probes: Probes
-    strays: Strays
-    has_loss: bool = True  # or else backward started in a made-up direction
-
-    @classmethod
-    def of(
-        cls, options: Options, reference: "Trial | None", name_of: Callable[[torch.Tensor], str]
-    ) -> "Trial":
-        probes = Probes(reference.probes if reference else None, name_of)
-        return cls(options, probes, Strays(stack.Names()))
-
-    def after_op(self, op: Any, arguments: Any, result: Any) -> None:
-        """Hears of each op outside the graphs."""
-        if not compat.in_backward() and not compat.is_compiling():
-            self.probes.pass_on(result, arguments)
-            if self.probes.fault is None:
-                self.strays.after_op(op, arguments, result)
-
-    def conclude(
-        self, output: Any, loss: calls.Loss | None, leaves: Sequence[torch.Tensor]
-    ) -> None:
-        """Measure the output, and run backward if the program has not. No ``.grad`` is written."""
-        named = output.get("logits") if isinstance(output, Mapping) else None
-        for number, tensor in enumerate(tensors_in(output if named is None else named)):
-            if compat.has_data(tensor) and tensor.numel() and not tensor.is_complex():
-                judged = tensor if named is None else _up_to_a_shift(tensor)
-                self.probes.end(number, FORWARD, judged, self.probes.step_of(tensor))
-        roots = [] if self.probes.saw_backward else calls.roots(output, loss)
-        if roots and (leaves := [t for t in leaves if t.requires_grad]):
-            self.has_loss = roots[0].numel() == 1
-            with compat.without_modes():
-                seeds = list(map(calls.direction, roots))
-            with torch.autocast(roots[0].device.type, enabled=False):
-                torch.autograd.grad(roots, leaves, seeds, retain_graph=True, allow_unused=True)
+    eager: EagerCheck
+    has_loss: bool = True  # or else backward started in a random direction
 
     def _judged(self, phase: str) -> list[End]:
-        """A bias before a softmax or a norm has a gradient of pure noise, so matrices speak."""
+        """Prefer matrices, since the gradient of a bias before a softmax or a norm is noise."""
         ends = [end for end in self.probes.ends if end.phase == phase]
         return [end for end in ends if phase == FORWARD or len(end.sample.shape) > 1] or ends
 
     def error_of(self, phase: str) -> float | None:
-        """The relative L2 error of the worst output, or of the worst gradient."""
+        """Return the error of the worst output, or of the worst gradient."""
         return max((end.error.size for end in self._judged(phase)), default=None)
 
     @functools.cached_property
@@ -77,11 +118,11 @@ class Trial:
 
     @property
     def error(self) -> float:
-        """One figure for both the outputs and the gradients."""
+        """The larger of the outputs' error and the gradients' weighted error."""
         return max(self._weighted.values())
 
     def shares(self) -> dict[blame.Value, float]:
-        """The share of the error that each value made."""
+        """Return the share of the squared error that each value caused."""
         weights: list[tuple[blame.Value, float]] = []
         for phase, worst in self._weighted.items():
             ends = [(end.step, end.error.size) for end in self._judged(phase) if end.step]
@@ -93,7 +134,7 @@ class Trial:
         return {value: part / sum(weight for _, weight in weights) for value, part in made.items()}
 
     def module_of(self, step: Step, module: str) -> str:
-        """A plan names the modules of a shared graph's first user. This is the name in `step`."""
+        """Return a module's name in `step`. The plan of a shared graph names its first user."""
         assert step.place is not None
         owner, path, _ = step.place.key
         old, new = self.probes.first_callers[owner], step.caller
@@ -109,11 +150,20 @@ def renamed(module: str, old: str, new: str) -> str:
     return new + module.removeprefix(old) if f"{module}.".startswith(f"{old}.") else module
 
 
-def _up_to_a_shift(logits: torch.Tensor) -> torch.Tensor:
-    """Only the differences between logits matter, and GPT-2's lie around -100."""
+def _measure_outputs(output: Any, probes: Probes, variant: Variant) -> None:
+    """Measure each output tensor or, if the output has logits, only those."""
+    named = output.get("logits") if isinstance(output, Mapping) else None
+    for number, tensor in enumerate(tensors_in(output if named is None else named)):
+        if compat.has_data(tensor) and tensor.numel() and not tensor.is_complex():
+            judged = tensor if named is None else _centered(variant.exact(tensor))
+            probes.end(number, FORWARD, judged, probes.step_of(tensor))
+
+
+def _centered(logits: torch.Tensor) -> torch.Tensor:
+    """Subtract each row's mean. Only differences matter, and GPT-2's logits lie around -100."""
     if not logits.is_floating_point() or logits.dim() < 2 or logits.shape[-1] < 2:
         return logits
     with torch.no_grad(), compat.without_modes():
-        counted = logits.abs() < 1e38
+        counted = logits.abs() < MASK
         total = logits.float().where(counted, 0).sum(-1, keepdim=True)
         return logits - total / counted.sum(-1, keepdim=True).clamp(min=1)

@@ -1,4 +1,4 @@
-"""What the probes found: each node's statistics, and the first value that is not finite."""
+"""Present what the probes measured: node statistics, culprits, and the first NaN or infinity."""
 
 import dataclasses
 import functools
@@ -10,32 +10,23 @@ import torch
 
 from amp_fx.observe import trial as trials
 from amp_fx.observe.blame import BACKWARD, FORWARD
+from amp_fx.observe.culprits import Repair
 from amp_fx.observe.probes import Fault, Stats
 from amp_fx.observe.trial import Trial
-from amp_fx.options import Options
-from amp_fx.policy import Policy, Role, Rule, formats, ops
-from amp_fx.report.data import Graph, Node, NonFinite
+from amp_fx.policy import formats, ops
+from amp_fx.report.data import Culprit, Graph, Node, NonFinite
 
+_MOST_CULPRITS = 8
 _IN_FLOAT32_TOO = "It is not finite in float32 either, so no policy will help."
 _INHERITED = "It is finite in a float32 run, so look at the culprits."
 _OUTSIDE = "The cause is in the data, the weights or code outside the graphs."
 
 
-def in_float32(options: Options) -> Options:
-    """Options that lower nothing, yet open the same composites, so that nodes keep their names."""
-    rules = [
-        rule if rule.role is Role.KEEP else dataclasses.replace(rule, role=Role.FP32, dtype=None)
-        for rule in options.policy.rules
-    ]
-    policy = Policy(options.policy.base, (Rule(Role.FP32), *rules))
-    return dataclasses.replace(options, policy=policy)
-
-
 def attach(graph: Graph, owner: Hashable, trial: Trial) -> Graph:
-    """A shared graph shows the worst of its users, or else the one in which the fault lies."""
+    """Add the statistics to a graph. A shared one shows its faulty user, or else the worst."""
     fault = trial.probes.fault
     shown = fault.step.caller if fault and fault.step.caller in graph.served else None
-    # A cast of the program's that had nothing to do is dropped, and its input stands for it.
+    # The rewrite drops a cast of the program's that has become a no-op. Its input is shown instead.
     kept = graph.snapshots[1].entries
     dropped = [n for n in graph.nodes if n.op in ops.CAST and n.name not in kept]
     same = {node.name: source for node in dropped for source in node.inputs[:1]}
@@ -62,6 +53,26 @@ def attach(graph: Graph, owner: Hashable, trial: Trial) -> Graph:
     return dataclasses.replace(graph, nodes=tuple(nodes), casts=tuple(casts), served=served)
 
 
+def culprits(repairs: Sequence[Repair], graph_names: dict[Any, str]) -> tuple[Culprit, ...]:
+    found = (
+        Culprit(
+            module=suspect.decision.module,
+            source=suspect.decision.source,
+            rule=repair.rule,
+            op=suspect.decision.op or "",
+            graph=graph_names.get(suspect.graph, "") + suspect.path,
+            node=suspect.decision.name,
+            phase=suspect.phase,
+            cause=suspect.cause,
+            error=suspect.error,
+            remaining=repair.after,
+        )
+        for repair in repairs
+        for suspect in repair.members
+    )
+    return tuple(found)[:_MOST_CULPRITS]
+
+
 def first_nonfinite(
     trial: Trial,
     reference: Trial,
@@ -69,18 +80,18 @@ def first_nonfinite(
     graph_names: dict[Any, str],
     name_of: Callable[[torch.Tensor], str],
 ) -> NonFinite | None:
-    fault, stray = trial.probes.fault, trial.strays.first
+    fault, outside = trial.probes.fault, trial.eager.first
     # An infinity in an output may be a mask, and the float32 run then has it too.
     ends = [end for end in trial.probes.ends if end.error.is_broken or end.sample.has_nan]
     at = fault and fault.step.place
-    if stray and (trial.strays.saw_nan or (at.is_input if at else ends or stray.is_overflow)):
-        cause = f"outside the graphs, the result of {stray.op} is {stray.what}"
-        advice = _IN_FLOAT32_TOO if reference.strays.first else _INHERITED
-        if stray.given is not None:
-            weight = name_of(stray.given)
-            subject = f"the weight {weight}" if weight else f"an input of {stray.op}"
-            cause = f"outside the graphs, {subject} is already {stray.what}"
-        return NonFinite(FORWARD, "", "", stray.op, stray.module, stray.source, cause, advice)
+    if outside and (trial.eager.saw_nan or (at.is_input if at else ends or outside.is_overflow)):
+        cause = f"outside the graphs, the result of {outside.op} is {outside.what}"
+        advice = _IN_FLOAT32_TOO if reference.eager.first else _INHERITED
+        if outside.given is not None:
+            weight = name_of(outside.given)
+            subject = f"the weight {weight}" if weight else f"an input of {outside.op}"
+            cause = f"outside the graphs, {subject} is already {outside.what}"
+        return NonFinite(FORWARD, "", "", outside.op, outside.module, outside.source, cause, advice)
     if fault and at:
         name = graph_names[at.key[0]] + at.key[1]
         return _locate(next(graph for graph in graphs if graph.name == name), fault)

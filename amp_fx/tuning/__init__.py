@@ -1,8 +1,7 @@
 """The search for the fastest policy within an error budget."""
 
 from amp_fx.errors import TuneError
-from amp_fx.observe import emulate  # noqa: F401  (it was released under this package)
 from amp_fx.tuning.result import Point, TuneResult
-from amp_fx.tuning.session import tune
+from amp_fx.tuning.tuner import tune
 
 __all__ = ["Point", "TuneError", "TuneResult", "tune"]

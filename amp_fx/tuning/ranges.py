@@ -1,8 +1,7 @@
-"""The largest operand and result of each unit in a float32 run, and the roles that they force."""
+"""Record each unit's largest operand and result in float32, to find those that may overflow."""
 
-import functools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -10,58 +9,59 @@ from torch import fx
 
 from amp_fx import compat
 from amp_fx.observe.metrics import tensors_in
+from amp_fx.observe.replay import TracedGraph
 from amp_fx.passes.plan import Plan
 from amp_fx.policy import Role, formats, ops
-from amp_fx.tuning.graphs import Graph, Key
+from amp_fx.tuning.graphs import Graphs, Key, with_attention_named
 from amp_fx.tuning.units import Unit
 
 
 class Ranges:
-    def __init__(self, units: Iterable[Unit]) -> None:
+    def __init__(self, graphs: Graphs, units: Iterable[Unit]) -> None:
+        self._graphs = graphs
         self._units = {
             (u.module, u.op): u for u in units if formats.has_fp16_range(u.half or u.dtype)
         }
         self._largest: dict[tuple[Key, str], float] = defaultdict(float)
 
-    def observe(self, graph: Graph, gm: fx.GraphModule, plan: Plan) -> None:
+    def observe(self, graph: TracedGraph, gm: fx.GraphModule, plan: Plan) -> None:
         """Edit a rewritten graph so that it reports its values here."""
         nodes, ops_seen = {n.name: n for n in gm.graph.nodes}, {op for _, op in self._units}
-        for decision in plan.decisions:
+        for decision in with_attention_named(gm, plan).decisions:
             node = nodes.get(decision.name)
-            if (
-                decision.op not in ops_seen
-                or node is None
-                or graph.key(decision) not in self._units
-            ):
+            if node is None or decision.op not in ops_seen:
+                continue
+            if (key := self._graphs.key(graph, decision)) not in self._units:
                 continue
             operands: Any = node.all_input_nodes
             if decision.op in ops.ATTENTION:  # a mask is no operand
                 named = [node.kwargs.get(name) for name in ("query", "key", "value")]
                 operands = [arg for arg in (*node.args[:3], *named) if arg is not None]
-            note = functools.partial(self._note, graph.key(decision))
             with gm.graph.inserting_after(node):
-                gm.graph.call_function(_named(note), (list(operands), node))
+                gm.graph.call_function(self._probe(key), (list(operands), node))
         for name, body in plan.subgraphs:
             submodule = gm.get_submodule(name)
             assert isinstance(submodule, fx.GraphModule)
             self.observe(graph, submodule, body)
         gm.recompile()
 
-    def _note(self, key: Key, operands: Any, result: Any) -> None:
-        with compat.without_modes(), compat.outside_functorch(), torch.no_grad():
-            for kind, value in (("an operand", operands), ("its result", result)):
-                for tensor in map(compat.unwrapped, tensors_in(value)):
-                    if compat.has_data(tensor) and tensor.is_floating_point() and tensor.numel():
-                        self._largest[key, kind] = max(self._largest[key, kind], _size(tensor))
+    def _probe(self, key: Key) -> Callable[[Any, Any], None]:
+        def record_range(operands: Any, result: Any) -> None:
+            with compat.without_modes(), compat.outside_functorch(), torch.no_grad():
+                for kind, value in (("an operand", operands), ("its result", result)):
+                    sizes = map(_size, map(compat.unwrapped, tensors_in(value)))
+                    self._largest[key, kind] = max([self._largest[key, kind], *sizes])
+
+        return record_range
 
     def overflows(self, headroom: float) -> Iterator[tuple[Unit, Role, float, str]]:
-        """Each unit that comes too near its dtype's limit: its safe role, the value, and why."""
+        """Yield each unit that is too near overflow, with its safe role, its value and a reason."""
         for key, unit in self._units.items():
             dtype = unit.half or unit.dtype
             assert dtype is not None
             limit = torch.finfo(dtype).max
-            wide = Role.LOW_INPUTS if Role.LOW_INPUTS in unit.cost else Role.FP32
-            for kind, role in (("an operand", Role.FP32), ("its result", wide)):
+            for_result = Role.LOW_INPUTS if Role.LOW_INPUTS in unit.cost else Role.FP32
+            for kind, role in (("an operand", Role.FP32), ("its result", for_result)):
                 largest = self._largest[key, kind]
                 if largest * headroom > limit:
                     how = "past" if largest > limit else f"within a factor of {headroom:g} of"
@@ -73,17 +73,10 @@ class Ranges:
 
 
 def _size(tensor: torch.Tensor) -> float:
-    """An infinity stays one in any dtype, so it does not count."""
+    """Return the largest finite magnitude. An infinity is the same in any dtype."""
+    if not (compat.has_data(tensor) and tensor.is_floating_point() and tensor.numel()):
+        return 0.0
     least, most = (abs(float(end)) for end in tensor.aminmax())
     if least < float("inf") > most:
         return max(least, most)
     return float(tensor.nan_to_num(0, 0, 0).abs().max())
-
-
-def _named(function: Any) -> Any:
-    """FX writes a call by its target's name."""
-
-    def note_range(*args: Any) -> None:
-        function(*args)
-
-    return note_range

@@ -6,6 +6,8 @@ import textwrap
 from collections.abc import Mapping
 from typing import Any
 
+from tabulate import tabulate
+
 from amp_fx.policy import Policy
 from amp_fx.report import Report
 
@@ -14,49 +16,82 @@ _WIDTH = 100
 
 @dataclasses.dataclass(frozen=True)
 class Point:
-    """A policy that was measured."""
+    """A policy that was measured, as one point of the trade-off curve.
 
-    error: float  # on the worst batch
-    speedup: float  # of the matrix work over float32, as the cost model estimates it
-    low_share: float  # of the matrix FLOPs, those with operands of 16 bits or fewer
+    Attributes:
+        error: The error on the worst batch, in an eager run.
+        speedup: The cost model's estimate for the matrix work alone, over float32.
+        low_share: The share of the matrix FLOPs that has operands of 16 bits or fewer.
+        policy: The policy itself.
+        label: ``"float32"``, ``"chosen"``, ``"untuned"`` or empty.
+    """
+
+    error: float
+    speedup: float
+    low_share: float
     policy: Policy = dataclasses.field(repr=False)
     label: str = ""
 
 
 @dataclasses.dataclass(frozen=True)
 class TuneResult:
+    """The result of `tune`. Printing it shows the rules, their reasons and the trade-off curve.
+
+    Attributes:
+        policy: The starting policy, followed by rules by module and op, each with its reason.
+        error: The error on the worst batch. With a loss, it is the larger of the metric and the
+            gradients' error times ``tolerance / gradient_tolerance``.
+        speedup: The cost model's estimate for the matrix work alone, over float32, on hardware that
+            is fast in the dtype. Nothing is timed.
+        low_share: The share of the matrix FLOPs that has operands of 16 bits or fewer.
+        curve: The measured trade-off, from float32 to the most lowered work.
+        metric: The name of the metric.
+        tolerance: The budget for `error`.
+        confirmed: Whether `error` was measured through the real backend.
+        stopped: ``"time limit"`` or ``"interrupt"`` if the search was cut short, or else None.
+        passes: The number of times that a batch was run.
+        seconds: The wall time that tuning took.
+        options: The options that were passed, with `policy`, ready for ``torch.compile``.
+    """
+
     policy: Policy
-    error: float  # on the worst batch, through the real backend if `confirmed`
+    error: float
     speedup: float
     low_share: float
-    curve: tuple[Point, ...]  # from float32 to the most lowered work
+    curve: tuple[Point, ...]
     metric: str
     tolerance: float
     confirmed: bool
-    stopped: str | None  # "time limit" or "interrupt", if the work was cut short
-    passes: int  # how often a batch was run
+    stopped: str | None
+    passes: int
     seconds: float
-    options: Mapping[str, Any] = dataclasses.field(repr=False)  # for torch.compile
+    options: Mapping[str, Any] = dataclasses.field(repr=False)
 
     def table(self) -> str:
-        """The trade-off curve."""
-        rows = [(self.metric, "lowered", "speed-up", "rules", "")]
-        rows += [
+        """Return the trade-off curve as a text table."""
+        rows = [
             (
                 f"{point.error:.2e}" if math.isfinite(point.error) else "not finite",
                 f"{point.low_share:.0%}",
                 f"{point.speedup:.2f}",
-                str(len(point.policy.rules)),
+                len(point.policy.rules),
                 point.label,
             )
             for point in self.curve
         ]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)][:-1]
-        lines = ("  ".join([*map(str.rjust, row, widths), row[-1]]) for row in rows)
-        return "\n".join(map(str.rstrip, lines))
+        headers = (self.metric, "lowered", "speed-up", "rules", "")
+        alignment = ("right",) * 4 + ("left",)
+        return tabulate(rows, headers, "plain", disable_numparse=True, colalign=alignment)
 
     def report(self, base: Report | None = None) -> Report:
-        """A report whose page plots the curve: `base`, from `explain`, or the plot alone."""
+        """Make a report whose page plots the trade-off curve.
+
+        Args:
+            base: A report from `explain`, so that the page shows the graphs too.
+
+        Returns:
+            A copy of `base` with the curve, or a report of the curve alone.
+        """
         points = (
             {"error": p.error, "speedup": p.speedup, "share": p.low_share, "label": p.label}
             | {"chosen": p.policy == self.policy}
@@ -67,6 +102,7 @@ class TuneResult:
         )
 
     def to_html(self) -> str:
+        """Return the page of `report`, which needs no other file and no network."""
         return self.report().to_html()
 
     def __str__(self) -> str:
@@ -81,7 +117,5 @@ class TuneResult:
         lines += ["", "rules:" if self.policy.rules else "rules: none are needed"]
         for rule in self.policy.rules:
             lines.append(f"  {rule}")
-            lines += textwrap.indent(textwrap.fill(rule.reason or "", _WIDTH - 6), " " * 6).split(
-                "\n"
-            )
+            lines.append(textwrap.indent(textwrap.fill(rule.reason or "", _WIDTH - 6), " " * 6))
         return "\n".join([*lines, "", self.table()])

@@ -7,16 +7,16 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from amp_fx.policy import Policy, Role, Rule, formats
+from amp_fx.policy import Policy, Role
 from amp_fx.policy.tables import LOW_ROLES
 from amp_fx.tuning.graphs import Key
-from amp_fx.tuning.units import Level, Roles, Unit, Width
+from amp_fx.tuning.units import Level, Roles, Unit, Unquantized
 
 Explain = Callable[[list[Unit], Level], str]
 
 
 def template(module: str) -> str:
-    """The glob for the same layer of every block."""
+    """Return the glob for the same layer of every block."""
     return ".".join("*" if part.isdigit() else part for part in module.split("."))
 
 
@@ -53,26 +53,21 @@ class Writer:
             changed = [unit for unit in reached if unit.role is not role]
             reason = "the rule above is not meant for it"
             if reached[0].half and not changed:
-                reason = "it is fastest so, and the budget allows it"
+                reason = "this is its fastest format, and the budget allows it"
             if explain and changed:
                 reason = explain(changed, role)
-            dtype = (
-                reached[0].dtype
-                if role in LOW_ROLES and (picks_dtypes or reached[0].half)
-                else None
-            )
-            if isinstance(role, Width):
+            names_dtype = role in LOW_ROLES and (picks_dtypes or reached[0].half)
+            dtype = (reached[0].format or reached[0].dtype) if names_dtype else None
+            if isinstance(role, Unquantized):
                 role, dtype = Role.LOW, reached[0].half
-            rule = Rule(role, op, module or None, dtype=dtype, reason=reason if explain else None)
-            policy = Policy(policy.base, (*policy.rules, rule))
+            fields = {"op": op, "module": module or None, "reason": reason if explain else None}
+            policy = policy.with_rule(role=role, dtype=dtype, **fields)
         return policy
 
     def _rules(self, roles: Roles) -> Iterator[tuple[str, str, Level, list[Unit]]]:
         """A module's rule reaches its descendants too, so theirs come later and correct it."""
-        # A layer that 8 bits are offered to always gets a rule, so that the policy needs no option.
-        current: dict[Unit, Any] = {
-            u: None if u.dtype in formats.QUANTIZED else u.role for u in self._units
-        }
+        # A layer that can be quantized always gets a rule, so that the policy needs no option.
+        current: dict[Unit, Any] = {u: None if u.format else u.role for u in self._units}
         for unit in sorted(self._units, key=lambda u: (_depth(u.module), -u.module.count("*"))):
             role = roles[unit]
             if current[unit] is not role and self._cover(unit, roles, current) is None:
@@ -91,7 +86,7 @@ class Writer:
                 yield module, op, role, self._reach(module, op)
 
     def _cover(self, unit: Unit, roles: Roles, current: Roles) -> str | None:
-        """The glob that settles the most units along with this one, and harms none."""
+        """Return the glob that settles the most units along with this one, and harms none."""
         best, most = None, 0
         for module in _globs(unit.module):
             reached = self._reach(module, unit.op)

@@ -21,7 +21,7 @@ _MOST_GROUPS = 24
 _FEW_UNITS = 8  # up to this many are probed one by one
 _SPLITS_IN_A_ROUND = 3
 _MOST_ROUNDS = 5
-_MOST_ROUNDS_IN_VAIN = 2
+_MOST_ROUNDS_WITHOUT_GAIN = 2
 _MOST_TRIALS_IN_A_ROW = 6
 _MARGIN = 0.95  # aim this far under the tolerance, because a prediction is rough
 _WORTH_A_SPLIT = 0.02  # as a share of the cost of float32
@@ -62,7 +62,7 @@ class Search:
         self._blocks: list[_Block] = []
         self._rounds = 0
         self._batch, self._zero = 0, Score(0.0, 0.0)  # what probes run on, and float32's score
-        self.uses_stand_in = False  # the metric moves in steps, so a smooth one ranks the blocks
+        self.uses_proxy = False  # the metric moves in steps, so a smooth one ranks the blocks
         self._power = 2.0
         self._scale = 1.0  # a trial's error over the predicted one
 
@@ -71,7 +71,7 @@ class Search:
         passing = [trial for trial in self.trials if trial.error <= self.tolerance]
         return min(passing, key=lambda trial: (trial.cost, trial.error), default=self._exact)
 
-    def run(self, zeros: Sequence[Score], has_stand_in: bool) -> None:
+    def run(self, zeros: Sequence[Score], has_proxy: bool) -> None:
         """`zeros` are float32's scores. After `tolerance` is lowered, another call goes on."""
         start = self._try(self._least, "default")
         if start.error <= self.tolerance or not self._span:
@@ -79,20 +79,20 @@ class Search:
         if not self._blocks:
             self._batch, self._zero = start.batch, zeros[start.batch]
             self._blocks = [self._probed(group, "groups") for group in self._groups()]
-            self._calibrate(start, has_stand_in)
-        self._probe_wide_results()
+            self._calibrate(start, has_proxy)
+        self._probe_middle_level()
         self._settle("groups")
-        in_vain = 0
-        while self._rounds < _MOST_ROUNDS and in_vain < _MOST_ROUNDS_IN_VAIN:
+        without_gain = 0
+        while self._rounds < _MOST_ROUNDS and without_gain < _MOST_ROUNDS_WITHOUT_GAIN:
             best, self._rounds = self.best, self._rounds + 1
             splits = sum(self._split() for _ in range(_SPLITS_IN_A_ROUND))
             if not splits:
                 break
             self._settle("nodes")
-            in_vain = in_vain + 1 if self.best is best else 0
+            without_gain = without_gain + 1 if self.best is best else 0
 
     def fill_curve(self) -> None:
-        """Try a few choices where the trials so far leave a wide gap."""
+        """Try a few choices where the trials so far leave a large gap."""
         front = self._frontier() if self._blocks else []
         for share in (0.25, 0.5, 0.75) if front else ():
             choice = min(front, key=lambda choice: abs(choice.cost - share * self._span))
@@ -101,7 +101,7 @@ class Search:
                 self._try(roles, "curve")
 
     def error_alone(self, chosen: Sequence[Unit]) -> float | None:
-        """About the error that these units give when nothing else is lowered."""
+        """Estimate the error that these units give when nothing else is lowered."""
         shares = [
             (self._weight(block), sum(unit in chosen for unit in block.units) / len(block.units))
             for block in self._blocks
@@ -125,16 +125,16 @@ class Search:
     def _probed(self, group: list[Unit], stage: str, kept: float | None = None) -> _Block:
         return _Block(group, self._alone(group, Role.LOW, stage), kept)
 
-    def _probe_wide_results(self) -> None:
+    def _probe_middle_level(self) -> None:
         for block in self._blocks:
             offered = any(
                 self._role(unit, Role.LOW_INPUTS) is not Role.FP32 for unit in block.units
             )
             matters = self._weight(block) * self._scale > self._goal() / (2 * len(self._blocks))
             if block.kept is None and offered and matters and self._cost(block, Role.LOW_INPUTS):
-                wide = _Block(block.units, self._alone(block.units, Role.LOW_INPUTS, "groups"))
+                middle = _Block(block.units, self._alone(block.units, Role.LOW_INPUTS, "groups"))
                 weight = self._weight(block)
-                block.kept = min(self._weight(wide) / weight, 1.0) if weight < math.inf else 1.0
+                block.kept = min(self._weight(middle) / weight, 1.0) if weight < math.inf else 1.0
 
     def _groups(self) -> list[list[Unit]]:
         free = [unit for unit, role in self._least.items() if unit.is_low and role is not Role.FP32]
@@ -166,7 +166,7 @@ class Search:
         return sum(u.cost[self._role(u, level)] - u.cost[self._least[u]] for u in block.units)
 
     def _weight(self, block: _Block) -> float:
-        return self._raised(block.alone.smooth if self.uses_stand_in else block.alone.error)
+        return self._raised(block.alone.smooth if self.uses_proxy else block.alone.error)
 
     def _raised(self, error: float) -> float:
         return max(error, 0.0) ** self._power if error < 1e100 else math.inf
@@ -174,16 +174,16 @@ class Search:
     def _goal(self) -> float:
         return self._raised(_MARGIN * (self.tolerance - self._exact.error))
 
-    def _calibrate(self, start: Trial, has_stand_in: bool) -> None:
-        """An error such as L2 adds in squares, and one such as KL as it is."""
+    def _calibrate(self, start: Trial, has_proxy: bool) -> None:
+        """Choose the power in which errors add: 2 for a metric such as L2, 1 for one such as KL."""
         unmoved = sum(block.alone.error == 0 for block in self._blocks)
-        self.uses_stand_in = has_stand_in and unmoved > 0
+        self.uses_proxy = has_proxy and unmoved > 0
         misfits = {}
         for power in (2.0, 1.0):
             self._power = power
             self._rescale(start, sum(map(self._weight, self._blocks)))
             misfits[power] = abs(math.log(self._scale)) / power
-        self._power = 2.0 if self.uses_stand_in else min(misfits, key=misfits.__getitem__)
+        self._power = 2.0 if self.uses_proxy else min(misfits, key=misfits.__getitem__)
         self._rescale(start, sum(map(self._weight, self._blocks)))
 
     def _rescale(self, trial: Trial, predicted: float) -> None:
@@ -192,7 +192,7 @@ class Search:
             self._scale = measured / predicted
 
     def _frontier(self) -> list[_Choice]:
-        """The choices that no other beats in both cost and predicted error, cheapest first."""
+        """Return the Pareto front of cost and predicted error, the cheapest choice first."""
         front, grain = [_Choice(0.0, 0.0, ())], self._span / 1000
         for block in self._blocks:
             weight = self._weight(block)
@@ -217,11 +217,11 @@ class Search:
         """Try the cheapest choice that is predicted to pass, until the trials agree."""
         front, low, aim = self._frontier(), 0, 1.0
         for _ in range(_MOST_TRIALS_IN_A_ROW):
-            dearest = self.best.cost - units.cost(self._least) - _WORTH_A_TRIAL * self._span
-            open_ = [n for n in range(low, len(front)) if front[n].cost < dearest]
+            highest_cost = self.best.cost - units.cost(self._least) - _WORTH_A_TRIAL * self._span
+            open_ = [n for n in range(low, len(front)) if front[n].cost < highest_cost]
             goal = self._goal() * aim / self._scale
             index = next((n for n in open_ if front[n].predicted <= goal), None)
-            if open_ and self.uses_stand_in:  # the stand-in gives an order, but no prediction
+            if open_ and self.uses_proxy:  # the proxy metric gives an order, but no prediction
                 index = open_[len(open_) // 2]
             if index is None:
                 return
@@ -255,13 +255,13 @@ class Search:
 
         block = max(self._blocks, key=promise)
         hopeless = min(weights.values()) * self._scale > 1e4 * self._goal()
-        if promise(block) < _WORTH_A_SPLIT * self._span or (hopeless and not self.uses_stand_in):
+        if promise(block) < _WORTH_A_SPLIT * self._span or (hopeless and not self.uses_proxy):
             return False
         middle, at = len(block.units) // 2, self._blocks.index(block)
         halves = (block.units[:middle], block.units[middle:])
         kept = block.kept if weights[block] < math.inf else None
         self._blocks[at : at + 1] = [self._probed(half, "nodes", kept) for half in halves]
-        self._probe_wide_results()
+        self._probe_middle_level()
         return True
 
 

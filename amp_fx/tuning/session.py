@@ -1,16 +1,15 @@
-"""`tune`: check the arguments, then reference, ranges, search and confirmation."""
+"""The stages of `tune`: the reference, the ranges, the search and the confirmation."""
 
 import contextlib
+import functools
 import math
-import numbers
 import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import fx
-from tqdm.auto import tqdm
 
 from amp_fx import compat
 from amp_fx.backend import Backend
@@ -18,88 +17,15 @@ from amp_fx.errors import AmpFxWarning, TuneError
 from amp_fx.observe import dropout, emulate
 from amp_fx.options import Options
 from amp_fx.policy import Policy, Role, formats
-from amp_fx.tuning import metrics, rules, units, workload
-from amp_fx.tuning.graphs import Graphs, compiled
+from amp_fx.tuning import rules, units
+from amp_fx.tuning.graphs import Graphs
 from amp_fx.tuning.ranges import Ranges
 from amp_fx.tuning.result import Point, TuneResult
 from amp_fx.tuning.search import Search, Trial, trial_of
-from amp_fx.tuning.state import State
 from amp_fx.tuning.units import Level, Roles, Unit
-from amp_fx.tuning.workload import Objective, Program, Score, Workload
+from amp_fx.tuning.workload import Score, Workload
 
 _MOST_CONFIRMATIONS = 3  # then float32 is tried
-_BAR = "amp_fx.tune: {desc} {bar} {n}/{total} passes [{elapsed}{postfix}]"
-
-
-def tune(
-    model: Callable[..., Any],
-    batches: Iterable[Any],
-    tolerance: float = 1e-2,
-    metric: str | metrics.Distance | None = None,
-    *,
-    loss: Callable[..., torch.Tensor] | None = None,
-    gradient_tolerance: float | None = None,
-    inputs: Callable[[Any], Any] | None = None,
-    headroom: float = 4.0,
-    max_batches: int = 32,
-    time_limit: float | None = None,
-    confirm: bool = True,
-    progress: bool = True,
-    **options: Any,
-) -> TuneResult:
-    """Find the fastest policy whose error against float32 is within `tolerance` on every batch.
-
-    A batch is a tensor, a tuple of arguments or a dict of keyword arguments, or `inputs(batch)`
-    gives one of those. `metric` is "l2" (the default), "kl", "top1" or ``metric(got, want)``.
-    With ``loss(output)`` or ``loss(output, batch)``, the relative L2 error of the gradients must be
-    within `gradient_tolerance`, which defaults to `tolerance`. A float16 value must stay a factor
-    of `headroom` below overflow. `time_limit` is in seconds. `options` are those of the backend,
-    and their policy is where the search starts. The model is left as it was.
-    """
-    parsed = Options.parse(options)
-    if not callable(model):
-        raise TuneError(f"model must be a module or a function, not {type(model).__name__}.")
-    for name, function in (("loss", loss), ("inputs", inputs)):
-        if function is not None and not callable(function):
-            raise TuneError(f"{name} must be a function, not {function!r}.")
-    tolerance, weight = _number("tolerance", tolerance), 1.0
-    if gradient_tolerance is not None:
-        if loss is None:
-            raise TuneError("gradient_tolerance needs loss=, the function to differentiate.")
-        if not (_number("gradient_tolerance", gradient_tolerance) and tolerance):
-            raise TuneError("With gradient_tolerance, both tolerances must be above 0.")
-        weight = tolerance / gradient_tolerance
-    headroom, most = _number("headroom", headroom, 1), int(_number("max_batches", max_batches, 1))
-    limit = math.inf if time_limit in (None, math.inf) else _number("time_limit", time_limit)
-    if compat.autocast_depth() or any(map(torch.is_autocast_enabled, compat.autocast_devices())):
-        raise TuneError(
-            "tune is called inside torch.autocast, so there is no float32 reference. Call it "
-            "outside, and pass dtype= for the 16-bit type."
-        )
-    objective = Objective(metrics.parse(metric), loss, weight, inputs)
-    clock = _Clock(limit)
-
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(torch.inference_mode(False))
-        stack.callback(State().restore)  # a DataLoader draws random numbers too
-        taken = workload.take(batches, most)
-        state = State(compat.uncompiled(model), taken)
-        stack.callback(state.restore)
-        work, graphs = Workload(taken, objective, state), Graphs(model, parsed, state)
-        stack.enter_context(graphs.open())
-        bar = stack.enter_context(tqdm(total=1, bar_format=_BAR, disable=not progress))
-        session = _Session(model, work, graphs, objective.metric, options, parsed, bar, clock)
-        session.begin(tolerance, headroom)
-        session.finish(confirm)
-        return session.result()
-
-
-def _number(name: str, value: Any, least: float = 0) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TuneError(f"{name} must be a number, not {value!r}.")
-    if not least <= float(value) < math.inf:
-        raise TuneError(f"{name} must be finite and at least {least}, not {value!r}.")
-    return float(value)
 
 
 def _warn(message: str) -> None:
@@ -110,10 +36,10 @@ class _OutOfTime(Exception):
     pass
 
 
-class _Clock:
+class Clock:
     def __init__(self, limit: float) -> None:
         self._start, self._limit = time.monotonic(), limit
-        self.share = math.inf  # of the limit, what the present stage may reach
+        self.share = math.inf  # the share of the limit at which the present stage must stop
 
     def elapsed(self) -> float:
         return time.monotonic() - self._start
@@ -123,19 +49,19 @@ class _Clock:
             raise _OutOfTime
 
 
-class _Session:
+class Session:
     def __init__(
         self,
         model: Any,
         work: Workload,
         graphs: Graphs,
-        metric: metrics.Metric,
         given: Mapping[str, Any],
         options: Options,
         bar: Any,
-        clock: _Clock,
+        clock: Clock,
     ) -> None:
-        self._model, self._work, self._graphs, self._metric = model, work, graphs, metric
+        self._model, self._work, self._graphs = model, work, graphs
+        self._metric = work.objective.metric
         self._given, self._options, self._bar, self._clock = given, options, bar, clock
         self._everything = range(len(work.batches))
         self._overflows: dict[Unit, tuple[float, str]] = {}
@@ -143,11 +69,11 @@ class _Session:
         self._stopped: str | None = None
 
     def begin(self, tolerance: float, headroom: float) -> None:
-        """The reference, then float32 through the rewrite, which is the answer of last resort."""
-        self._tolerance, self._traced = tolerance, self._graphs.as_traced()
+        """Run the reference, then the all-float32 policy, which is the answer of last resort."""
+        self._tolerance = tolerance
         self._announce("reference", len(self._everything))
         for index in self._everything:
-            self._work.reference(self._traced, index)
+            self._work.reference(index, lambda graph: self._graphs.calls.update([graph]))
             self._bar.update()
         self._units = units.find(self._graphs, self._options)
         low = [unit for unit in self._units if unit.is_low]
@@ -162,12 +88,13 @@ class _Session:
         self._writer = rules.Writer(self._options.policy, self._units)
 
         least = {unit: unit.role for unit in self._units}
-        exact, ranges = least | dict.fromkeys(low, Role.FP32), Ranges(low)
-        program = self._graphs.under(self._writer.policy(exact), ranges.observe)
+        exact, ranges = least | dict.fromkeys(low, Role.FP32), Ranges(self._graphs, low)
+        variant = self._graphs.under(self._writer.policy(exact), ranges.observe)
+        score = functools.partial(self._work.score, variant=variant)
         self._zeros: list[Score] = []
         try:
             for index in self._everything:
-                self._zeros += self._scores(program, [index], "ranges")
+                self._zeros += self._scores(score, [index], "ranges")
         except KeyboardInterrupt:
             self._stopped = "interrupt"
         floor = trial_of(exact, self._zeros or [Score(math.nan, math.nan)])
@@ -205,7 +132,7 @@ class _Session:
             self._stopped = "time limit"
 
     def _run_search(self) -> None:
-        self._search.run(self._zeros, has_stand_in=self._metric.smooth is not None)
+        self._search.run(self._zeros, has_proxy=self._metric.smooth is not None)
 
     def _unreachable(self, error: float, how: str = "") -> TuneError:
         return TuneError(
@@ -220,13 +147,14 @@ class _Session:
         self._bar.total = max(self._bar.total, self._bar.n + passes + len(self._everything))
         self._bar.set_description_str(stage)
 
-    def _scores(self, program: Program, indices: Sequence[int], stage: str) -> list[Score]:
+    def _scores(
+        self, score: Callable[[int], Score], indices: Sequence[int], stage: str
+    ) -> list[Score]:
         self._announce(stage, len(indices))
         scores = []
         for index in indices:
             self._clock.check()
-            want = self._work.reference(self._traced, index)
-            scores.append(self._work.score(program, index, want))
+            scores.append(score(index))
             self._bar.update()
         return scores
 
@@ -234,16 +162,18 @@ class _Session:
         best = self._search.best
         text = f"best: {units.low_share(best.roles):.0%} lowered at {best.error:.1e}"
         self._bar.set_postfix_str(text, refresh=False)
-        program = self._graphs.under(self._writer.policy(roles))
-        return self._scores(program, indices or self._everything, stage)
+        variant = self._graphs.under(self._writer.policy(roles))
+        score = functools.partial(self._work.score, variant=variant)
+        return self._scores(score, indices or self._everything, stage)
 
     def _confirm(self) -> None:
-        """Where the real backend errs more than the search saw, search for that much less."""
+        """Run the real backend. If its error is too high, search again with a smaller budget."""
         search = self._search
         for attempt in range(_MOST_CONFIRMATIONS + 1):
             best = search.best
-            with compiled(self._model, self._real_backend(best.roles)) as program:
-                error = max(self._scores(program, self._everything, "confirm")).error
+            with compat.isolated(self._real_backend(best.roles)) as compile_:
+                score = functools.partial(self._work.score_compiled, program=compile_(self._model))
+                error = max(self._scores(score, self._everything, "confirm")).error
             if error <= self._tolerance:
                 self._confirmed = best, error
                 return
@@ -257,12 +187,12 @@ class _Session:
 
     def _real_backend(self, roles: Roles) -> Callable[..., Any]:
         options = {**self._given, "policy": self._writer.policy(roles)}
-        if self._work.state.is_random and self._options.inner == "inductor":
+        if self._work.is_random and self._options.inner == "inductor":
             options["fallback_random"] = True  # draw the numbers that the reference drew
         real = Backend()
 
         def backend(gm: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-            dropout.disarm(gm)
+            dropout.disable(gm)
             return real(gm, inputs, options=options)
 
         return backend
@@ -291,7 +221,7 @@ class _Session:
         return self._writer.policy(trial.roles, self._reason)
 
     def _curve(self, best: Trial) -> tuple[Point, ...]:
-        """The trials that no other beats in both cost and error."""
+        """Return the trials on the Pareto front of cost and error."""
         trials = sorted(self._search.trials, key=lambda trial: (trial.cost, trial.error))
         points, least = [], None
         for trial in trials:
@@ -308,8 +238,9 @@ class _Session:
         if overflows := [self._overflows[unit] for unit in changed if unit in self._overflows]:
             reasons.append(max(overflows)[1])
         if others := [unit for unit in changed if unit not in self._overflows]:
-            error, name = self._search.error_alone(others), formats.name_of(others[0].dtype)
-            metric = self._metric.smooth if self._search.uses_stand_in else self._metric
+            error = self._search.error_alone(others)
+            name = others[0].format or formats.name_of(others[0].dtype)
+            metric = self._metric.smooth if self._search.uses_proxy else self._metric
             assert metric is not None
             if error is None:
                 reasons.append("no faster policy was shown to meet the tolerance")

@@ -1,4 +1,4 @@
-"""What the search decides about: the nodes that one rule, by module and op, can single out."""
+"""The units of the search and their costs. A unit is the nodes of one module and one op."""
 
 import dataclasses
 import enum
@@ -17,11 +17,13 @@ _LEAST_COST = 0.05  # of a float32 result or of a vetoed node, as a share of the
 _MOST_COST = 0.8  # above this share of float32's cost, low_inputs is not worth its error
 
 
-class Width(enum.StrEnum):
-    HALF = "16 bits"  # the role low, where that role by itself stands for 8 bits
+class Unquantized(enum.StrEnum):
+    """A level that no role names, because the role low stands for a quantized format."""
+
+    HALF = "16 bits"
 
 
-Level = Role | Width
+Level = Role | Unquantized
 
 
 @dataclasses.dataclass(eq=False)
@@ -36,16 +38,17 @@ class Unit:
     low_flops: dict[Level, float] = dataclasses.field(default_factory=dict)
     cost: dict[Level, float] = dataclasses.field(default_factory=dict)  # what the search minimises
 
-    half: torch.dtype | None = None  # its 16-bit type, where 8 bits are asked for
+    half: torch.dtype | None = None  # its 16-bit dtype, if the search is for a quantized format
+    format: formats.Format | None = None  # that format, if this unit can take it
 
     @property
     def is_low(self) -> bool:
-        return self.role in (*LOW_ROLES, Width.HALF)
+        return self.role in (*LOW_ROLES, Unquantized.HALF)
 
     @property
     def middle(self) -> Level:
         """The level between its lowest and float32."""
-        return Width.HALF if self.half else Role.LOW_INPUTS
+        return Unquantized.HALF if self.half else Role.LOW_INPUTS
 
 
 Roles = Mapping[Unit, Level]  # for every unit
@@ -56,23 +59,23 @@ Nodes = dict[Key, Ran]
 def _nodes(graphs: Graphs, options: Options, ops: set[str] | None = None) -> Nodes:
     found: Nodes = defaultdict(list)
     for graph in graphs.all:
-        decisions = graph.rewritten(options)[1].walk()
+        decisions = graphs.decisions(graph, options)
         wanted = ops or {d.op or "" for d in decisions if d.role in LOW_ROLES}
         for decision in decisions:
             if decision.flops or decision.op in wanted:
-                found[graph.key(decision)].append((decision, graph.calls))
+                found[graphs.key(graph, decision)].append((decision, graphs.calls[graph]))
     return found
 
 
 def unused_rules(graphs: Graphs) -> Iterator[str]:
     rules = graphs.options.policy.rules
-    plans = [graph.rewritten(graphs.options)[1] for graph in graphs.all] if rules else []
-    used = {decision.decider for plan in plans for decision in plan.walk()}
+    plans = (graphs.decisions(graph, graphs.options) for graph in graphs.all if rules)
+    used = {decision.decider for plan in plans for decision in plan}
     return (str(rule) for rule in rules if rule not in used)
 
 
 def find(graphs: Graphs, options: Options) -> list[Unit]:
-    """Every unit of matrix work or of a lowered op, in the order in which they run."""
+    """Return every unit of matrix work or of a lowered op, in the order in which they run."""
     allowed = _nodes(graphs, graphs.options)
     units = [_unit(key, nodes) for key, nodes in allowed.items()]
     ops = {unit.op for unit in units if unit.is_low}
@@ -84,66 +87,66 @@ def find(graphs: Graphs, options: Options) -> list[Unit]:
         return _nodes(graphs, dataclasses.replace(options, policy=policy), ops)
 
     if not ops:
-        own = wide = exact = allowed
+        own = low_inputs = exact = allowed
     else:
         own = planned(None) if options.cost_model else allowed
-        wide, exact = planned(Role.LOW_INPUTS), planned(Role.FP32)
-    sixteen = [
-        d.result for nodes in allowed.values() for d, _ in nodes if d.dtype in formats.QUANTIZED
-    ]
-    half = planned(Role.LOW, sixteen[0]) if sixteen else {}
+        low_inputs, exact = planned(Role.LOW_INPUTS), planned(Role.FP32)
+    halves = [d.result for nodes in allowed.values() for d, _ in nodes if d.format]
+    half = planned(Role.LOW, halves[0]) if halves else {}
     for unit in units:
         key = unit.module, unit.op
-        if sixteen and unit.role is Role.LOW:
-            unit.half = sixteen[0] if unit.dtype in formats.QUANTIZED else unit.dtype
-            _weigh_widths(unit, *(each.get(key, allowed[key]) for each in (own, half, exact)))
+        if halves and unit.role is Role.LOW:
+            unit.half = halves[0] if unit.format else unit.dtype
+            _weigh_formats(unit, *(each.get(key, allowed[key]) for each in (own, half, exact)))
             continue
         _price(unit, unit.role, own.get(key, allowed[key]))
         if not unit.is_low:
             continue
         _price(unit, Role.FP32, exact.get(key, allowed[key]))
-        wide_nodes = wide.get(key, [])
+        low_inputs_nodes = low_inputs.get(key, [])
         # A low_inputs rule would also lower a node of this unit that is float32 for a reason.
         if (
             unit.role is Role.LOW
-            and wide_nodes
+            and low_inputs_nodes
             and all(d.role in LOW_ROLES for d, _ in allowed[key])
         ):
-            _price(unit, Role.LOW_INPUTS, wide_nodes)
-        _weigh(unit, options, has_kernel=all(bool(d.kernel) for d, _ in wide_nodes))
+            _price(unit, Role.LOW_INPUTS, low_inputs_nodes)
+        _weigh(unit, options, has_kernel=all(bool(d.kernel) for d, _ in low_inputs_nodes))
     return units
 
 
 def _unit(key: Key, nodes: Ran) -> Unit:
     roles = [decision.role for decision, _ in nodes]
     role = next((role for role in (*LOW_ROLES, Role.FP32) if role in roles), roles[0])
-    dtype = next((d.dtype for d, _ in nodes if d.role in LOW_ROLES), None)
-    return Unit(*key, role, dtype, sum(d.flops * calls for d, calls in nodes))
+    dtype, format = next(
+        ((d.dtype, d.format) for d, _ in nodes if d.role in LOW_ROLES), (None, None)
+    )
+    return Unit(*key, role, dtype, sum(d.flops * calls for d, calls in nodes), format=format)
 
 
 def _price(unit: Unit, role: Level, nodes: Ran) -> None:
     unit.seconds[role] = sum(d.seconds * calls for d, calls in nodes)
-    unit.low_flops[role] = sum(d.flops * calls for d, calls in nodes if d.dtype in formats.LOW)
+    unit.low_flops[role] = sum(d.flops * calls for d, calls in nodes if formats.is_low(d.dtype))
     unit.cost[role] = 0.0
 
 
-def _weigh_widths(unit: Unit, own: Ran, half: Ran, exact: Ran) -> None:
-    """A unit that does not pay in 8 bits starts from 16."""
-    if any(decision.dtype in formats.QUANTIZED for decision, _ in own):
+def _weigh_formats(unit: Unit, own: Ran, half: Ran, exact: Ran) -> None:
+    """Set the cost of each format. A unit that gains nothing from quantizing starts in 16 bits."""
+    if any(decision.format for decision, _ in own):
         _price(unit, Role.LOW, own)
     else:
-        unit.role = Width.HALF
-    _price(unit, Width.HALF, half)
+        unit.role = Unquantized.HALF
+    _price(unit, Unquantized.HALF, half)
     _price(unit, Role.FP32, exact)
     least = _LEAST_COST * unit.seconds[Role.FP32] + 1e-12
     for level in unit.seconds.keys() - {unit.role}:
         unit.cost[level] = max(unit.seconds[level] - unit.seconds[unit.role], least)
-    if unit.role is Role.LOW and unit.seconds[Width.HALF] > unit.seconds[Role.FP32]:
-        del unit.cost[Width.HALF]
+    if unit.role is Role.LOW and unit.seconds[Unquantized.HALF] > unit.seconds[Role.FP32]:
+        del unit.cost[Unquantized.HALF]
 
 
 def _weigh(unit: Unit, options: Options, has_kernel: bool) -> None:
-    """Time lost or, without the cost model, 16-bit FLOPs lost."""
+    """Set the cost of each role: the time lost or, without the cost model, the 16-bit FLOPs."""
     seconds, own = unit.seconds, unit.seconds[unit.role]
     if options.cost_model:
         whole = max(seconds[Role.FP32] - own, _LEAST_COST * seconds[Role.FP32], 1e-12)
@@ -163,13 +166,13 @@ def cost(roles: Roles) -> float:
 
 
 def speedup(roles: Roles) -> float:
-    """Of the matrix work, over float32."""
+    """Return the estimated speed-up of the matrix work over float32."""
     seconds = sum(unit.seconds[role] for unit, role in roles.items())
     exact = sum(unit.seconds.get(Role.FP32, unit.seconds[unit.role]) for unit in roles)
     return exact / seconds if seconds else 1.0
 
 
 def low_share(roles: Roles) -> float:
-    """Of the matrix FLOPs, those with 16-bit or 8-bit operands."""
+    """Return the share of the matrix FLOPs that has 16-bit or quantized operands."""
     flops = sum(unit.flops for unit in roles)
     return sum(unit.low_flops[role] for unit, role in roles.items()) / flops if flops else 0.0

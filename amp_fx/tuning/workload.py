@@ -1,4 +1,4 @@
-"""Run a program on the user's batches, each time from the same state, and score the result."""
+"""Run a program on the user's batches, and score its results against the float32 reference."""
 
 import copy
 import dataclasses
@@ -7,17 +7,18 @@ import itertools
 import math
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 
 from amp_fx import compat
 from amp_fx.errors import AmpFxError, AmpFxWarning, TuneError, cause
 from amp_fx.observe import emulate
-from amp_fx.observe.metrics import floats_in, is_finite, relative_l2, tensors_in
+from amp_fx.observe.metrics import floats_in, is_finite, map_tensors, relative_l2, tensors_in
+from amp_fx.observe.replay import Replay, TracedGraph, Variant
+from amp_fx.policy import formats
 from amp_fx.tuning import metrics
-from amp_fx.tuning.state import State
 
 Program = Callable[..., Any]
 _MOST_BYTES_OF_REFERENCES = 2 << 30  # any others are computed again for each trial
@@ -31,7 +32,7 @@ class Outcome(NamedTuple):
 
 class Score(NamedTuple):
     error: float  # what the tolerance bounds
-    smooth: float  # the same, or a stand-in where that moves in steps
+    smooth: float  # the same, or a proxy where that moves in steps
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,7 +62,7 @@ def take(batches: Iterable[Any], most: int) -> list[Any]:
 
 
 def _copied(batch: Any) -> Any:
-    """The model may write to its inputs, such as a cache of keys and values."""
+    """Copy a batch, because the model may write to its inputs, such as a KV cache."""
 
     def one(leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor):
@@ -72,20 +73,39 @@ def _copied(batch: Any) -> Any:
 
 
 class Workload:
-    def __init__(self, batches: list[Any], objective: Objective, state: State) -> None:
-        self.batches, self._objective, self.state = batches, objective, state
-        self.devices = {t.device for t in state.tensors}
+    """The batches, with their references. `program` is the model as `replay` compiled it."""
+
+    def __init__(
+        self,
+        batches: list[Any],
+        objective: Objective,
+        replay: Replay,
+        program: Program,
+        float32: Variant,
+    ) -> None:
+        self.batches, self.objective = batches, objective
+        self._replay, self._program, self._float32 = replay, program, float32
+        self.devices = {tensor.device for tensor in replay.saved.tensors}
         self.slow_dtypes: set[torch.dtype] = set()
         self.passes = 0
+        self.is_random = False
         self._references: dict[int, Outcome] = {}
         self._bytes = 0
 
-    def reference(self, program: Program, index: int) -> Outcome:
-        """What the program, which must be as traced, gives for one batch."""
+    def reference(
+        self, index: int, on_graph: Callable[[TracedGraph], None] | None = None
+    ) -> Outcome:
+        """Return the float32 outputs and gradients of one batch."""
         if index in self._references:
             return self._references[index]
         try:
-            outcome = self._run(program, index, self.state.watching())
+            with self._replay.running(self._float32, on_graph):
+                # An output may be a buffer of the model, which is about to be restored.
+                outcome = map_tensors(
+                    lambda tensor: self._float32.exact(tensor).detach().clone(),
+                    self._run(self._program, index),
+                )
+                self.is_random |= self._replay.saved.drew_random_numbers()
         except AmpFxError:
             raise
         except Exception as error:
@@ -99,18 +119,31 @@ class Workload:
                     f"The float32 reference is not finite: its {name} for batch {index} hold NaN "
                     "or infinity. Fix the model or the batch first."
                 )
-        # An output may be a buffer of the model, which is about to be put back.
-        outcome = compat.pytree.tree_map_only(torch.Tensor, lambda t: t.detach().clone(), outcome)
         self._bytes += sum(t.numel() * t.element_size() for t in tensors_in(outcome))
         if self._bytes <= _MOST_BYTES_OF_REFERENCES or not self._references:
             self._references[index] = outcome
         return outcome
 
-    def score(self, program: Program, index: int, want: Outcome) -> Score:
-        got = self._run(program, index, emulate.emulating(self.slow_dtypes))
+    def score(self, index: int, variant: Variant) -> Score:
+        """Score an eager run of the rewritten graphs."""
+        want = self.reference(index)
+        with emulate.emulating(self.slow_dtypes), self._replay.running(variant):
+            return self._scored(self._run(self._program, index), want)
+
+    def score_compiled(self, index: int, program: Program) -> Score:
+        """Score the model as another backend compiled it."""
+        want = self.reference(index)
+        try:
+            with emulate.emulating(self.slow_dtypes):
+                return self._scored(self._run(program, index), want)
+        finally:
+            self._replay.saved.restore()
+
+    def _scored(self, got: Outcome, want: Outcome) -> Score:
+        got = map_tensors(lambda t: (t.float() if t.dtype in formats.HALF else t).detach(), got)
         if not is_finite(got):
             return Score(math.inf, math.inf)
-        metric = self._objective.metric
+        metric = self.objective.metric
         error = smooth = _distance(metric, got.output, want.output)
         if metric.smooth is not None:
             has_floats = bool(floats_in(want.output))
@@ -119,28 +152,26 @@ class Workload:
             return Score(error, smooth)
         pairs = [(got.gradients.get(k, 0 * g), g) for k, g in want.gradients.items()]
         of_gradients = relative_l2(*map(list, zip(*pairs, strict=True)))
-        of_gradients *= self._objective.gradient_weight
+        of_gradients *= self.objective.gradient_weight
         return Score(max(error, of_gradients), max(smooth, of_gradients))
 
-    def _run(self, program: Program, index: int, hook: AbstractContextManager[Any]) -> Outcome:
-        self.state.restore()
+    def _run(self, program: Program, index: int) -> Outcome:
         self.passes += 1
-        batch, loss = _copied(self.batches[index]), self._objective.loss
-        given = self._objective.inputs(batch) if self._objective.inputs else batch
-        with torch.set_grad_enabled(loss is not None), hook:
+        batch, loss = _copied(self.batches[index]), self.objective.loss
+        given = self.objective.inputs(batch) if self.objective.inputs else batch
+        with torch.set_grad_enabled(loss is not None):
             if isinstance(given, Mapping):
                 output = program(**given)
             else:
                 output = program(*given) if isinstance(given, tuple | list) else program(given)
             if loss is None:
                 return Outcome(output, {})
-            gradients = self._gradients(_loss_of(loss, output, batch), batch)
-        return Outcome(
-            compat.pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, output), gradients
-        )
+            return Outcome(output, self._gradients(_loss_of(loss, output, batch), batch))
 
     def _gradients(self, loss: torch.Tensor, batch: Any) -> dict[object, torch.Tensor]:
-        named: dict[object, torch.Tensor] = {id(t): t for t in self.state.tensors}
+        saved = self._replay.saved  # a function's weights may be known only as inputs of its graphs
+        weights = (leaf for leaf in saved.leaves if isinstance(leaf, nn.Parameter))
+        named: dict[object, torch.Tensor] = {id(t): t for t in (*saved.tensors, *weights)}
         named |= {f"input {n}": t for n, t in enumerate(tensors_in(batch))}
         leaves = {key: t for key, t in named.items() if t.requires_grad and t.is_leaf}
         if not leaves or not loss.requires_grad:

@@ -9,7 +9,7 @@ from torch import nn
 from torch._dynamo.testing import CompileCounter
 
 import amp_fx
-from amp_fx.comparison import Row, contenders
+from amp_fx.comparison import Row, setups
 from tests.report.test_isolation import Cache, Stateful
 from tests.support import compiled, error
 from tests.support.reported import Stack
@@ -35,14 +35,14 @@ def test_errors_and_memory_are_those_of_real_runs(no_inductor, capsys):
     model, x = nn.Sequential(nn.Linear(8, 512), nn.ReLU(), nn.Linear(512, 8)), torch.randn(512, 8)
     policy = amp_fx.Policy().with_rule(module="2", role="fp32")
     result = compare(model, x, policy=policy, rounds=3)
-    eager, peer, ours = result.rows
+    eager, stock, ours = result.rows
     with torch.autocast("cpu"):
         under_autocast = model(x)
-    assert peer.error == pytest.approx(error(under_autocast, model(x)))
+    assert stock.error == pytest.approx(error(under_autocast, model(x)))
     assert ours.error == pytest.approx(error(compiled(model, policy=policy)(x), model(x)))
     assert (ours.coverage, len(no_inductor)) == (0.5, 2)
     assert eager.peak_bytes == pytest.approx(2 * 4 * 512 * 512, rel=0.05)
-    assert peer.peak_bytes < eager.peak_bytes
+    assert stock.peak_bytes < eager.peak_bytes
     assert [len(row.times) for row in result.rows] == [3, 3, 3]
     assert "50.0% of" in str(result) and f"{ours.error:.1e}" in result.table()
     assert "compiling amp_fx" in capsys.readouterr().err
@@ -52,9 +52,9 @@ def test_a_speed_up_is_the_median_within_rounds():
     assert Row("a", (1, 10, 100)).speedup(Row("b", (200, 20, 2))) == 2
 
 
-def test_turns_alternate(no_inductor, monkeypatch):
+def test_the_order_of_the_rows_reverses_in_each_round(no_inductor, monkeypatch):
     order = []
-    monkeypatch.setattr(contenders.Step, "seconds", lambda s: order.append(s.contender.name) or 1)
+    monkeypatch.setattr(setups.Step, "seconds", lambda s: order.append(s.setup.name) or 1)
     names = [row.name for row in compare(nn.Linear(8, 8), X, progress=False).rows]
     assert order[-6:] == [*names, *reversed(names)]
 
@@ -130,12 +130,12 @@ def test_a_mistake_is_named(call, message):
 def test_8_bits_add_a_row_through_inductor():
     model = nn.Sequential(nn.Linear(128, 256), nn.GELU(), nn.Linear(256, 128))
     result = compare(model, torch.randn(64, 128), dtype="int8")
-    peer, sixteen, eight = result.rows[1:]
+    stock, sixteen, eight = result.rows[1:]
     assert (eight.name, "100.0% to 8 bits" in " ".join(str(result).split())) == (
         "amp_fx, int8",
         True,
     )
-    assert 0 < sixteen.error < 1.25 * peer.error < eight.error < 5e-2
+    assert 0 < sixteen.error < 1.25 * stock.error < eight.error < 5e-2
 
 
 @pytest.mark.long

@@ -198,8 +198,8 @@ def test_kernels_are_listed_with_the_casts_that_they_absorb():
     assert {kernel.phase for kernel in graph.kernels} == {"forward", "backward"}
     for cast in graph.casts:
         assert f"{cast.kernels[0]}(" in graph.generated["forward"]
-    (widening,) = [cast for cast in graph.casts if cast.dtype_out == "float32"]
-    assert "softmax" in widening.kernels[0]
+    (upcast,) = [cast for cast in graph.casts if cast.dtype_out == "float32"]
+    assert "softmax" in upcast.kernels[0]
 
 
 @pytest.mark.parametrize(
@@ -257,7 +257,7 @@ def test_with_default_options_every_cast_of_a_weight_has_a_kernel():
     assert all(cast.kernels for cast in graph.casts)
 
 
-def test_a_break_that_widens_a_large_result_is_priced_with_its_remedy():
+def test_a_break_that_upcasts_a_large_result_is_priced_with_its_remedy():
     head = nn.Linear(16, 4096)
 
     def program(x):

@@ -393,5 +393,5 @@ def test_bad_input_gets_a_clear_error(arguments, message):
 def test_an_unknown_option_or_ambient_autocast_is_refused():
     with pytest.raises(OptionError, match="dtype"):
         tune(Model(), [X], dtyp="bf16")
-    with torch.autocast("cpu"), pytest.raises(TuneError, match="no float32 reference"):
+    with torch.autocast("cpu"), pytest.raises(TuneError, match="Call it outside"):
         tune(Model(), [X])

@@ -1,54 +1,55 @@
-"""The ways to run the user's call. Each starts from the same state, and leaves none."""
+"""The setups that `compare` runs a call in. Each run starts from the same state."""
 
 import contextlib
 import dataclasses
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import fx
 
-from amp_fx import compat
+from amp_fx import compat, timing
 from amp_fx.backend import Backend
 from amp_fx.errors import OptionError
 from amp_fx.observe import calls, dropout
 from amp_fx.observe.metrics import floats_in
+from amp_fx.observe.replay import Replay, Variant
 from amp_fx.observe.state import Saved
 from amp_fx.options import Options
+from amp_fx.policy import formats
 
 _LIKE_EAGER = {"fallback_random": True}
 
 
 @dataclasses.dataclass(frozen=True)
-class Contender:
+class Setup:
     name: str
     backend: Callable[[Mapping[str, Any]], compat.Compiler] | None  # from more Inductor options
     autocast: torch.dtype | None = None
     is_ours: bool = False
 
 
-def stock(name: str, options: Options, autocast: torch.dtype) -> Contender:
-    """The peer gets the Inductor options that amp_fx gets."""
+def stock(name: str, options: Options, autocast: torch.dtype) -> Setup:
+    """Return autocast with Inductor, which gets the same Inductor options as amp_fx does."""
 
     def backend(more: Mapping[str, Any]) -> compat.Compiler:
         return compat.inductor_backend(options.mode, {**options.inductor, **more})
 
-    return Contender(name, backend, autocast)
+    return Setup(name, backend, autocast)
 
 
-def ours(name: str, options: Mapping[str, Any]) -> Contender:
+def ours(name: str, options: Mapping[str, Any]) -> Setup:
     own = Backend()  # so that a later compile of the user's still gives its warnings
 
     def backend(more: Mapping[str, Any]) -> compat.Compiler:
         given = {**options, **(more if Options.parse(options).inner == "inductor" else {})}
         return lambda gm, inputs: own(gm, inputs, options=given)
 
-    return Contender(name, backend, is_ours=True)
+    return Setup(name, backend, is_ours=True)
 
 
 class Call:
-    """Inference, or forward and backward."""
+    """The user's call, as inference or as forward and backward."""
 
     def __init__(
         self,
@@ -63,33 +64,45 @@ class Call:
         self.saved = Saved(model, args, kwargs)
         self._modules = [m for m in self.saved.modules if m is not model or m is self.model]
         self.loss_scale = 1.0
+        self.has_half_tensors = any(t.dtype in formats.HALF for t in self.saved.tensors)
         devices = sorted({t.device for t in self.saved.tensors}, key=lambda d: d.type == "cpu")
         self.device = devices[0] if devices else torch.get_default_device()
         self._leaves = [t for t in self.saved.tensors if t.requires_grad and t.is_leaf]
         self._seeds: list[torch.Tensor] = []
 
+    def reference(self, options: Options) -> tuple[list[torch.Tensor], bool]:
+        """Return the float32 results, and whether the call draws random numbers.
+
+        This run also teaches `saved` what the call writes, so it must come first.
+        """
+        replay, float32 = Replay(self.saved), Variant.reference(options)
+        with replay.compiled(self.model, without_dropout=True) as program, replay.running(float32):
+            results = floats_in(self.run(program, None))
+            copies = [float32.exact(tensor).detach().clone() for tensor in results]
+            return copies, self.saved.drew_random_numbers()
+
     @contextlib.contextmanager
-    def compiled(self, contender: Contender, *, like_eager: bool = False) -> Iterator["Step"]:
+    def compiled(self, setup: Setup, *, like_eager: bool = False) -> Iterator["Step"]:
         """With `like_eager`, dropout drops nothing and other random numbers are eager mode's."""
-        if contender.backend is None and not like_eager:
-            yield Step(self, contender, self.model, {"stance": "force_eager"})
+        if setup.backend is None and not like_eager:
+            yield Step(self, setup, self.model, {"stance": "force_eager"})
             return
-        inner = contender.backend and contender.backend(_LIKE_EAGER if like_eager else {})
+        inner = setup.backend and setup.backend(_LIKE_EAGER if like_eager else {})
 
         def backend(gm: fx.GraphModule, inputs: Sequence[Any]) -> Any:
             if like_eager:
-                dropout.disarm(gm)
+                dropout.disable(gm)
             return gm.forward if inner is None else inner(gm, inputs)
 
-        backend.__name__ = calls.BACKEND_NAME if contender.is_ours else contender.name
+        backend.__name__ = calls.BACKEND_NAME if setup.is_ours else setup.name
         with compat.isolated(backend) as compile_:
             # Forcing a backend slows each call, and only a compiled part of the model needs it.
             is_nested = any(map(compat.is_compiled, self._modules))
             stance = {"force_backend": backend} if is_nested else {}
-            yield Step(self, contender, compile_(self.model), stance)
+            yield Step(self, setup, compile_(self.model), stance)
 
     def run(self, program: Callable[..., Any], autocast: torch.dtype | None) -> Any:
-        """The output, or the gradients."""
+        """Return the output or, in training, the gradients."""
         region = (
             torch.autocast(self.device.type, autocast) if autocast else contextlib.nullcontext()
         )
@@ -107,8 +120,10 @@ class Call:
 
 @dataclasses.dataclass(frozen=True)
 class Step:
+    """The call, compiled for one setup."""
+
     call: Call
-    contender: Contender
+    setup: Setup
     program: Callable[..., Any]
     stance: Mapping[str, Any]
 
@@ -116,21 +131,15 @@ class Step:
     def ready(self) -> Iterator[Callable[[], Any]]:
         try:
             with torch.compiler.set_stance(**self.stance):
-                yield lambda: self.call.run(self.program, self.contender.autocast)
+                yield lambda: self.call.run(self.program, self.setup.autocast)
         finally:
             self.call.saved.restore()
 
     def seconds(self) -> float:
-        device = self.call.device
-        synchronize = torch.get_device_module(device).synchronize
         with self.ready() as run:
-            synchronize()
-            start = time.perf_counter()
-            run()
-            synchronize()
-            return time.perf_counter() - start
+            return timing.wall_seconds(run, self.call.device)
 
     def results(self) -> list[torch.Tensor]:
-        """Copies, since a result may be a buffer that is about to be put back."""
+        """Return copies, since a result may be a buffer that is about to be restored."""
         with self.ready() as run:
             return [tensor.detach().clone() for tensor in floats_in(run())]

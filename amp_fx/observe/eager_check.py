@@ -1,4 +1,4 @@
-"""NaN and infinity that are made outside the graphs."""
+"""Find the first NaN or infinity that an op outside the graphs produces."""
 
 import dataclasses
 from typing import Any
@@ -6,12 +6,12 @@ from typing import Any
 import torch
 
 from amp_fx import compat
-from amp_fx.observe import places, probes
+from amp_fx.observe import places, samples
 from amp_fx.passes.graph import stack
 
 
 @dataclasses.dataclass(frozen=True)
-class Stray:
+class EagerFault:
     op: str
     what: str  # "NaN" or "infinite"
     module: str
@@ -20,22 +20,22 @@ class Stray:
     is_overflow: bool  # it is +inf, which no mask is
 
 
-class Strays:
+class EagerCheck:
     """Checks the result of each eager op."""
 
-    def __init__(self, names: stack.Names) -> None:
-        self.first: Stray | None = None
+    def __init__(self) -> None:
+        self.first: EagerFault | None = None
         self.saw_nan = False  # an infinity alone may be a mask
-        self._names = names
+        self._names = stack.Names()
 
-    def after_op(self, op: Any, arguments: Any, result: Any) -> None:
+    def after_op(self, op: Any, arguments: Any, result: Any, exact: samples.Exact) -> None:
         if places.is_uninitialised(op):
             if compat.has_data(result) and result.is_floating_point():
                 result.zero_()
             return
-        if self.saw_nan or (bad := probes.first_nonfinite(result)) is None:
+        if self.saw_nan or (bad := samples.first_nonfinite(result, exact)) is None:
             return
-        given, self.saw_nan = probes.first_nonfinite(arguments), bool(bad.isnan().any())
+        given, self.saw_nan = samples.first_nonfinite(arguments, exact), bool(bad.isnan().any())
         is_mask = not self.saw_nan and (given is not None or places.names_infinity(arguments))
         if self.first is None and not is_mask:
             frames = stack.frames()
@@ -43,6 +43,6 @@ class Strays:
             source = next((f"{f.f_code.co_filename}:{f.f_lineno}" for f in users), "")
             module = self._names.of(stack.modules_in(frames))
             name = (compat.qualified_name(op) or str(op)).removeprefix("aten::")
-            self.first = Stray(
-                name, probes.kind(bad), module, source, given, bool(bad.isposinf().any())
+            self.first = EagerFault(
+                name, samples.kind(bad), module, source, given, bool(bad.isposinf().any())
             )

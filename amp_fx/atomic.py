@@ -9,7 +9,7 @@ from amp_fx.errors import AmpFxError
 
 
 def write(path: Path, text: str, error: type[AmpFxError]) -> None:
-    """A link is followed, and a file that exists keeps its permissions."""
+    """Replace the file, or raise `error`. It follows a link, and keeps the permissions."""
     try:
         content = text.encode()
         target = Path(os.path.realpath(path))

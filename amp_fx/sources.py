@@ -19,7 +19,7 @@ def cache_folder() -> Path:
 
 @functools.cache
 def digest() -> str:
-    """AOTAutograd's and Inductor's own keys leave out a custom op's backward and our passes."""
+    """Hash amp_fx's source. torch's cache keys omit our passes and a custom op's backward."""
     found = hashlib.sha256()
     for package in _PACKAGES:
         spec = importlib.util.find_spec(package)

@@ -1,4 +1,4 @@
-"""Triton kernels that load any float type, round in registers and store any float type.
+"""Triton kernels that load any float type, cast in registers and store any float type.
 
 They are imported on first use, so that the rest of the package works without Triton.
 """

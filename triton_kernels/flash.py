@@ -21,7 +21,7 @@ from amp_fx.triton_kernels.launching import (
     with_adjacent_columns,
 )
 
-_LARGEST_TILE = 128
+_MAX_TILE = 128
 
 
 def attention(
@@ -37,11 +37,32 @@ def attention(
     compute_dtype: torch.dtype,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """``F.scaled_dot_product_attention`` on operands that are rounded to `compute_dtype` on load.
+    """Compute ``F.scaled_dot_product_attention`` on operands that are cast as they are loaded.
 
-    `q`, `k` and `v` are float32, bfloat16 or float16 in any mix, and each gradient has its input's
-    dtype. The mask, softmax and all sums stay in float32. The result has `out_dtype`, by default
-    `compute_dtype`. A query that may see no key gives zeros.
+    `q`, `k` and `v` are float32, bfloat16 or float16 in any mix, with any strides, and each
+    gradient has its input's dtype. The mask, softmax and all sums stay in float32. It works eagerly
+    and under ``torch.compile``, and has no second derivative.
+
+    Args:
+        q: The queries, as in SDPA. The head size is from 1 to 256. Above 128 the kernels may spill
+            registers.
+        k: The keys.
+        v: The values, which may have a head size of their own.
+        attn_mask: A boolean or an additive mask, which is not downcast. Memory is linear in length
+            unless the mask needs a gradient, for which backward stores that of all scores.
+        dropout_p: The probability of dropping a weight. It follows ``torch.manual_seed``, but draws
+            other numbers than SDPA.
+        is_causal: Whether to mask the keys after each query. It may be combined with `attn_mask`.
+        scale: The factor of the scores, by default one over the square root of the head size.
+        enable_gqa: Whether groups of query heads share a key and value head.
+        compute_dtype: ``torch.bfloat16`` or ``torch.float16``, the dtype of the matmuls' operands.
+        out_dtype: The dtype of the result, by default `compute_dtype`.
+
+    Returns:
+        The result of attention. A query whose keys are all masked gives zeros.
+
+    Raises:
+        OptionError: The kernel does not support an argument.
     """
     checked = (q, k, v, attn_mask, dropout_p, enable_gqa, compute_dtype, out_dtype)
     if reason := limits.attention(*checked):
@@ -140,11 +161,11 @@ def _backward(
     compute_dtype: torch.dtype,
     for_mask: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The gradients of q, k, v and, if `for_mask`, of the scores."""
+    """Return the gradients of q, k, v and, if `for_mask`, of the scores."""
     grad = with_adjacent_columns(grad)
     dq, dk, dv = (_laid_out_like(t, t.shape[-1], t.dtype) for t in (q, k, v))
     delta = torch.empty_like(log_sum)
-    allocate = log_sum.new_zeros if is_causal else log_sum.new_empty  # hidden tiles are skipped
+    allocate = log_sum.new_zeros if is_causal else log_sum.new_empty  # masked tiles are skipped
     ds = allocate((*q.shape[:3], k.shape[2]) if for_mask else (0,))
     others = [grad, out, dq, dk, dv]
     call = _Call(q, k, v, mask, seed, dropout_p, is_causal, scale, compute_dtype, others)
@@ -206,9 +227,9 @@ class _Call:
         widths = q.shape[3], v.shape[3]
         blocks = [block_for(width, 16, limits.WIDEST_HEAD) for width in widths]
         group = q.shape[1] // k.shape[1] if k.shape[1] else 1
-        boost = 1 / (1 - dropout_p) if dropout_p < 1 else 0.0
+        keep_scale = 1 / (1 - dropout_p) if dropout_p < 1 else 0.0
         sizes = (q.shape[1], group, q.shape[2], k.shape[2], *widths)
-        self._numbers = (*sizes, float(scale), float(dropout_p), boost)
+        self._numbers = (*sizes, float(scale), float(dropout_p), keep_scale)
         tensors = [q, k, v, *others] + ([] if mask is None else [mask])
         self._head_size = max(blocks)
         self._constants = {
@@ -244,13 +265,13 @@ def _strided(tensor: Tensor) -> tuple[Any, ...]:
 
 
 def _head_fits_32_bits(tensor: Tensor) -> bool:
-    """Offsets within one head take fewer registers as int32. Those of a head's start are int64."""
-    reach = sum((tensor.shape[d] + _LARGEST_TILE) * tensor.stride(d) for d in (2, 3))
+    """Whether offsets within a head fit int32, which saves registers. Its start is always int64."""
+    reach = sum((tensor.shape[d] + _MAX_TILE) * tensor.stride(d) for d in (2, 3))
     return bool(reach < 1 << 31)
 
 
 def _laid_out_like(model: Tensor, width: int, dtype: torch.dtype) -> Tensor:
-    """Heads are interleaved if the model's are, so that merging them again needs no copy."""
+    """Allocate with heads interleaved if those of `model` are, so that merging needs no copy."""
     between_heads, between_rows = (compat.size_hint(model.stride(d)) or 0 for d in (1, 2))
     order = (0, 2, 1, 3) if 0 < between_heads < between_rows else (0, 1, 2, 3)
     return torch.empty_permuted((*model.shape[:3], width), order, dtype=dtype, device=model.device)

@@ -1,14 +1,14 @@
 """The tile sizes among which attention's kernels are tuned.
 
-The first config of each list is the default. It fits the least shared memory that a supported card
-has: 99 KiB on NVIDIA's, 64 KiB on AMD's. The others are for NVIDIA cards with more. Up to a head
+The first config of each list is the default. It fits the least shared memory that a supported GPU
+has: 99 KiB on NVIDIA's, 64 KiB on AMD's. The others are for NVIDIA GPUs with more. Up to a head
 size of 128 they were picked by timing on an H100, among those that also fit with float32 inputs.
 """
 
 from amp_fx.triton_kernels.launching import Config
 
 FORWARD, QUERIES, KEYS = "forward", "queries", "keys"
-ROOMY = 160 << 10  # the shared memory that a card needs for the other configs
+LARGE_SHARED_MEMORY = 160 << 10  # the shared memory that a GPU needs for the other configs
 
 # (BLOCK_M, BLOCK_N, warps, stages), by the largest head size that they serve.
 _TILES = {
@@ -34,5 +34,5 @@ def configs(kernel: str, head_size: int, shared_memory: int) -> list[Config]:
     tiles = next(tiles for limit, tiles in _TILES[kernel].items() if head_size <= limit)
     return [
         Config(warps, stages, (("BLOCK_M", m), ("BLOCK_N", n)))
-        for m, n, warps, stages in (tiles if shared_memory >= ROOMY else tiles[:1])
+        for m, n, warps, stages in (tiles if shared_memory >= LARGE_SHARED_MEMORY else tiles[:1])
     ]

@@ -4,7 +4,7 @@ Tensors are [batch, head, position, feature], with adjacent features. Each comes
 three strides. No kernel uses atomics, so results are the same on every run.
 
 Without a mask, scores are in units of log 2 and a row's statistic is its log-sum-exp. A mask can
-hold float32's minimum, which overflows in those units and would swallow the logarithm of the sum.
+hold float32's minimum, which overflows in those units and would absorb the logarithm of the sum.
 So with one, scores stay in natural units and each row's maximum is saved by itself.
 
 An integer argument that equals 1 arrives as a constant, and so has no methods.
@@ -22,7 +22,7 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 
 @triton.jit
 def tile(rows, stride, length, width, BLOCK: tl.constexpr, PADDED: tl.constexpr):
-    """The offsets of whole rows, and which of them exist."""
+    """Return the offsets of whole rows, and the mask of those that are in bounds."""
     features = tl.arange(0, BLOCK)[None, :]
     inside = rows[:, None] < length
     if PADDED:
@@ -46,18 +46,18 @@ def store_rows(base, rows, stride, length, width, value, BLOCK: tl.constexpr, PA
 
 @triton.jit
 def scores(
-    products, m, n, MASK, mask_at, mask_m, mask_n, queries, keys, scale,
+    qk, m, n, MASK, mask_at, mask_m, mask_n, queries, keys, scale,
     KIND: tl.constexpr, CAUSAL: tl.constexpr, EDGE: tl.constexpr,
 ):
-    """`m` and `n` are a column and a row of positions, in either order."""
+    """Scale and mask `qk`. `m` and `n` are a column and a row of positions, in either order."""
     if KIND == NO_MASK:
-        s = products * (scale * LOG2_E)
+        s = qk * (scale * LOG2_E)
     else:
         given = tl.load(MASK + mask_at + (m * mask_m + n * mask_n), (m < queries) & (n < keys), 0)
         if KIND == ADDITIVE:
-            s = products * scale + given.to(tl.float32)
+            s = qk * scale + given.to(tl.float32)
         else:
-            s = tl.where(given != 0, products * scale, float("-inf"))
+            s = tl.where(given != 0, qk * scale, float("-inf"))
     if EDGE:
         visible = n < keys
         if CAUSAL:
@@ -67,8 +67,8 @@ def scores(
 
 
 @triton.jit
-def survives(seed, head, m, n, dropout):
-    """Depends on the element alone, so that every kernel and tile size draws the same."""
+def dropout_keeps(seed, head, m, n, dropout):
+    """Return dropout's mask. It depends only on the position, so all kernels draw the same."""
     zero = (m * 0 + n * 0).to(tl.uint32)
     bits, _, _, _ = tl.philox(
         seed, zero + n.to(tl.uint32), zero + m.to(tl.uint32), zero + head.to(tl.uint32), zero, 7
@@ -77,16 +77,16 @@ def survives(seed, head, m, n, dropout):
 
 
 @triton.jit
-def probabilities(s, log_sum, top, KIND: tl.constexpr):
+def probabilities(s, log_sum, row_max, KIND: tl.constexpr):
     if KIND != NO_MASK:
         # Beside a huge mask, a score that is recomputed may round to above the saved maximum.
-        s = tl.minimum(s - top, 0.0) * LOG2_E
+        s = tl.minimum(s - row_max, 0.0) * LOG2_E
     return tl.exp2(s - log_sum)
 
 
 @triton.jit
 def key_ranges(first, keys, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, CAUSAL: tl.constexpr):
-    """Where the tiles that all these queries see whole end, and where those that any sees end."""
+    """Return where the key tiles that need no bounds or causal mask end, and where all end."""
     if CAUSAL:
         whole = tl.minimum(first, keys) // BLOCK_N * BLOCK_N
         end = tl.minimum(first + BLOCK_M, keys)
@@ -99,15 +99,15 @@ def key_ranges(first, keys, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, CAUSAL
 @triton.jit
 def attention_forward(
     Q, q_b, q_h, q_m, K, k_b, k_h, k_n, V, v_b, v_h, v_n, MASK, mask_b, mask_h, mask_m, mask_n,
-    SEED, OUT, out_b, out_h, out_m, LOG_SUM, TOP,
-    heads, group, queries, keys, width, v_width, scale, dropout, boost,
+    SEED, OUT, out_b, out_h, out_m, LOG_SUM, ROW_MAX,
+    heads, group, queries, keys, width, v_width, scale, dropout, keep_scale,
     LOW: tl.constexpr, INDEX: tl.constexpr, KIND: tl.constexpr, CAUSAL: tl.constexpr,
     DROPS: tl.constexpr, PADDED: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_V: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ):
     # Inductor passes Python floats as float64.
     scale = tl.cast(scale, tl.float32)
-    dropout, boost = tl.cast(dropout, tl.float32), tl.cast(boost, tl.float32)
+    dropout, keep_scale = tl.cast(dropout, tl.float32), tl.cast(keep_scale, tl.float32)
     blocks = (queries + BLOCK_M - 1) // BLOCK_M
     head = (tl.program_id(0) // blocks).to(tl.int64)
     first = (blocks - 1 - tl.program_id(0) % blocks) * BLOCK_M  # the longest causal rows go first
@@ -120,7 +120,7 @@ def attention_forward(
         seed = tl.load(SEED)
 
     q = load_rows(Q + b * q_b + h * q_h, m, q_m, queries, width, BLOCK_D, PADDED, LOW)
-    top = tl.full([BLOCK_M], float("-inf"), tl.float32)
+    row_max = tl.full([BLOCK_M], float("-inf"), tl.float32)
     total = tl.zeros([BLOCK_M], tl.float32)
     out = tl.zeros([BLOCK_M, BLOCK_V], tl.float32)
     whole, end = key_ranges(first, keys, BLOCK_M, BLOCK_N, CAUSAL)
@@ -132,42 +132,43 @@ def attention_forward(
                 tl.dot(q, tl.trans(k)), m[:, None], n[None, :], MASK, mask_at, mask_m, mask_n,
                 queries, keys, scale, KIND, CAUSAL, EDGE,
             )
-            higher = tl.maximum(top, tl.max(s, 1))
+            new_max = tl.maximum(row_max, tl.max(s, 1))
             if KIND == NO_MASK:
-                p, shrink = tl.exp2(s - higher[:, None]), tl.exp2(top - higher)
+                p, rescale = tl.exp2(s - new_max[:, None]), tl.exp2(row_max - new_max)
             else:
-                shift = tl.where(higher == float("-inf"), 0.0, higher)
-                p, shrink = tl.exp2((s - shift[:, None]) * LOG2_E), tl.exp2((top - shift) * LOG2_E)
-            top, total = higher, total * shrink + tl.sum(p, 1)
+                shift = tl.where(new_max == float("-inf"), 0.0, new_max)
+                p = tl.exp2((s - shift[:, None]) * LOG2_E)
+                rescale = tl.exp2((row_max - shift) * LOG2_E)
+            row_max, total = new_max, total * rescale + tl.sum(p, 1)
             if DROPS:
-                p = tl.where(survives(seed, head, m[:, None], n[None, :], dropout), p, 0.0)
+                p = tl.where(dropout_keeps(seed, head, m[:, None], n[None, :], dropout), p, 0.0)
             v = load_rows(V, n, v_n, keys, v_width, BLOCK_V, PADDED, LOW)
-            out = tl.dot(p.to(LOW), v, out * shrink[:, None])
+            out = tl.dot(p.to(LOW), v, out * rescale[:, None])
 
     # A row that sees no key gives zeros, and no gradient.
-    top, total = tl.where(total == 0, 0.0, top), tl.where(total == 0, 1.0, total)
-    out = out * (boost / total)[:, None]
+    row_max, total = tl.where(total == 0, 0.0, row_max), tl.where(total == 0, 1.0, total)
+    out = out * (keep_scale / total)[:, None]
     store_rows(OUT + b * out_b + h * out_h, m, out_m, queries, v_width, out, BLOCK_V, PADDED)
     if KIND == NO_MASK:
-        tl.store(LOG_SUM + head * queries + m, top + tl.log2(total), m < queries)
+        tl.store(LOG_SUM + head * queries + m, row_max + tl.log2(total), m < queries)
     else:
         tl.store(LOG_SUM + head * queries + m, tl.log2(total), m < queries)
-        tl.store(TOP + head * queries + m, top, m < queries)
+        tl.store(ROW_MAX + head * queries + m, row_max, m < queries)
 
 
 @triton.jit
 def attention_backward_queries(
     Q, q_b, q_h, q_m, K, k_b, k_h, k_n, V, v_b, v_h, v_n, MASK, mask_b, mask_h, mask_m, mask_n,
-    SEED, OUT, out_b, out_h, out_m, GRAD, grad_b, grad_h, grad_m, LOG_SUM, TOP, DELTA,
+    SEED, OUT, out_b, out_h, out_m, GRAD, grad_b, grad_h, grad_m, LOG_SUM, ROW_MAX, DELTA,
     DQ, dq_b, dq_h, dq_m, DS,
-    heads, group, queries, keys, width, v_width, scale, dropout, boost,
+    heads, group, queries, keys, width, v_width, scale, dropout, keep_scale,
     LOW: tl.constexpr, INDEX: tl.constexpr, KIND: tl.constexpr, CAUSAL: tl.constexpr,
     DROPS: tl.constexpr, PADDED: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_V: tl.constexpr,
     STORES_DS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ):
     """Writes the queries' gradient, and for each row ``delta = sum(grad * out)``."""
     scale = tl.cast(scale, tl.float32)
-    dropout, boost = tl.cast(dropout, tl.float32), tl.cast(boost, tl.float32)
+    dropout, keep_scale = tl.cast(dropout, tl.float32), tl.cast(keep_scale, tl.float32)
     blocks = (queries + BLOCK_M - 1) // BLOCK_M
     head = (tl.program_id(0) // blocks).to(tl.int64)
     first = (blocks - 1 - tl.program_id(0) % blocks) * BLOCK_M
@@ -187,9 +188,9 @@ def attention_backward_queries(
     tl.store(DELTA + head * queries + m, delta, m < queries)
     q = load_rows(Q + b * q_b + h * q_h, m, q_m, queries, width, BLOCK_D, PADDED, LOW)
     log_sum = tl.load(LOG_SUM + head * queries + m, m < queries, 0.0)
-    top = log_sum
+    row_max = log_sum
     if KIND != NO_MASK:
-        top = tl.load(TOP + head * queries + m, m < queries, 0.0)
+        row_max = tl.load(ROW_MAX + head * queries + m, m < queries, 0.0)
 
     dq = tl.zeros([BLOCK_M, BLOCK_D], tl.float32)
     whole, end = key_ranges(first, keys, BLOCK_M, BLOCK_N, CAUSAL)
@@ -202,11 +203,11 @@ def attention_backward_queries(
                 tl.dot(q, tl.trans(k)), m[:, None], n[None, :], MASK, mask_at, mask_m, mask_n,
                 queries, keys, scale, KIND, CAUSAL, EDGE,
             )
-            p = probabilities(s, log_sum[:, None], top[:, None], KIND)
+            p = probabilities(s, log_sum[:, None], row_max[:, None], KIND)
             dp = tl.dot(grad, tl.trans(v))
             if DROPS:
-                kept = survives(seed, head, m[:, None], n[None, :], dropout)
-                dp = tl.where(kept, dp * boost, 0.0)
+                kept = dropout_keeps(seed, head, m[:, None], n[None, :], dropout)
+                dp = tl.where(kept, dp * keep_scale, 0.0)
             ds = p * (dp - delta[:, None])
             if STORES_DS:
                 at = (head * queries + m[:, None]) * keys + n[None, :]
@@ -218,9 +219,9 @@ def attention_backward_queries(
 @triton.jit
 def attention_backward_keys(
     Q, q_b, q_h, q_m, K, k_b, k_h, k_n, V, v_b, v_h, v_n, MASK, mask_b, mask_h, mask_m, mask_n,
-    SEED, GRAD, grad_b, grad_h, grad_m, LOG_SUM, TOP, DELTA,
+    SEED, GRAD, grad_b, grad_h, grad_m, LOG_SUM, ROW_MAX, DELTA,
     DK, dk_b, dk_h, dk_n, DV, dv_b, dv_h, dv_n,
-    heads, group, queries, keys, width, v_width, scale, dropout, boost,
+    heads, group, queries, keys, width, v_width, scale, dropout, keep_scale,
     LOW: tl.constexpr, INDEX: tl.constexpr, KIND: tl.constexpr, CAUSAL: tl.constexpr,
     DROPS: tl.constexpr, PADDED: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_V: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
@@ -230,7 +231,7 @@ def attention_backward_keys(
     Tiles are [key, query]. A query past the end has a zero gradient and so adds nothing.
     """
     scale = tl.cast(scale, tl.float32)
-    dropout, boost = tl.cast(dropout, tl.float32), tl.cast(boost, tl.float32)
+    dropout, keep_scale = tl.cast(dropout, tl.float32), tl.cast(keep_scale, tl.float32)
     blocks = (keys + BLOCK_N - 1) // BLOCK_N
     shared = (tl.program_id(0) // blocks).to(tl.int64)
     first = tl.program_id(0) % blocks * BLOCK_N
@@ -255,21 +256,21 @@ def attention_backward_keys(
                 mask_m, mask_n, queries, keys, scale, KIND, CAUSAL, True,
             )
             log_sum = tl.load(LOG_SUM + head * queries + m, m < queries, 0.0)
-            top = log_sum
+            row_max = log_sum
             if KIND != NO_MASK:
-                top = tl.load(TOP + head * queries + m, m < queries, 0.0)
-            p = probabilities(s, log_sum[None, :], top[None, :], KIND)
+                row_max = tl.load(ROW_MAX + head * queries + m, m < queries, 0.0)
+            p = probabilities(s, log_sum[None, :], row_max[None, :], KIND)
             grad = load_rows(
                 GRAD + b * grad_b + h * grad_h, m, grad_m, queries, v_width, BLOCK_V, PADDED, LOW
             )
             dp = tl.dot(v, tl.trans(grad))
             if DROPS:
-                kept = survives(seed, head, m[None, :], n[:, None], dropout)
-                dp = tl.where(kept, dp * boost, 0.0)
+                kept = dropout_keeps(seed, head, m[None, :], n[:, None], dropout)
+                dp = tl.where(kept, dp * keep_scale, 0.0)
                 dv = tl.dot(tl.where(kept, p, 0.0).to(LOW), grad, dv)
             else:
                 dv = tl.dot(p.to(LOW), grad, dv)
             ds = p * (dp - tl.load(DELTA + head * queries + m, m < queries, 0.0)[None, :])
             dk = tl.dot(ds.to(LOW), q, dk)
     store_rows(DK + b * dk_b + g * dk_h, n, dk_n, keys, width, dk * scale, BLOCK_D, PADDED)
-    store_rows(DV + b * dv_b + g * dv_h, n, dv_n, keys, v_width, dv * boost, BLOCK_V, PADDED)
+    store_rows(DV + b * dv_b + g * dv_h, n, dv_n, keys, v_width, dv * keep_scale, BLOCK_V, PADDED)

@@ -1,7 +1,7 @@
-"""Norms, gated activations and gradients that end in fp8 with row scales: their launches.
+"""Launches of the kernels that quantize a norm, a gated activation or gradients to fp8.
 
-These are the parts of ``amp_fx::fp8_fused_linear``. Each matrix is [row, column], and each scale a
-float32 column. ``passes/gpu/fp8_parts.py`` has their meaning in plain ops.
+``amp_fx::fp8_fused_linear`` calls them. Each matrix is [row, column], and its row-wise scales are a
+float32 column. ``custom_ops/fp8_quantize.py`` has the same functions in plain ops.
 """
 
 from typing import Any
@@ -24,9 +24,9 @@ from amp_fx.triton_kernels.launching import (
 )
 
 FP8 = torch.float8_e4m3fn
-_WIDEST_BLOCK, _LOOP_BLOCK, _LEAST_TILE = 16384, 4096, 1024
+_MAX_BLOCK, _LOOP_BLOCK, _MIN_TILE = 16384, 4096, 1024
 _TILE = 64  # rows and columns of a gradient, which is stored both ways
-_TURNED_TILE = 128
+_TRANSPOSE_TILE = 128
 
 
 class _Normalized(torch.autograd.Function):
@@ -53,35 +53,35 @@ def round_normalized(
     centers: bool,
     dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The norm of ``x + residual``: a stand-in, its values, its scales, and the sum.
+    """Quantize the norm of ``x + residual``. Return a placeholder, values, scales and the sum.
 
-    The stand-in has no data. It takes the gradient, in `dtype`.
+    The placeholder has no data. It receives the gradient, in `dtype`.
     """
     rows = [t if t is None else with_adjacent_columns(t) for t in (x, residual)]
     affine = [t if t is None else t.contiguous() for t in (weight, bias)]
     return _Normalized.apply(*rows, *affine, eps, centers, dtype)
 
 
-def _number(activation: str | None) -> int:
+def _activation_code(activation: str | None) -> int:
     return 0 if activation is None else 1 + limits.ACTIVATIONS.index(activation)
 
 
 @triton_op("amp_fx::fp8_round_gated", mutates_args=())
 def round_gated(gate: Tensor, other: Tensor, activation: str, keeps: bool) -> list[Tensor]:
-    """The values and scales of ``activation(gate) * other``, and if it `keeps`, of both inputs."""
+    """Return values and scales of ``activation(gate) * other``, and if `keeps`, of both inputs."""
     rows, width = gate.shape
     kinds = [(width, FP8), (1, torch.float32)] * (3 if keeps else 1)
     results = [gate.new_empty(rows, columns, dtype=dtype) for columns, dtype in kinds]
-    whole = bool(width <= _WIDEST_BLOCK)
-    block = block_for(width, 16, _WIDEST_BLOCK) if whole else _LOOP_BLOCK
-    stacked = max(1, _LEAST_TILE // block)
+    whole = bool(width <= _MAX_BLOCK)
+    block = block_for(width, 16, _MAX_BLOCK) if whole else _LOOP_BLOCK
+    stacked = max(1, _MIN_TILE // block)
     if gate.numel() != 0:
         launch(
             kernels.gated_to_fp8,
             [Config(min(16, stacked * block // 256))],
             lambda meta: blocks_in(rows, stacked),
             *(*strided(gate), *strided(other), *[*results, *[None] * 4][:6], rows, width),
-            ACTIVATION=_number(activation),
+            ACTIVATION=_activation_code(activation),
             KEEPS=keeps,
             WHOLE=whole,
             ROWS=stacked,
@@ -92,17 +92,17 @@ def round_gated(gate: Tensor, other: Tensor, activation: str, keeps: bool) -> li
 
 @triton_op("amp_fx::fp8_turn", mutates_args=())
 def turned(values: Tensor, padded_rows: int) -> Tensor:
-    """The transpose of a contiguous matrix with rows of zeros added. Inductor's is not tiled."""
+    """Transpose a contiguous matrix, padded with rows of zeros. Inductor's kernel is not tiled."""
     rows, width = values.shape
-    result, across = values.new_empty(width, padded_rows), blocks_in(int(width), _TURNED_TILE)
+    result, across = values.new_empty(width, padded_rows), blocks_in(int(width), _TRANSPOSE_TILE)
     if padded_rows != 0:
         launch(
             kernels.turn,
             [Config(warps=8)],
-            lambda meta: blocks_in(padded_rows, _TURNED_TILE) * across,
+            lambda meta: blocks_in(padded_rows, _TRANSPOSE_TILE) * across,
             *(values, result, rows, padded_rows, width),
             ACROSS=across,
-            BLOCK=_TURNED_TILE,
+            BLOCK=_TRANSPOSE_TILE,
         )
     return result
 
@@ -116,11 +116,11 @@ def round_gradients(
     activation: str | None,
     half: int,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The values and scales of ``g * of_weights.T``, and of ``(g * of_x).T`` with padded rows.
+    """Quantize ``g * of_weights.T``, and ``(g * of_x).T`` with padded rows, to values and scales.
 
-    `g` is up to three `parts` side by side. With an `activation`, they are the gradient of
-    `round_gated` and what it kept, and `g` is the gradients of its inputs, the gate's in this
-    `half`. The results for an absent factor are empty.
+    `g` is the concatenation of up to three `parts`. With an `activation`, the parts are the
+    gradient of `round_gated` and the inputs that it kept, and `g` is the gradients of those inputs,
+    with the gate's in this `half`. The results for an absent factor are empty.
     """
     first, rows = parts[0], parts[0].shape[0]
     widths = [int(part.shape[1]) for part in (parts[:1] if activation else parts)]
@@ -132,7 +132,7 @@ def round_gradients(
     results = by_rows, row_scales, by_columns, column_scales
     if rows == 0 or (of_weights is None and of_x is None):
         return results
-    largest = first.new_zeros(width + rows, dtype=torch.int32)
+    amax = first.new_zeros(width + rows, dtype=torch.int32)
     given: list[Any]
     kept_scales: list[Any]
     if activation:
@@ -141,19 +141,19 @@ def round_gradients(
         given, kept_scales = [*map(gpu.stored, parts), None, None][:3], [None, None]
     factors = (of_weights, of_weights, of_x, of_x)
     written = [None if by is None else result for by, result in zip(factors, results, strict=True)]
-    for measures in (True, False):
+    for finds_amax in (True, False):
         launch(
             kernels.gradients_to_fp8,
             [Config(warps=4)],
             lambda meta: blocks_in(padded_rows, _TILE) * across,
             *(each for part in given for each in strided(part)),
             *kept_scales,
-            *(rows, padded_rows, of_weights, of_x, largest, *([None] * 4 if measures else written)),
+            *(rows, padded_rows, of_weights, of_x, amax, *([None] * 4 if finds_amax else written)),
             **dict(zip(("A_WIDTH", "B_WIDTH", "C_WIDTH"), [*widths, 0, 0], strict=False)),
             WIDTH=width,
-            ACTIVATION=_number(activation),
+            ACTIVATION=_activation_code(activation),
             HALF=half,
-            MEASURES=measures,
+            FINDS_AMAX=finds_amax,
             FOR_X=of_weights is not None,
             FOR_WEIGHTS=of_x is not None,
             ACROSS=across,

@@ -1,4 +1,4 @@
-"""The device code that scales and rounds to fp8: a gated activation, and gradients.
+"""The device code that quantizes to fp8: a gated activation, and gradients.
 
 Tensors are [row, column], with adjacent columns. The largest magnitude is taken over the bits of
 float32 as integers. They have the same order, and a NaN, which ``tl.max`` would drop, comes last.
@@ -11,7 +11,7 @@ float32 as integers. They have the same order, and a NaN, which ``tl.max`` would
 import triton
 import triton.language as tl
 
-LARGEST = tl.constexpr(448.0)
+FP8_MAX = tl.constexpr(448.0)
 TINY = tl.constexpr(2.0**-126)
 
 
@@ -21,8 +21,8 @@ def magnitude(x):
 
 
 @triton.jit
-def scale_for(largest):
-    scale = largest.to(tl.float32, bitcast=True) / LARGEST
+def scale_for(amax):
+    scale = amax.to(tl.float32, bitcast=True) / FP8_MAX
     return tl.where(scale < TINY, TINY, scale)
 
 
@@ -31,7 +31,7 @@ def to_fp8(x, scale):
     """Under an infinite scale, an infinite element keeps its sign and the others become zero."""
     inverse = 1.0 / scale
     x *= tl.where(inverse < TINY, TINY, inverse)
-    return tl.where(x > LARGEST, LARGEST, tl.where(x < -LARGEST, -LARGEST, x)).to(tl.float8e4nv)
+    return tl.where(x > FP8_MAX, FP8_MAX, tl.where(x < -FP8_MAX, -FP8_MAX, x)).to(tl.float8e4nv)
 
 
 @triton.jit
@@ -41,17 +41,17 @@ def load_block(base, stride, row, column, inside):
 
 @triton.jit
 def activate(x, ACTIVATION: tl.constexpr):
-    """The value and the slope. Each activation is x times a step, which rises from 0 to 1."""
+    """Return the activation and its derivative. Each one is x times a smooth step from 0 to 1."""
     if ACTIVATION == 1:  # silu
         step = tl.sigmoid(x)
-        rise = step * (1.0 - step)
+        step_slope = step * (1.0 - step)
     elif ACTIVATION == 2:  # gelu
         step = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
-        rise = 0.3989422804014327 * tl.exp(-0.5 * x * x)
+        step_slope = 0.3989422804014327 * tl.exp(-0.5 * x * x)
     else:  # gelu through tanh
         step = tl.sigmoid(1.5957691216057308 * x * (1.0 + 0.044715 * x * x))
-        rise = step * (1.0 - step) * 1.5957691216057308 * (1.0 + 0.134145 * x * x)
-    return x * step, step + x * rise
+        step_slope = step * (1.0 - step) * 1.5957691216057308 * (1.0 + 0.134145 * x * x)
+    return x * step, step + x * step_slope
 
 
 @triton.jit
@@ -88,18 +88,18 @@ def gated_to_fp8(
         scale = row_scale(x)
         tl.store(OUT + row * width + column, to_fp8(x, scale), inside)
     else:
-        most = tl.zeros([ROWS, BLOCK], tl.int32)
-        most_gate, most_other = most, most
+        amax = tl.zeros([ROWS, BLOCK], tl.int32)
+        gate_amax, other_amax = amax, amax
         for start in range(0, width, BLOCK):
             column = (start + tl.arange(0, BLOCK))[None, :]
             inside = (row < rows) & (column < width)
             x, g, o = load_gated(GATE, gate_row, OTHER, other_row, row, column, inside, ACTIVATION)
-            most = tl.maximum(most, magnitude(x))
-            most_gate = tl.maximum(most_gate, magnitude(g))
-            most_other = tl.maximum(most_other, magnitude(o))
-        scale = scale_for(tl.max(most, 1)[:, None])
-        gate_scale = scale_for(tl.max(most_gate, 1)[:, None])
-        other_scale = scale_for(tl.max(most_other, 1)[:, None])
+            amax = tl.maximum(amax, magnitude(x))
+            gate_amax = tl.maximum(gate_amax, magnitude(g))
+            other_amax = tl.maximum(other_amax, magnitude(o))
+        scale = scale_for(tl.max(amax, 1)[:, None])
+        gate_scale = scale_for(tl.max(gate_amax, 1)[:, None])
+        other_scale = scale_for(tl.max(other_amax, 1)[:, None])
         for start in range(0, width, BLOCK):
             column = (start + tl.arange(0, BLOCK))[None, :]
             inside = (row < rows) & (column < width)
@@ -123,28 +123,31 @@ def turn(X, OUT, rows, padded_rows, width, ACROSS: tl.constexpr, BLOCK: tl.const
 
 
 @triton.jit
-def take_tile(
+def quantize_tile(
     tile, row, column, is_column, is_first_column, rows, padded_rows,
-    OF_WEIGHTS, OF_X, LARGEST_OF, BY_ROWS, ROW_SCALE, BY_COLUMNS, COLUMN_SCALE,
-    WIDTH: tl.constexpr, MEASURES: tl.constexpr, FOR_X: tl.constexpr, FOR_WEIGHTS: tl.constexpr,
+    OF_WEIGHTS, OF_X, AMAX, BY_ROWS, ROW_SCALE, BY_COLUMNS, COLUMN_SCALE,
+    WIDTH: tl.constexpr, FINDS_AMAX: tl.constexpr, FOR_X: tl.constexpr, FOR_WEIGHTS: tl.constexpr,
 ):
-    """`column` counts through all the gradients. LARGEST_OF has the columns, and then the rows."""
+    """Find a tile's amax, or quantize it. `column` counts through all the gradients.
+
+    AMAX holds the amax of each column, and then that of each row.
+    """
     is_row = row < rows
     if FOR_X:
         x = tile * tl.load(OF_WEIGHTS + column, is_column, 0.0)[None, :]
-        if MEASURES:
-            tl.atomic_max(LARGEST_OF + WIDTH + row, tl.max(magnitude(x), 1), is_row, sem="relaxed")
+        if FINDS_AMAX:
+            tl.atomic_max(AMAX + WIDTH + row, tl.max(magnitude(x), 1), is_row, sem="relaxed")
         else:
-            scale = scale_for(tl.load(LARGEST_OF + WIDTH + row, is_row, 0))
+            scale = scale_for(tl.load(AMAX + WIDTH + row, is_row, 0))
             place = BY_ROWS + row[:, None] * WIDTH + column[None, :]
             tl.store(place, to_fp8(x, scale[:, None]), is_row[:, None] & is_column[None, :])
             tl.store(ROW_SCALE + row, scale, is_row & is_first_column)
     if FOR_WEIGHTS:
         x = tile * tl.load(OF_X + row, is_row, 0.0)[:, None]
-        if MEASURES:
-            tl.atomic_max(LARGEST_OF + column, tl.max(magnitude(x), 0), is_column, sem="relaxed")
+        if FINDS_AMAX:
+            tl.atomic_max(AMAX + column, tl.max(magnitude(x), 0), is_column, sem="relaxed")
         else:
-            scale = scale_for(tl.load(LARGEST_OF + column, is_column, 0))
+            scale = scale_for(tl.load(AMAX + column, is_column, 0))
             place = BY_COLUMNS + column[None, :].to(tl.int64) * padded_rows + row[:, None]
             inside = (row < padded_rows)[:, None] & is_column[None, :]
             tl.store(place, to_fp8(x, scale[None, :]), inside)
@@ -154,16 +157,16 @@ def take_tile(
 @triton.jit
 def gradients_to_fp8(
     A, a_row, B, b_row, C, c_row, B_SCALE, C_SCALE, rows, padded_rows,
-    OF_WEIGHTS, OF_X, LARGEST_OF, BY_ROWS, ROW_SCALE, BY_COLUMNS, COLUMN_SCALE,
+    OF_WEIGHTS, OF_X, AMAX, BY_ROWS, ROW_SCALE, BY_COLUMNS, COLUMN_SCALE,
     A_WIDTH: tl.constexpr, B_WIDTH: tl.constexpr, C_WIDTH: tl.constexpr, WIDTH: tl.constexpr,
     ACTIVATION: tl.constexpr, HALF: tl.constexpr,
-    MEASURES: tl.constexpr, FOR_X: tl.constexpr, FOR_WEIGHTS: tl.constexpr,
+    FINDS_AMAX: tl.constexpr, FOR_X: tl.constexpr, FOR_WEIGHTS: tl.constexpr,
     ACROSS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):
-    """One launch finds the largest of each row and column, and a second one rounds by both.
+    """One launch finds the amax of each row and column, and a second one quantizes by both.
 
-    A, B and C are gradients that stand side by side. With an activation they are its gradient, and
-    its gate and other factor in fp8. The gradients of those two are made here and never stored.
+    A, B and C are gradients to concatenate. With an activation they are its gradient, and its gate
+    and other factor in fp8. The gradients of those two are computed here and never stored.
     """
     row = (tl.program_id(0) // ACROSS).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     block = tl.program_id(0) % ACROSS
@@ -186,16 +189,16 @@ def gradients_to_fp8(
     if ACTIVATION > 0:
         gate = load_block(B, b_row, row[:, None], column[None, :], inside)
         value, slope = activate(gate * tl.load(B_SCALE + row, row < rows, 0.0)[:, None], ACTIVATION)
-        take_tile(
+        quantize_tile(
             tile * value, row, column + (1 - HALF) * A_WIDTH, is_column, False, rows, padded_rows,
-            OF_WEIGHTS, OF_X, LARGEST_OF, BY_ROWS, ROW_SCALE, BY_COLUMNS, COLUMN_SCALE,
-            WIDTH, MEASURES, FOR_X, FOR_WEIGHTS,
+            OF_WEIGHTS, OF_X, AMAX, BY_ROWS, ROW_SCALE, BY_COLUMNS, COLUMN_SCALE,
+            WIDTH, FINDS_AMAX, FOR_X, FOR_WEIGHTS,
         )
         other = load_block(C, c_row, row[:, None], column[None, :], inside)
         tile *= slope * (other * tl.load(C_SCALE + row, row < rows, 0.0)[:, None])
         before += HALF * A_WIDTH
-    take_tile(
+    quantize_tile(
         tile, row, column + before, is_column, block == 0, rows, padded_rows,
-        OF_WEIGHTS, OF_X, LARGEST_OF, BY_ROWS, ROW_SCALE, BY_COLUMNS, COLUMN_SCALE,
-        WIDTH, MEASURES, FOR_X, FOR_WEIGHTS,
+        OF_WEIGHTS, OF_X, AMAX, BY_ROWS, ROW_SCALE, BY_COLUMNS, COLUMN_SCALE,
+        WIDTH, FINDS_AMAX, FOR_X, FOR_WEIGHTS,
     )

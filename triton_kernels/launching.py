@@ -50,7 +50,7 @@ def launch(
 
 @functools.cache
 def _tuned(kernel: Any, configs: tuple[Config, ...]) -> Any:
-    """Lengths are not in the key, or each new one would be timed again."""
+    """Wrap `kernel` in Triton's autotuner. Lengths are not in its key, or each would be timed."""
     choices = [
         triton.Config(dict(c.blocks), num_warps=c.warps, num_stages=c.stages) for c in configs
     ]
@@ -59,10 +59,10 @@ def _tuned(kernel: Any, configs: tuple[Config, ...]) -> Any:
     return triton.autotune(choices, key)(kernel)
 
 
-def block_for(size: int, least: int, most: int) -> int:
-    """The next power of two. A symbolic size is guarded to a range, and is not specialized."""
-    block = least
-    while block < most and size > block:
+def block_for(size: int, minimum: int, maximum: int) -> int:
+    """Round up to a power of two. A symbolic size is guarded to a range, and not specialized."""
+    block = minimum
+    while block < maximum and size > block:
         block *= 2
     return block
 

@@ -11,7 +11,7 @@ from amp_fx.policy import formats
 WIDEST_HEAD = 256
 WIDEST_WHOLE_NORM = 8192  # the backward pass holds five values of this size in registers
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh")  # of a gate, in the order of their numbers
-MOST_SIBLINGS = 3  # whose gradients one launch rounds
+MOST_SIBLINGS = 3  # projections of one input whose gradients one launch quantizes
 _FLOATS = "float32, bfloat16 or float16"
 
 
@@ -61,7 +61,7 @@ def attention(
 
 
 def batch_shape(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> list[int] | None:
-    """The result's dimensions before its last two, or None if the inputs do not broadcast."""
+    """Return the result's batch and head sizes, or None if the inputs do not broadcast."""
     shape: list[int] | None = list(q.shape[:-2])
     for other in (k, v):
         if shape is not None:

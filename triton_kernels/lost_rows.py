@@ -1,4 +1,4 @@
-"""The keys' gradient from the rows of attention that average the values. Most calls have none."""
+"""The keys' gradient from saturated rows, whose scores the mask absorbs. Most calls have none."""
 
 import triton
 import triton.language as tl
@@ -20,7 +20,7 @@ _CONFIG = Config(4, 1, (("BLOCK_M", 16), ("BLOCK_N", 32)))
 
 # fmt: off
 @triton.jit
-def lost_rows_backward(  # type: ignore[no-untyped-def]
+def saturated_rows_backward(  # type: ignore[no-untyped-def]
     GRAD, grad_b, grad_h, grad_m, OUT, out_b, out_h, out_m, Q, q_b, q_h, q_m, V, v_b, v_h, v_n,
     MASK, mask_b, mask_h, mask_m, SHARE, share_b, share_h, share_m, DK, dk_b, dk_h, dk_n,
     heads, queries, keys, width, v_width, scale,
@@ -32,11 +32,11 @@ def lost_rows_backward(  # type: ignore[no-untyped-def]
     b, h = head // heads, head % heads
     n = (tl.program_id(0) % blocks * BLOCK_N + tl.arange(0, BLOCK_N)).to(tl.int64)
     shares = SHARE + b * share_b + h * share_h
-    end = 0  # after the last row that is lost
+    end = 0  # after the last saturated row
     for first in range(0, queries, 1024):
         rows = first + tl.arange(0, 1024)
-        is_lost = tl.load(shares + rows * share_m, rows < queries, 0.0) > 0
-        end = tl.maximum(end, tl.max(tl.where(is_lost, rows + 1, 0)).to(tl.int32))
+        is_saturated = tl.load(shares + rows * share_m, rows < queries, 0.0) > 0
+        end = tl.maximum(end, tl.max(tl.where(is_saturated, rows + 1, 0)).to(tl.int32))
     total = tl.zeros((BLOCK_N, BLOCK_D), tl.float32)
     for start in range(0, end, BLOCK_M):
         m = (start + tl.arange(0, BLOCK_M)).to(tl.int64)
@@ -51,8 +51,8 @@ def lost_rows_backward(  # type: ignore[no-untyped-def]
         at = b * mask_b + h * mask_h + m[None, :] * mask_m + n[:, None]
         weights = tl.exp(tl.load(MASK + at, inside, 0.0).to(tl.float32)) * share[None, :]
         mean = tl.sum(grad.to(tl.float32) * out.to(tl.float32), 1)
-        slopes = weights * (tl.dot(v, tl.trans(grad), input_precision="ieee") - mean[None, :])
-        total += tl.dot(slopes.to(LOW), q, input_precision="ieee")
+        ds = weights * (tl.dot(v, tl.trans(grad), input_precision="ieee") - mean[None, :])
+        total += tl.dot(ds.to(LOW), q, input_precision="ieee")
     total *= tl.cast(scale, tl.float32)  # Inductor passes it as float64
     store_rows(DK + b * dk_b + h * dk_h, n, dk_n, keys, width, total, BLOCK_D, True)
 # fmt: on
@@ -62,12 +62,15 @@ def lost_rows_backward(  # type: ignore[no-untyped-def]
 def key_gradient(
     grad: Tensor, out: Tensor, q: Tensor, v: Tensor, mask: Tensor, share: Tensor, scale: float
 ) -> Tensor:
-    """All are [batch, head, position, feature]. `mask` and `share` may have sizes of 1."""
+    """Return that gradient.
+
+    Tensors are [batch, head, position, feature]. `mask` and `share` may have sizes of 1.
+    """
     (batch, heads, queries, width), (keys, v_width) = q.shape, v.shape[2:]
     result = q.new_empty((batch, heads, keys, width))
     tensors = [*map(with_adjacent_columns, (grad, out, q, v, mask)), share, result]
     launch(
-        lost_rows_backward,
+        saturated_rows_backward,
         [_CONFIG],
         lambda meta: batch * heads * blocks_in(keys, meta["BLOCK_N"]),
         *(

@@ -17,7 +17,7 @@ from amp_fx.triton_kernels.fp8_kernels import load_block, magnitude, scale_for, 
 
 @triton.jit
 def load_input(X, x_row, RESIDUAL, residual_row, SUM, row, column, inside, ADDS: tl.constexpr):
-    """The sum is normalized as it is stored, which is how the backward pass sees it."""
+    """Load ``x + residual``, cast as the sum is stored, since that is what backward reads."""
     x = load_block(X, x_row, row, column, inside)
     if ADDS:
         x += load_block(RESIDUAL, residual_row, row, column, inside)
@@ -39,7 +39,7 @@ def norm_forward(
     X, x_row, RESIDUAL, residual_row, WEIGHT, BIAS, OUT, SUM, MEAN, RSTD, ROW_SCALE,
     rows, width, eps,
     CENTERS: tl.constexpr, ADDS: tl.constexpr, SCALES: tl.constexpr, SHIFTS: tl.constexpr,
-    ROUNDS: tl.constexpr, WHOLE: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    QUANTIZES: tl.constexpr, WHOLE: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):
     eps = tl.cast(eps, tl.float32)  # Inductor passes Python floats as float64
     count = tl.cast(width, tl.float32)
@@ -56,7 +56,7 @@ def norm_forward(
             x = tl.where(inside, x - mean, 0.0)
         rstd = tl.rsqrt(tl.sum(x * x, 1)[:, None] / count + eps)
         out = affine(WEIGHT, BIAS, x * rstd, column, width, SCALES, SHIFTS)
-        if ROUNDS:
+        if QUANTIZES:
             scale = scale_for(tl.max(tl.where(inside, magnitude(out), 0), 1)[:, None])
             tl.store(ROW_SCALE + row, scale, row < rows)
             out = to_fp8(out, scale)
@@ -104,20 +104,20 @@ def norm_backward_sums(
     X, x_row, GRAD, grad_row, WEIGHT, MEAN, RSTD, SUMS, rows, width,
     CENTERS: tl.constexpr, SCALES: tl.constexpr, BLOCK: tl.constexpr,
 ):
-    """The two sums along a row that its gradient needs, for rows wider than a block."""
+    """Compute the two sums over a row that its gradient needs, for rows wider than a block."""
     row = tl.program_id(0).to(tl.int64)
-    along, level = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
+    grad_dot, grad_sum = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
     for start in range(0, width, BLOCK):
         column = start + tl.arange(0, BLOCK)
         inside = column < width
-        unit, _ = load_normalized(X, x_row, MEAN, RSTD, row, column, rows, inside, CENTERS)
+        x_hat, _ = load_normalized(X, x_row, MEAN, RSTD, row, column, rows, inside, CENTERS)
         grad = load_block(GRAD, grad_row, row, column, inside)
         if SCALES:
             grad *= tl.load(WEIGHT + column, inside, 0.0).to(tl.float32)
-        along += grad * unit
-        level += grad
-    tl.store(SUMS + row * 2, tl.sum(along, 0))
-    tl.store(SUMS + row * 2 + 1, tl.sum(level, 0))
+        grad_dot += grad * x_hat
+        grad_sum += grad
+    tl.store(SUMS + row * 2, tl.sum(grad_dot, 0))
+    tl.store(SUMS + row * 2 + 1, tl.sum(grad_sum, 0))
 
 
 @triton.jit
@@ -140,20 +140,20 @@ def norm_backward(
     for first in range(share * ROWS, rows, shares * ROWS):
         row = (tl.cast(first, tl.int64) + tl.arange(0, ROWS))[:, None]
         inside = (row < rows) & (column < width)
-        unit, rstd = load_normalized(X, x_row, MEAN, RSTD, row, column, rows, inside, CENTERS)
+        x_hat, rstd = load_normalized(X, x_row, MEAN, RSTD, row, column, rows, inside, CENTERS)
         grad = load_block(GRAD, grad_row, row, column, inside)
-        dweight += grad * unit
+        dweight += grad * x_hat
         dbias += grad
         if SCALES:
             grad *= weight
         if WHOLE:
-            along, level = tl.sum(grad * unit, 1)[:, None], tl.sum(grad, 1)[:, None]
+            grad_dot, grad_sum = tl.sum(grad * x_hat, 1)[:, None], tl.sum(grad, 1)[:, None]
         else:
-            along = tl.load(SUMS + row * 2, row < rows, 0.0)
-            level = tl.load(SUMS + row * 2 + 1, row < rows, 0.0)
+            grad_dot = tl.load(SUMS + row * 2, row < rows, 0.0)
+            grad_sum = tl.load(SUMS + row * 2 + 1, row < rows, 0.0)
         if CENTERS:
-            grad -= level / count
-        dx = (grad - unit * (along / count)) * rstd
+            grad -= grad_sum / count
+        dx = (grad - x_hat * (grad_dot / count)) * rstd
         if ADDS:
             dx += load_block(SUM_GRAD, sum_grad_row, row, column, inside)
         tl.store(DX + row * width + column, dx.to(DX.dtype.element_ty), inside)

@@ -22,8 +22,8 @@ from amp_fx.triton_kernels.launching import (
 )
 
 _LOOP_BLOCK = 4096  # for wider rows
-_LEAST_TILE = 1024  # narrow rows are stacked up to this many elements
-_MOST_SHARES = 512  # programs that fill a large card, and few partial weight gradients to sum
+_MIN_TILE = 1024  # narrow rows are stacked up to this many elements
+_MAX_SHARES = 512  # programs that fill a large GPU, and few partial weight gradients to sum
 
 
 def layer_norm(
@@ -35,10 +35,26 @@ def layer_norm(
     residual: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
 ) -> Any:
-    """``F.layer_norm`` over the weight's dimensions, or the last one, computed in float32.
+    """Compute ``F.layer_norm`` in float32, with a residual add before it and a cast after it.
 
-    With `residual` it normalizes ``x + residual`` and returns (output, sum). The sum has the dtype
-    that PyTorch's add gives it. The output has `out_dtype`, by default that of what is normalized.
+    Tensors are float32, bfloat16 or float16 in any mix, with any strides. Each gradient has its
+    input's dtype and is summed in float32. It works eagerly and under ``torch.compile``, and has no
+    second derivative.
+
+    Args:
+        x: The input. It is normalized over the dimensions of `weight` or `bias`, or else its last.
+        weight: The factor, or None.
+        bias: The shift, or None.
+        eps: What is added to the variance.
+        residual: A tensor of the shape of `x` to add to it first.
+        out_dtype: The dtype of the output, by default that of what is normalized.
+
+    Returns:
+        The output. With `residual` it is a tuple of the output and ``x + residual``, which has the
+        dtype that PyTorch's add gives it.
+
+    Raises:
+        OptionError: The kernel does not support an argument.
     """
     return _checked("layer_norm", x, weight, bias, eps, residual, out_dtype)
 
@@ -51,7 +67,24 @@ def rms_norm(
     residual: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
 ) -> Any:
-    """``F.rms_norm``, otherwise as `layer_norm`. An `eps` of None is float32's epsilon."""
+    """Compute ``F.rms_norm`` in float32, with a residual add before it and a cast after it.
+
+    It takes the same dtypes and strides as `layer_norm`.
+
+    Args:
+        x: The input. It is normalized over the dimensions of `weight`, or else its last.
+        weight: The factor, or None.
+        eps: What is added to the mean square. None stands for float32's epsilon.
+        residual: A tensor of the shape of `x` to add to it first.
+        out_dtype: The dtype of the output, by default that of what is normalized.
+
+    Returns:
+        The output. With `residual` it is a tuple of the output and ``x + residual``, which has the
+        dtype that PyTorch's add gives it.
+
+    Raises:
+        OptionError: The kernel does not support an argument.
+    """
     eps = torch.finfo(torch.float32).eps if eps is None else eps
     return _checked("rms_norm", x, weight, None, eps, residual, out_dtype)
 
@@ -98,10 +131,10 @@ BODIES = {  # of the ops in ops.py
 
 
 def tiling(width: int) -> tuple[dict[str, Any], list[Config]]:
-    """The block that a program works on, and the configs to tune among, the default first."""
+    """Return the block that a program works on, and the configs to autotune, the default first."""
     whole = bool(width <= limits.WIDEST_WHOLE_NORM)
     block = block_for(width, 16, limits.WIDEST_WHOLE_NORM) if whole else _LOOP_BLOCK
-    rows = max(1, _LEAST_TILE // block)
+    rows = max(1, _MIN_TILE // block)
     warps = min(16, rows * block // 256)
     return {"WHOLE": whole, "ROWS": rows, "BLOCK": block}, [Config(warps), Config(warps // 2)]
 
@@ -116,17 +149,17 @@ def forward(
     centers: bool,
     out_dtype: torch.dtype | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """The output, the sum, and each row's mean, reciprocal deviation and scale.
+    """Return the output, the sum, and each row's mean, reciprocal deviation and scale.
 
     An absent one is empty. Only an fp8 output has scales, and its rows must fit one block.
     """
-    (rows, width), adds, rounds = x.shape, residual is not None, out_dtype == torch.float8_e4m3fn
+    (rows, width), adds, quantizes = x.shape, residual is not None, out_dtype == torch.float8_e4m3fn
     dtype = x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)
     out = x.new_empty(x.shape, dtype=out_dtype or dtype)
     total = x.new_empty(x.shape if adds else (0,), dtype=dtype)
     mean = x.new_empty(rows if centers else 0, dtype=torch.float32)
     rstd = x.new_empty(rows, dtype=torch.float32)
-    scales = x.new_empty(rows if rounds else 0, 1, dtype=torch.float32)
+    scales = x.new_empty(rows if quantizes else 0, 1, dtype=torch.float32)
     if x.numel() != 0:
         tile, configs = tiling(width)
         launch(
@@ -135,12 +168,12 @@ def forward(
             lambda meta: blocks_in(rows, tile["ROWS"]),
             *(*strided(x), *strided(residual), weight, bias),
             *(out, total if adds else None, mean if centers else None, rstd),
-            *(scales if rounds else None, rows, width, eps),
+            *(scales if quantizes else None, rows, width, eps),
             CENTERS=centers,
             ADDS=adds,
             SCALES=weight is not None,
             SHIFTS=bias is not None,
-            ROUNDS=rounds,
+            QUANTIZES=quantizes,
             **tile,
         )
     return out, total, mean, rstd, scales
@@ -159,10 +192,10 @@ def _backward(
     for_weight: bool,
     for_bias: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The input's gradient in one or two dtypes, and the float32 gradients of weight and bias."""
+    """Return the input's gradient in one or two dtypes, and those of weight and bias in float32."""
     rows, width = x.shape
     tile, configs = tiling(width)
-    shares: Any = torch.sym_min(blocks_in(rows, tile["ROWS"]), _MOST_SHARES)
+    shares: Any = torch.sym_min(blocks_in(rows, tile["ROWS"]), _MAX_SHARES)
     dx = x.new_empty(x.shape, dtype=dtype)
     copy = x.new_empty(x.shape if copy_dtype else (0,), dtype=copy_dtype)
     dweight, dbias = (rstd.new_empty(shares, width if on else 0) for on in (for_weight, for_bias))

@@ -27,7 +27,7 @@ _LIBRARY = torch.library.Library("amp_fx", "FRAGMENT")
 
 @functools.cache
 def home_of(name: str) -> ModuleType:
-    """The module of an op, or the module of this name."""
+    """Import the module that implements the op `name`, or else the module called `name`."""
     if importlib.util.find_spec("triton") is None:
         raise AmpFxError(f"{__package__}.{name} needs Triton, which is not installed.")
     return importlib.import_module(f"{__package__}.{HOMES.get(name, name)}")

@@ -1,4 +1,4 @@
-"""Autocast and autograd."""
+"""Private APIs of autocast and autograd."""
 
 import contextlib
 from typing import Any
@@ -10,14 +10,14 @@ EXIT_AUTOCAST = torch.amp.autocast_mode._exit_autocast
 
 
 def autocast_devices() -> tuple[str, ...]:
-    """The device types that have autocast, under the names that their tensors report."""
+    """Return the device types that have autocast, under the names that their tensors report."""
     custom = torch._C._get_privateuse1_backend_name()
     devices = torch._C._autocast_supported_devices()
     return tuple(custom if device == "privateuseone" else device for device in devices)
 
 
 def autocast_depth() -> int:
-    """How many ``torch.autocast`` blocks are open on this thread, enabled or not."""
+    """Return how many ``torch.autocast`` blocks are open on this thread, enabled or not."""
     torch.autocast_increment_nesting()
     return torch.autocast_decrement_nesting()
 
@@ -37,7 +37,7 @@ def without_saved_tensor_hooks() -> contextlib.AbstractContextManager[Any]:
 
 
 def in_compiled_autograd() -> bool:
-    """Whether the graph in hand is a backward pass that compiled autograd captured."""
+    """Whether the graph being compiled is a backward pass that compiled autograd captured."""
     from torch._dynamo import compiled_autograd
 
     return bool(compiled_autograd.in_compiled_autograd_region)

@@ -1,4 +1,4 @@
-"""Checkpoints that Dynamo does not capture, which run their function again in backward."""
+"""Access to the checkpoints that Dynamo does not capture, which recompute in backward."""
 
 import contextlib
 import inspect
@@ -15,7 +15,7 @@ _NAMES = "amp_fx_blocks"  # on a checkpoint's state
 
 
 def on_replay(name: str, block: Block) -> None:
-    """Make each checkpoint around this call recompute inside `block`. A name counts once."""
+    """Make each checkpoint around this call recompute inside `block`, once for each `name`."""
     for state, attribute in (*_hooked(), *_reentrant()):
         if name not in (names := vars(state).setdefault(_NAMES, set())):
             names.add(name)
@@ -32,7 +32,10 @@ def _inside(block: Block, function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _hooked() -> list[tuple[Any, str]]:
-    """Those with ``use_reentrant=False``. Only the top of the stack of hooks can be read."""
+    """Find the checkpoints with ``use_reentrant=False``, by their saved-tensor hooks.
+
+    Only the top of the stack of hooks can be read, so this pops each one and puts it back.
+    """
     if (hooks := _HOOKS._top_saved_tensors_default_hooks(True)) is None:
         return []
     _HOOKS._pop_saved_tensors_default_hooks()
@@ -48,7 +51,7 @@ def _hooked() -> list[tuple[Any, str]]:
 
 
 def _reentrant() -> Iterator[tuple[Any, str]]:
-    """PyTorch's and its copies in other libraries. Their forward turns forward-mode AD off."""
+    """Find reentrant checkpoints, also other libraries'. They all turn forward-mode AD off."""
     if torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled():
         return
     frame = inspect.currentframe()

@@ -12,7 +12,7 @@ _LIBTORCH = Path(torch.__file__).with_name("lib") / "libtorch_cpu.so"
 
 
 def has_brgemm() -> bool:
-    """Whether libtorch exports its thread pool, and oneDNN's tile product behind it."""
+    """Whether libtorch exports its thread pool and oneDNN's batch-reduce GEMM."""
     if sys.platform != "linux" or not torch.backends.mkldnn.is_available():
         return False
     library = ctypes.CDLL(str(_LIBTORCH)) if _LIBTORCH.exists() else None
@@ -21,6 +21,7 @@ def has_brgemm() -> bool:
 
 
 def build(source: str, avx2_only: bool = False) -> ctypes.CDLL:
+    """Compile C++ `source` into a shared library, through Inductor's cache."""
     flags = ("-mno-avx512f",) if avx2_only else ()
     with config.patch({"cpp.simdlen": 256} if avx2_only else {}):  # or its own flags undo that
         library = codecache.CppCodeCache.load_async(source, "cpu", extra_flags=flags)()

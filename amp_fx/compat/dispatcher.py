@@ -1,4 +1,4 @@
-"""Ops, their schemas, and modes that see them run."""
+"""Dispatcher ops, their schemas, and dispatch modes."""
 
 import contextlib
 import operator
@@ -21,12 +21,12 @@ _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
 def aten_op(name: str) -> Any:
-    """An ATen op that is private to torch, such as ``"_unsafe_view.default"``."""
+    """Return an ATen op that is private to torch, such as ``"_unsafe_view.default"``."""
     return operator.attrgetter(name)(torch.ops.aten)
 
 
 def qualified_name(op: object) -> str | None:
-    """``namespace::name`` of a dispatcher op, in any of its forms."""
+    """Return ``namespace::name`` for an overload, a packet or a custom op, and otherwise None."""
     op = getattr(op, "_opoverload", op)  # the object that torch.library.custom_op returns
     if isinstance(op, OpOverload):
         op = op.overloadpacket
@@ -39,7 +39,7 @@ def aten_names() -> set[str]:
 
 
 def written_arguments(op: object) -> list[tuple[int, str]]:
-    """The position and name of each argument that a dispatcher op declares that it writes."""
+    """Return the position and name of each argument that the op's schema marks as mutated."""
     if isinstance(op, OpOverloadPacket) and op.overloads() == ["default"]:
         op = op.default
     if not isinstance(op, OpOverload):
@@ -49,7 +49,7 @@ def written_arguments(op: object) -> list[tuple[int, str]]:
 
 
 def arguments(node: fx.Node) -> dict[str, Any]:
-    """The arguments of a call of an ATen op by name, defaults included."""
+    """Return the arguments of an ATen node by name, defaults included."""
     assert isinstance(node.target, OpOverload)
     declared = node.target._schema.arguments
     given = dict(zip((a.name for a in declared), node.args, strict=False)) | dict(node.kwargs)
@@ -57,12 +57,12 @@ def arguments(node: fx.Node) -> dict[str, Any]:
 
 
 def is_composite(op: object) -> bool:
-    """Under ``inference_mode`` a mode sees such an op whole."""
+    """Whether `op` decomposes implicitly. Under ``inference_mode`` a mode still sees it whole."""
     return isinstance(op, OpOverload) and op.has_kernel_for_dispatch_key(_COMPOSITE)
 
 
 class EagerMode(dispatch.TorchDispatchMode):
-    """Sees each op that runs. Dynamo compiles and guards as if the mode were not there."""
+    """A dispatch mode that Dynamo ignores: it compiles and guards as if the mode were off."""
 
     supports_higher_order_operators = True
     sees_graphs = False
@@ -87,7 +87,7 @@ def without_eager_modes() -> Iterator[None]:
 
 
 class KernelHook(EagerMode):
-    """Hands each kernel call, those of Inductor's code too, to ``run(op, args, kwargs)``."""
+    """A mode that passes each kernel call, also from Inductor, to ``run(op, args, kwargs)``."""
 
     sees_graphs = True
 

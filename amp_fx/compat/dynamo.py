@@ -1,4 +1,4 @@
-"""Dynamo: the frame in hand, compiled functions, and what it did not capture."""
+"""Dynamo's internals: the frame being compiled, compiled functions, and graph breaks."""
 
 import dataclasses
 import dis
@@ -21,7 +21,7 @@ def standing_for(wrapper: Any, compiled: Callable[..., Any]) -> Callable[..., An
 
 
 def undisabled(compiled: Callable[..., Any]) -> Callable[..., Any]:
-    """Dynamo wraps a backend's result in ``disable``, and a second layer would slow each call."""
+    """Remove the ``disable`` wrapper of `compiled`. Dynamo adds one, and two slow each call."""
     from torch._dynamo.eval_frame import innermost_fn
 
     return innermost_fn(compiled)
@@ -35,7 +35,7 @@ def _backend_of(context: Any) -> tuple[Any, dict[str, Any]]:
 
 
 def compiled_with(model: object) -> tuple[Any, dict[str, Any]]:
-    """The backend and its keywords, if `model` is a result of ``torch.compile``."""
+    """Return the backend and its keywords, if `model` is a result of ``torch.compile``."""
     from torch._dynamo.eval_frame import OptimizedModule
 
     if isinstance(model, OptimizedModule):
@@ -47,7 +47,7 @@ def compiled_with(model: object) -> tuple[Any, dict[str, Any]]:
 
 
 def backend_entered_by(frame: FrameType) -> Any:
-    """The backend, if this frame is the one that a call of a compiled function starts with."""
+    """Return the backend, if `frame` is the outermost frame of a call of a compiled function."""
     from torch._dynamo import eval_frame
 
     if frame.f_code.co_name != "compile_wrapper" or frame.f_globals is not vars(eval_frame):
@@ -61,7 +61,7 @@ def converts_a_frame(frame: FrameType) -> bool:
 
 
 def disables_dynamo(frame: FrameType) -> bool:
-    """Whether this frame is that of a ``torch.compiler.disable`` which is not torch's own."""
+    """Whether `frame` belongs to a ``torch.compiler.disable`` that is not torch's own."""
     wrappers = ("DisableContext.__call__", "get_nonrecursive_disable_wrapper")
     caller = frame.f_back and frame.f_back.f_globals.get("__name__")
     return frame.f_code.co_qualname.startswith(wrappers) and caller != "torch._compile"
@@ -75,9 +75,9 @@ def is_generated(code: CodeType) -> bool:
 
 
 def resumes(code: CodeType) -> bool:
-    """Whether generated code goes on to another graph after its break.
+    """Whether generated code continues in another graph after its graph break.
 
-    After some, such as reading an ``nn.LSTM``, the rest of the function follows as it was written.
+    After some breaks, such as reading an ``nn.LSTM``, the rest of the function runs eagerly.
     """
     return any(name.startswith("__resume_at_") for name in code.co_names)
 
@@ -93,7 +93,7 @@ def in_resumed_frame() -> bool:
 
 
 def names_ahead() -> set[str]:
-    """The globals and attributes that the frame being compiled reads after its graph ends."""
+    """Return the globals and attributes that the frame being compiled reads after its graph."""
     from torch._dynamo.symbolic_convert import tls
 
     tx: Any = tls.current_tx  # type: ignore[attr-defined]
@@ -130,6 +130,7 @@ def _stop(reason: Any) -> Stop:
 
 
 def break_after(gm: fx.GraphModule) -> Stop | None:
+    """Return the graph break that ended `gm`, if one did."""
     reason = getattr(gm, "compile_subgraph_reason", None)
     return _stop(reason) if reason is not None and reason.graph_break else None
 
@@ -140,7 +141,7 @@ def _skip(metrics: Any) -> Stop:
 
 
 def why_skipped(code: CodeType) -> Stop | None:
-    """Why Dynamo gave up on a function, if it is among the last that it tried."""
+    """Return why Dynamo skipped a function, if it is among the last that Dynamo tried."""
     from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list
     from torch._dynamo import config
     from torch._dynamo.utils import get_compilation_metrics
@@ -155,7 +156,10 @@ def why_skipped(code: CodeType) -> Stop | None:
 
 
 class Stops:
-    """The stops from now on. No backend hears of a break that has no op before it."""
+    """Collects graph breaks and skipped frames from its creation on.
+
+    It reads Dynamo's own records, because a break with no op before it reaches no backend.
+    """
 
     def __init__(self) -> None:
         self._earlier = {id(entry): entry for entry in self._entries()}
@@ -179,14 +183,14 @@ def is_weight_source(source: str) -> bool:
 
 
 def source_name(placeholder: fx.Node) -> str | None:
-    """The Python expression that Dynamo reads this input from, such as ``L['x']``."""
+    """Return the Python expression that Dynamo reads this input from, such as ``L['x']``."""
     source = getattr(placeholder, "_dynamo_source", None)
     source = source or getattr(placeholder.meta.get("grapharg"), "source", None)
     return None if source is None else source.name
 
 
 def frame_being_compiled() -> tuple[CodeType, Mapping[str, Any], Mapping[str, Any]] | None:
-    """The code, locals and globals of the frame whose graph Dynamo is handing to a backend."""
+    """Return the code, locals and globals of the frame whose graph the backend is compiling."""
     from torch._dynamo.symbolic_convert import tls
 
     tx = getattr(tls, "current_tx", None)
@@ -220,7 +224,7 @@ def lookup_backend(backend: str | Compiler) -> Compiler:
 
 
 def uncompiled(model: Any) -> Any:
-    """What ``torch.compile`` was given, if `model` is its result."""
+    """Return what ``torch.compile`` was given if `model` is its result, and otherwise `model`."""
     if isinstance(model, torch.nn.Module):
         return model._modules.get("_orig_mod", model)
     return getattr(model, "_torchdynamo_orig_callable", model)

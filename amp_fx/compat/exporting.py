@@ -1,4 +1,4 @@
-"""AOTInductor."""
+"""Writing an AOTInductor package."""
 
 import contextlib
 from typing import Any

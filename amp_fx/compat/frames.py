@@ -1,4 +1,4 @@
-"""Which frames Dynamo traces, and with which settings."""
+"""Control over which frames Dynamo traces, and with which settings."""
 
 import contextlib
 import contextvars
@@ -21,7 +21,7 @@ _LENGTHS = r".*\.cumulative_length(_int)?$,.*\.max_cache_len$"
 
 
 def skip_frames_of(*functions: Callable[..., Any]) -> None:
-    """Dynamo starts no graph at these. It still inlines them, and still traces their callees."""
+    """Make Dynamo start no graph at `functions`. It still inlines them and traces callees."""
     from torch._dynamo.eval_frame import skip_code
 
     for function in functions:
@@ -29,13 +29,13 @@ def skip_frames_of(*functions: Callable[..., Any]) -> None:
 
 
 def renamed(function: Callable[..., Any], name: str) -> Callable[..., Any]:
-    """A copy that has a cache, a recompile limit and a record of changing sizes of its own."""
+    """Copy `function`, so that it has its own cache, recompile limit and dynamic sizes."""
     code = function.__code__.replace(co_name=name)
     return types.FunctionType(code, function.__globals__, name)
 
 
 def refusing_breaks() -> Any:
-    """Unlike ``fullgraph=True``, this block does not change how ``item()`` is traced."""
+    """Make graph breaks raise. Unlike ``fullgraph=True``, it traces ``item()`` as usual."""
     return torch._dynamo.error_on_graph_break(True)
 
 
@@ -44,7 +44,7 @@ def break_graph() -> None:
 
 
 def is_break(error: Exception) -> bool:
-    """Whether Dynamo would have gone on after `error`, outside `refusing_breaks`."""
+    """Whether `error` is a graph break that `refusing_breaks` turned into an exception."""
     from torch._dynamo import exc
 
     return isinstance(error, exc.Unsupported | exc.UserError | exc.UncapturedHigherOrderOpError)
@@ -82,7 +82,7 @@ def mark_dynamic(tensor: torch.Tensor, dim: int) -> None:
 
 
 def _patch(dynamic_lengths: bool) -> Callable[[], None]:
-    """Returns the function that undoes it."""
+    """Apply the settings of `library_settings`, and return a function that restores them."""
     from torch._dynamo import config
 
     changes: dict[str, Any] = {"skip_fwd_side_effects_in_bwd_under_checkpoint": True}
@@ -105,7 +105,7 @@ def _patch(dynamic_lengths: bool) -> Callable[[], None]:
 
 @functools.cache
 def _settings_are_shared() -> bool:
-    """In torch 2.11 they belong to the process, and in 2.14 to a thread."""
+    """Whether Dynamo's settings belong to the process (torch 2.11), not to a thread (2.14)."""
     from torch._dynamo import config
 
     entry = config._config["recompile_limit"]  # type: ignore[attr-defined]
@@ -118,7 +118,7 @@ _SHARERS: list[Callable[[], None]] = []  # the first call's undo, once for each 
 
 @contextlib.contextmanager
 def library_settings(dynamic_lengths: bool) -> Iterator[None]:
-    """The settings with which Dynamo captures a library's model whole."""
+    """Apply the settings with which Dynamo captures a library's model as one graph."""
     if not _settings_are_shared():
         undo = _patch(dynamic_lengths)
         try:

@@ -16,12 +16,12 @@ SCALED_MM = torch.ops.aten._scaled_mm.default
 
 
 def has_data(tensor: torch.Tensor) -> bool:
-    """False while an op is traced, or only asked for its result's shape."""
+    """Whether `tensor` is real, and not a fake or meta tensor of a trace."""
     return not (tensor.is_meta or is_fake(tensor))
 
 
 def stored(matrix: torch.Tensor) -> torch.Tensor:
-    """Contiguous. Inductor would otherwise compute it anew for each kernel that is not its own."""
+    """Return `matrix` contiguous and realized, or Inductor recomputes it for each extern kernel."""
     if has_data(matrix):
         return matrix.contiguous()
     from torch._inductor.inductor_prims import force_stride_order
@@ -37,7 +37,7 @@ def triton_is_interpreted() -> bool:
 
 
 def nvidia_shared_memory(device: torch.device) -> int:
-    """The bytes that one program may use on an NVIDIA card, or 0 for any other device."""
+    """Return the bytes that one program may use on an NVIDIA GPU, or 0 for any other device."""
     if device.type != "cuda" or torch.version.hip or not torch.cuda.is_available():
         return 0
     return getattr(torch.cuda.get_device_properties(device), "shared_memory_per_block_optin", 0)
@@ -52,10 +52,10 @@ def scaled_mm(
     dtype: torch.dtype,
     sums_fast: bool,
 ) -> torch.Tensor:
-    """The product of fp8 matrices, `a` laid out by rows and `b` by columns."""
+    """Multiply fp8 matrices with row-wise scales. `a` is row-major and `b` is column-major."""
     if a.device.type != "cpu":
         return SCALED_MM(a, b, row_scales, column_scales, bias, None, dtype, sums_fast)
-    # A card scales the sum. The CPU scales the operands, where an infinite scale would give NaN,
+    # A GPU scales the sum. The CPU scales the operands, where an infinite scale would give NaN,
     # and in torch 2.11 it takes no row scales.
     one = row_scales.new_ones(())
     result = SCALED_MM(a, b, one, one, None, None, torch.float32) * column_scales * row_scales
@@ -63,7 +63,10 @@ def scaled_mm(
 
 
 def fp8_writes_float32(operand: torch.Tensor) -> bool:
-    """With row scales, torch 2.11 leaves that to cuBLAS, which has it on sm_90 from CUDA 12.9."""
+    """Whether `scaled_mm` can return float32 on the device of `operand`.
+
+    With row-wise scales, torch 2.11 leaves that to cuBLAS, which has it on sm_90 from CUDA 12.9.
+    """
     if not operand.is_cuda:
         return True
     is_recent = tuple(map(int, (torch.version.cuda or "0").split("."))) >= (12, 9)
@@ -71,7 +74,7 @@ def fp8_writes_float32(operand: torch.Tensor) -> bool:
 
 
 def int_mm(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    """The exact int32 product of int8 matrices."""
+    """Multiply int8 matrices exactly, into int32."""
     if a.device.type == "cpu" and _cpu_saturates():
         return (a.double() @ b.double()).int()
     return torch._int_mm(a, b)
@@ -79,21 +82,21 @@ def int_mm(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
 
 @functools.cache
 def _cpu_saturates() -> bool:
-    """Without VNNI, oneDNN adds pairs of products in 16 bits."""
+    """Whether the CPU's int8 matmul saturates. Without VNNI, oneDNN adds pairs in 16 bits."""
     with real_tensors():
         full = torch.full((64, 256), 127, dtype=torch.int8, device="cpu")
         return bool((torch._int_mm(full, full.T) != 256 * 127**2).any())
 
 
 def spin(seconds: float) -> None:
-    """Queue a kernel that lasts at least about this long, on a card of up to 2.5 GHz."""
+    """Queue a kernel that lasts at least about this long, on a GPU of up to 2.5 GHz."""
     torch.cuda._sleep(int(seconds * 2.5e9))
 
 
 def compiled_alone(
     function: Callable[..., Any], inputs: Sequence[torch.Tensor], max_autotune: bool
 ) -> Any:
-    """`function` under Inductor, without Dynamo, which is in the middle of another compile."""
+    """Compile `function` with Inductor alone, since Dynamo is in the middle of another compile."""
     from torch._functorch import config
     from torch._inductor.compile_fx import compile_fx
     from torch.fx.experimental.proxy_tensor import make_fx
@@ -109,13 +112,13 @@ def compiled_alone(
 
 
 def float32_mm() -> Any:
-    """The op for ``mm(a, b, torch.float32)`` under Inductor's present settings, if one is safe."""
+    """Return an op for ``mm(a, b, torch.float32)`` that Inductor's settings allow, or None."""
     from torch._inductor import config, utils
 
     # The op has one kernel, cuBLAS's, which the C++ wrapper of some versions cannot call.
     if config.cpp_wrapper or config.triton.native_matmul or not utils.use_aten_gemm_kernels():
         return None
-    if config.emulate_precision_casts:  # the user wants every rounding that was traced
+    if config.emulate_precision_casts:  # the user wants every cast that was traced
         return None
     if config.max_autotune or config.max_autotune_gemm:
         return _tuned_float32_mm()
@@ -124,20 +127,20 @@ def float32_mm() -> Any:
 
 @functools.cache
 def _tuned_float32_mm() -> Any:
-    """``out_dtype`` turns off Inductor's matmul templates, so this op offers them again.
+    """Define an op that autotunes among Inductor's matmul templates, which ``out_dtype`` disables.
 
     A template stores its float32 accumulator in the result's dtype. All candidates therefore have
-    the same precision, and the timing decides only the speed.
+    the same precision, and autotuning decides only the speed.
     """
     from torch._inductor import lowering, select_algorithm, utils
     from torch._inductor.kernel import mm
     from torch._inductor.virtualized import V
 
     @torch.library.custom_op("amp_fx::tuned_float32_mm", mutates_args=())
-    def product(a: torch.Tensor, b: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    def matmul(a: torch.Tensor, b: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         return torch.mm(a, b, out_dtype=dtype)
 
-    product.register_fake(lambda a, b, dtype: a.new_empty(a.shape[0], b.shape[1], dtype=dtype))
+    matmul.register_fake(lambda a, b, dtype: a.new_empty(a.shape[0], b.shape[1], dtype=dtype))
     op = torch.ops.amp_fx.tuned_float32_mm.default
 
     def lower(a: Any, b: Any, dtype: torch.dtype) -> Any:

@@ -10,7 +10,7 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 
 @dataclasses.dataclass(frozen=True)
 class GraphPasses(CustomGraphPass):
-    """A user's passes, then ours, as the one pass that a hook takes."""
+    """One custom pass for Inductor's hook, which runs the user's passes and then amp_fx's."""
 
     theirs: Sequence[Callable[[fx.Graph], None]]
     ours: Sequence[Callable[[fx.Graph], None]]
@@ -21,6 +21,6 @@ class GraphPasses(CustomGraphPass):
             run(graph)
 
     def uuid(self) -> Any:
-        """None turns caching off, as a user's pass without an id does by itself."""
+        """Return the cache key, or None, which disables caching, if a user's pass has none."""
         ids = [run.uuid() if isinstance(run, CustomGraphPass) else None for run in self.theirs]
         return None if None in ids else (*ids, self.key)

@@ -10,12 +10,12 @@ from torch import fx
 from amp_fx.compat.autograd import without_saved_tensor_hooks
 from amp_fx.compat.version import TORCH_VERSION
 
-# Before 2.13, Inductor removes a cast down and up again, which is how a CPU spells low_inputs.
+# Before 2.13, Inductor removes a downcast that an upcast follows, as in low_inputs on a CPU.
 KEEPS_ROUNDINGS = TORCH_VERSION >= (2, 13)
 
 
 def inductor_setting(name: str, options: Mapping[str, Any] | None = None) -> Any:
-    """As `options` give it, or else its global value."""
+    """Return an Inductor setting from `options`, or else its global value."""
     from torch._inductor import config
 
     return (options or {}).get(name, getattr(config, name))
@@ -34,12 +34,12 @@ def inductor_mode_names() -> list[str]:
 
 
 def inductor_backend(mode: str | None, options: Mapping[str, Any]) -> Any:
-    """The callable, with its ``reset``, that ``torch.compile`` itself builds for Inductor."""
+    """Return the callable, with its ``reset``, that ``torch.compile`` builds for Inductor."""
     return torch._TorchCompileInductorWrapper(mode, dict(options), None)
 
 
 def settings_of(backend: Any) -> dict[str, Any]:
-    """The options of an `inductor_backend` and those of its mode. A package has no CUDA graphs."""
+    """Return the settings of an `inductor_backend`, less CUDA graphs, which a package lacks."""
     return {key: value for key, value in backend.config.items() if key != "triton.cudagraphs"}
 
 
@@ -82,7 +82,7 @@ def will_be_frozen(placeholder: fx.Node) -> bool:
 
 
 def needing_gradients(graph: fx.Graph) -> set[fx.Node]:
-    """The nodes of a joint graph that cannot run before backward does."""
+    """Return the nodes of a joint graph that depend on a tangent, and so must run in backward."""
     found: set[fx.Node] = set()
     for node in graph.nodes:
         is_gradient = node.op == "placeholder" and node.name.startswith("tangents")
@@ -106,12 +106,12 @@ def is_checkpointed(node: fx.Node) -> bool:
 
 
 def current_fake_mode() -> Any:
-    """That of the compile in progress."""
+    """Return the fake mode of the compile in progress."""
     return torch._guards.detect_fake_mode()
 
 
 def rounds_float32() -> bool:
-    """Whether ``set_float32_matmul_precision`` or its like lets oneDNN round float32 operands."""
+    """Whether ``set_float32_matmul_precision`` or its like lets oneDNN downcast float32."""
     settings = (torch._C._get_fp32_precision_getter("mkldnn", op) for op in ("matmul", "conv"))
     return any(setting not in ("none", "ieee") for setting in settings)
 

@@ -1,4 +1,4 @@
-"""Compiling without a trace in Dynamo's caches."""
+"""Compiling in a way that leaves Dynamo's caches as they were."""
 
 import collections
 import contextlib
@@ -15,12 +15,12 @@ _ISOLATING = threading.RLock()  # the state that a block swaps belongs to the pr
 
 
 def _never_a_local() -> None:
-    """Dynamo's recompile limit leaves out a cache entry that was made for other objects."""
+    """A guard object that no frame matches, so its entry escapes the recompile limit."""
 
 
 @contextlib.contextmanager
 def isolated(backend: Callable[..., Any]) -> Iterator[Callable[[Any], Any]]:
-    """Gives a ``torch.compile`` for `backend`, which also serves compiled callees in the block.
+    """Yield a ``torch.compile`` for `backend`, which also serves compiled callees in the block.
 
     Afterwards nothing that was compiled counts towards a recompile limit, and no size has become
     dynamic for the user's own compiles.
@@ -52,7 +52,7 @@ def isolated(backend: Callable[..., Any]) -> Iterator[Callable[[Any], Any]]:
 
 
 def _forget(code: CodeType, backend: Callable[..., Any], *, is_new: bool) -> None:
-    """A reset also lifts the mark by which Dynamo skips a function for good."""
+    """Drop the cache entries of `backend`. A reset also clears Dynamo's mark to skip `code`."""
     from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list, reset_code
 
     entries = _debug_get_cache_entry_list(code)
@@ -64,11 +64,11 @@ def _forget(code: CodeType, backend: Callable[..., Any], *, is_new: bool) -> Non
         entry.guard_manager.id_matched_objs = {"<isolated>": weakref.ref(_never_a_local)}
 
 
-_MOST_RECOMPILES = 128
+_MAX_RECOMPILES = 128
 
 
 def capturing_everything() -> contextlib.AbstractContextManager[Any]:
-    """A frame that fell back to eager would run in float32, and hide the policy's error."""
+    """Keep frames from falling back to eager, where float32 would hide the policy's error."""
     from torch._dynamo import config
 
-    return config.patch(recompile_limit=_MOST_RECOMPILES, suppress_errors=False)
+    return config.patch(recompile_limit=_MAX_RECOMPILES, suppress_errors=False)

@@ -8,7 +8,7 @@ from torch._C import _profiler
 
 
 def peak_bytes(run: Callable[[], object], device: torch.device) -> int | None:
-    """The most that `run` held at once on a CPU or a CUDA device, or None if that is not known.
+    """Return the peak memory of `run` on a CPU or a CUDA device, or None if it is unknown.
 
     Unlike ``max_memory_allocated``, it resets no peak of the user's. The legacy profiler writes
     nothing to standard error, and does not attach to the GPU.

@@ -1,4 +1,4 @@
-"""Modules and FX graphs."""
+"""Private APIs of modules and FX graphs."""
 
 import copy
 from collections.abc import Mapping, Sequence
@@ -20,12 +20,12 @@ def has_hooks(module: nn.Module) -> bool:
 
 
 def children_of(module: nn.Module) -> Mapping[str, nn.Module | None]:
-    """The children by name. Unlike ``named_children``, it lists a shared child under each name."""
+    """Return the children by name. Unlike ``named_children``, it repeats a shared child."""
     return module._modules
 
 
 def wrapped_child(module: nn.Module) -> str | None:
-    """If `module` only wraps another (compile, DDP, checkpointing), that child's name."""
+    """Return the child's name if `module` only wraps another (compile, DDP, checkpointing)."""
     if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return "module"
     return next((name for name in WRAPPER_NAMES if name in module._modules), None)
@@ -37,7 +37,7 @@ def is_compiled(module: nn.Module) -> bool:
 
 
 def is_parametrized(module: nn.Module) -> bool:
-    """Also for a module that has no state yet."""
+    """Whether `module` has parametrizations. It may be empty, as it is during unpickling."""
     return "parametrizations" in vars(module).get("_modules", ())
 
 
@@ -46,7 +46,7 @@ def is_fsdp_managed(module: nn.Module) -> bool:
 
 
 def clone_graph_module(gm: fx.GraphModule) -> fx.GraphModule:
-    """A copy with graphs of its own, which shares the parameters, buffers and layers of `gm`."""
+    """Copy the graphs of `gm`. The copy shares its parameters, buffers and layers."""
     clone = fx.GraphModule(nn.Module(), fx.Graph(), type(gm).__name__)
     for key, value in vars(gm).items():
         if key not in _GRAPH_STATE:
@@ -67,7 +67,7 @@ def flat_inputs(gm: fx.GraphModule, args: Sequence[Any]) -> Sequence[Any]:
 
 
 def import_lines(names: Mapping[str, Any]) -> list[str]:
-    """The imports that give generated code its globals."""
+    """Return the import statements that give generated code its globals."""
     from torch.fx.graph_module import _format_import_statement
     from torch.package import sys_importer
 

@@ -8,9 +8,9 @@ from amp_fx.compat.sizes import bounded
 
 
 def served_number(value: Any, wanted: int) -> float | None:
-    """A number, with each size in it as near to `wanted` as it can be. Adds no guard.
+    """Evaluate a number with each symbolic size as near to `wanted` as it can be, with no guard.
 
-    None for anything else, and for a number that depends on data or on a dynamic float.
+    The result is None if `value` is no number, or depends on data or on a dynamic float.
     """
     if not isinstance(value, torch.SymInt | torch.SymFloat):
         return float(value) if isinstance(value, int | float) else None

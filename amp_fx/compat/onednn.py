@@ -16,7 +16,7 @@ _POST_OPS: dict[str, tuple[str, list[Any], str]] = {
 
 
 def with_weight(a: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> Tensor:
-    """`weight` is [columns, depth], or what `pack` returns."""
+    """Run a linear layer and its activation. `weight` is [N, K], or what `pack` returns."""
     bias = None if bias is None else bias.contiguous()
     out = torch.ops.mkldnn._linear_pointwise.default(a, weight, bias, *_POST_OPS[activation])
     return out.relu_() if activation == "relu" else out

@@ -25,7 +25,7 @@ class Program:
 
 @contextlib.contextmanager
 def generated(gm: fx.GraphModule) -> Iterator[list[Program]]:
-    """Collects what a compile of `gm` in the block generates, backward graphs included."""
+    """Collect the code that a compile of `gm` generates in the block, backward included."""
     paths = {
         id(body.graph): f"/{name.replace('.', '/')}"
         for name, body in gm.named_modules()
@@ -64,7 +64,7 @@ def generated(gm: fx.GraphModule) -> Iterator[list[Program]]:
 
 
 def _sources(node: Any, paths: Mapping[int, str]) -> set[str]:
-    """The nodes of the graph that Inductor was given which a lowered node came from."""
+    """Return the nodes of Inductor's input graph that a post-grad node came from."""
     # A multi-tensor op is new, and its results stand for the nodes that it replaced.
     items = [user for user in node.users if user.target is operator.getitem]
     found, pending = set(), [s for n in (node, *items) for s in n.meta.get("from_node") or ()]

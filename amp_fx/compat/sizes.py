@@ -8,7 +8,7 @@ import torch
 
 
 def expression_of(size: int | torch.SymInt, hints: dict[sympy.Symbol, int]) -> sympy.Expr:
-    """Adds no guard. The traced value of each symbol that has one goes into `hints`."""
+    """Return `size` in sympy, with no guard. Its symbols' traced values go into `hints`."""
     if not isinstance(size, torch.SymInt):
         return sympy.Integer(size)
     node: Any = size.node
@@ -20,15 +20,16 @@ def expression_of(size: int | torch.SymInt, hints: dict[sympy.Symbol, int]) -> s
 
 
 def bounded(symbols: Iterable[sympy.Symbol], size: Any, wanted: int) -> dict[Any, int]:
-    """`wanted` for each symbol of the graph of `size`, or the nearest value that it can have."""
+    """Map each symbol to `wanted`, clamped to the symbol's range in the graph of `size`."""
     ranges = size.node.shape_env.var_to_range
     return {s: int(max(ranges[s].lower, min(ranges[s].upper, wanted))) for s in symbols}
 
 
 def served(size: int | torch.SymInt, wanted: int) -> int | None:
-    """`size` with each symbol as near to `wanted` as it can be. None if it depends on data.
+    """Evaluate `size` with each symbol as near to `wanted` as it can be.
 
-    Unlike the traced value, this does not depend on the request that happened to come first.
+    Unlike the traced value, this does not depend on the request that happened to come first. The
+    result is None if the size depends on data.
     """
     if not isinstance(size, torch.SymInt):
         return size
@@ -40,13 +41,13 @@ def served(size: int | torch.SymInt, wanted: int) -> int | None:
 
 
 def hint(value: Any) -> Any:
-    """What a symbolic number was while tracing, or None if it depends on data. Others stay."""
+    """Return a symbolic number's traced value (None if it depends on data), or else `value`."""
     is_symbolic = isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool)
     return value.node.hint if is_symbolic else value
 
 
 def size_hint(size: int | torch.SymInt) -> int | None:
-    """Read without a guard."""
+    """Return the `hint` of a size as an int. It adds no guard."""
     return None if hint(size) is None else int(hint(size))
 
 
@@ -69,7 +70,7 @@ def same_shape(a: Sequence[Any], b: Sequence[Any]) -> bool:
 
 
 def shape_of(tensor: torch.Tensor) -> tuple[int | None, ...]:
-    """The sizes seen while tracing, read without a guard. None for one that depends on data."""
+    """Return the traced sizes without a guard, with None for one that depends on data."""
     if tensor.is_nested and tensor.layout == torch.strided:
         return (None,)
     hints = (s if type(s) is int else getattr(s.node, "hint", None) for s in tensor.shape)  # type: ignore[attr-defined]

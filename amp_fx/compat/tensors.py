@@ -21,14 +21,14 @@ outside_functorch = torch._C._DisableFuncTorch
 
 
 def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor behind functorch's wrappers."""
+    """Return the tensor behind functorch's wrappers."""
     while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
         tensor = torch._C._functorch.get_unwrapped(tensor)
     return tensor
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
-    """An ordinary strided tensor: no subclass, no functorch wrapper."""
+    """Whether an example value is a strided fake tensor, with no subclass or functorch wrapper."""
     return isinstance(tensor, FakeTensor) and tensor.layout == torch.strided
 
 
@@ -41,7 +41,7 @@ def can_cast(tensor: torch.Tensor) -> bool:
 
 
 def storage_id(tensor: torch.Tensor) -> int:
-    """A number that is equal for tensors that share memory."""
+    """Return a number that is equal for tensors that share memory."""
     tensor = unwrapped(getattr(tensor, _MEMORY, tensor))
     while is_traceable_wrapper_subclass(tensor):
         tensor = unwrapped(getattr(tensor, tensor.__tensor_flatten__()[0][0]))
@@ -54,7 +54,7 @@ def was_written(tensor: torch.Tensor) -> bool:
 
 
 def has_data(value: object) -> bool:
-    """An ordinary tensor with values: no fake, wrapper, sparse or meta tensor."""
+    """Whether `value` is an ordinary tensor with values: not fake, wrapped, sparse or meta."""
     return (
         isinstance(value, torch.Tensor)
         and type(value).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
@@ -65,7 +65,7 @@ def has_data(value: object) -> bool:
 
 
 def plain_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
-    """The ordinary tensors that hold the values of `tensor`."""
+    """Return the ordinary tensors that hold the values of `tensor`."""
     if is_traceable_wrapper_subclass(tensor):
         inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
         return [part for t in inner if isinstance(t, torch.Tensor) for part in plain_parts(t)]
@@ -87,7 +87,7 @@ def without_guards(mode: FakeTensorMode) -> contextlib.AbstractContextManager[An
 def retyped(
     value: torch.Tensor, dtype: torch.dtype, view_of: torch.Tensor | None = None
 ) -> torch.Tensor:
-    """An example value like `value`, in another dtype. Only plain tensors are rebuilt.
+    """Return an example value like `value` in another dtype. Only plain tensors are rebuilt.
 
     Its `storage_id` is new, or that of `view_of`.
     """
@@ -121,7 +121,7 @@ def to_fake(mode: FakeTensorMode, tensor: torch.Tensor) -> torch.Tensor:
 def fake_with_symbolic_sizes(
     mode: FakeTensorMode, like: torch.Tensor, sizes: Sequence[int]
 ) -> torch.Tensor:
-    """A value of `mode` in which each size above 1 is a symbol of its own."""
+    """Return a fake tensor of `mode` in which each size above 1 is a symbol of its own."""
     from torch.fx.experimental.symbolic_shapes import DimDynamic, StatelessSymbolicContext
 
     order = sorted(range(like.dim()), key=like.stride().__getitem__, reverse=True)

@@ -1,4 +1,4 @@
-"""Attention in blocks, forward and backward. It stands in for PyTorch's CPU flash kernel."""
+"""Flash attention for the CPU, forward and backward, in the place of PyTorch's kernel."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,16 +12,14 @@ from amp_fx.cpu_kernels.library import OPS
 HEADS_INSIDE = (0, 2, 1, 3)  # the order in memory of [batch, head, position, width]
 _SETTINGS = "Tensor? mask, Tensor? seed, float dropout, bool causal, float? scale"
 
-# Only the first has a derivative. That costs each call as much as a small attention takes.
+# Only the first has a derivative, whose dispatch costs as much as a small attention.
 for _name in ("cpu_attention", "cpu_attention_forward"):
-    OPS.define(
-        f"{_name}(Tensor q, Tensor k, Tensor v, {_SETTINGS}, int[] order) -> (Tensor, Tensor)",
-        tags=(torch.Tag.flexible_layout,),
+    library.define(
+        f"{_name}(Tensor q, Tensor k, Tensor v, {_SETTINGS}, int[] order) -> (Tensor, Tensor)"
     )
-OPS.define(
+library.define(
     "cpu_attention_backward(Tensor d_out, Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, "
-    f"{_SETTINGS}) -> (Tensor, Tensor, Tensor)",
-    tags=(torch.Tag.flexible_layout,),
+    f"{_SETTINGS}) -> (Tensor, Tensor, Tensor)"
 )
 
 

@@ -1,6 +1,6 @@
 """Ungrouped 1-d and 2-d convolution, forward and backward, on channels-last images.
 
-The kernels compute in the dtype of the image, and round the weight to it as they read.
+The kernels compute in the dtype of the image, and cast the weight to it as they read.
 """
 
 import itertools
@@ -13,47 +13,45 @@ import torch
 from torch import Tensor
 
 from amp_fx.cpu_kernels import library
-from amp_fx.cpu_kernels.library import ABSENT, OPS, describe
+from amp_fx.cpu_kernels.library import ABSENT, describe
 from amp_fx.cpu_kernels.matmul import CODES
 
 _CONVOLUTION, _WEIGHT_GRADIENT = struct.Struct("55q"), struct.Struct("30q")
 _GEOMETRY = "int[] stride, int[] padding, int[] dilation"
-_TAGS = (torch.Tag.flexible_layout,)
 
-OPS.define(
+library.define(
     f"cpu_convolution(Tensor x, Tensor weight, int[] shape, {_GEOMETRY}, bool packed, "
-    "Tensor? scale, Tensor? bias, Tensor? residual, str activation, ScalarType result) -> Tensor",
-    tags=_TAGS,
+    "Tensor? scale, Tensor? bias, Tensor? residual, str activation, ScalarType result) -> Tensor"
 )
-OPS.define(
+library.define(
     "cpu_convolution_input_gradient(Tensor gradient, Tensor weight, SymInt[] size, int[] stride, "
-    "int[] padding) -> Tensor",
-    tags=_TAGS,
+    "int[] padding) -> Tensor"
 )
-OPS.define(
+library.define(
     "cpu_convolution_weight_gradient(Tensor gradient, Tensor x, int[] taps, "
-    f"{_GEOMETRY}, bool channels_last) -> Tensor",
-    tags=_TAGS,
+    f"{_GEOMETRY}, bool channels_last) -> Tensor"
 )
 
 
 class Axis(NamedTuple):
-    """As in convolution.h."""
+    """One spatial axis of a convolution, with the fields of ``Axis`` in convolution.h."""
 
     size: int
     outputs: int
-    taps: int
+    kernel_size: int
     origin: int
     step: int
     dilation: int = 1
-    first_tap: int = 0
-    tap_step: int = 1
+    first_offset: int = 0
+    offset_step: int = 1
 
 
 _FLAT = Axis(1, 1, 1, 0, 1)  # the first axis of a 1-d convolution
 
 
-def axes_of(sizes: Sequence[int], taps: Sequence[int], *geometry: Sequence[int]) -> list[Axis]:
+def axes_of(
+    sizes: Sequence[int], kernel_size: Sequence[int], *geometry: Sequence[int]
+) -> list[Axis]:
     return [
         Axis(
             size,
@@ -63,7 +61,7 @@ def axes_of(sizes: Sequence[int], taps: Sequence[int], *geometry: Sequence[int])
             step,
             dilation,
         )
-        for size, count, step, pad, dilation in zip(sizes, taps, *geometry, strict=True)
+        for size, count, step, pad, dilation in zip(sizes, kernel_size, *geometry, strict=True)
     ]
 
 
@@ -73,7 +71,7 @@ def channels_last(like: Tensor, shape: Sequence[Any], dtype: torch.dtype) -> Ten
 
 
 def pixels(x: Tensor) -> Tensor:
-    """A view as [batch, y, x, channel]."""
+    """View `x` as [batch, y, x, channel]."""
     return x.permute(0, 2, 3, 1) if x.dim() == 4 else x.mT.unsqueeze(1)
 
 
@@ -82,8 +80,8 @@ def _patches(image: Tensor, axes: Sequence[Axis]) -> tuple[int, ...]:
     return image.data_ptr(), image.dtype is torch.bfloat16, len(image), image.shape[3], *y, *x
 
 
-def _dense_taps(weight: Tensor) -> Tensor:
-    """As four dimensions, in one of the two layouts that the kernel knows."""
+def _dense_weight(weight: Tensor) -> Tensor:
+    """Return `weight` in four dimensions, contiguous or channels-last, as the kernel needs it."""
     weight = weight if weight.dim() == 4 else weight.unsqueeze(2)
     is_last = weight.stride(1) == 1 and weight.is_contiguous(memory_format=torch.channels_last)
     return weight if is_last else weight.contiguous()
@@ -100,7 +98,7 @@ def _convolution(x: Tensor, weight: Tensor, shape: list[int], *rest: Any) -> Ten
     out = _convolution_fake(x, weight, shape, *rest)
     if not out.numel():
         return out
-    image, weight = pixels(x).contiguous(), weight.contiguous() if packed else _dense_taps(weight)
+    image, weight = pixels(x).contiguous(), weight.contiguous() if packed else _dense_weight(weight)
     scale, bias = (t if t is None else library.with_dense_rows(t) for t in (scale, bias))
     residual = residual if residual is None else pixels(residual).contiguous().view(-1, shape[0])
     library.call(
@@ -116,7 +114,7 @@ def _convolution(x: Tensor, weight: Tensor, shape: list[int], *rest: Any) -> Ten
 
 
 def _dense_pixels(out: Tensor) -> tuple[int, ...]:
-    """With the strides of size-1 dimensions as the kernel expects them."""
+    """Describe `out` with the strides of size-1 dimensions as the kernel expects them."""
     _, height, width, channels = pixels(out).shape
     return *describe(out)[:2], height * width * channels, width * channels, channels, 1
 
@@ -128,19 +126,19 @@ def _input_gradient_fake(gradient: Tensor, weight: Tensor, size: list[int], *_: 
 def _input_gradient(
     gradient: Tensor, weight: Tensor, size: list[int], stride: list[int], padding: list[int]
 ) -> Tensor:
-    """The pixels that are alike modulo the stride get one convolution, with the taps reversed."""
+    """Run one convolution with the flipped kernel for each pixel position modulo the stride."""
     out = _input_gradient_fake(gradient, weight, size)
-    image, turned = pixels(gradient).contiguous(), _dense_taps(weight).transpose(0, 1)
+    image, transposed = pixels(gradient).contiguous(), _dense_weight(weight).transpose(0, 1)
     per_axis = zip(size, gradient.shape[2:], weight.shape[2:], stride, padding, strict=True)
     phases = [[(slice(1), _FLAT)], *(_phases(*numbers) for numbers in per_axis)][-2:]
     for (rows, y), (columns, x) in itertools.product(*phases):
         part = pixels(out)[:, rows, columns]
-        if y.taps and x.taps and part.numel():
+        if y.kernel_size and x.kernel_size and part.numel():
             library.call(
                 "amp_fx_convolution",
                 _CONVOLUTION,
-                *(len(turned), *_patches(image, (y, x))),
-                *(*describe(turned), math.prod(weight.shape[2:]), False),
+                *(len(transposed), *_patches(image, (y, x))),
+                *(*describe(transposed), math.prod(weight.shape[2:]), False),
                 *(*describe(part), *ABSENT * 3, CODES["none"]),
             )
         else:
@@ -148,33 +146,37 @@ def _input_gradient(
     return out
 
 
-def _phases(size: int, outputs: int, taps: int, step: int, pad: int) -> list[tuple[slice, Axis]]:
+def _phases(
+    size: int, outputs: int, kernel_size: int, step: int, pad: int
+) -> list[tuple[slice, Axis]]:
     found = []
     for phase in range(min(step, size)):
-        reaching = range((phase + pad) % step, taps, step)
+        reaching = range((phase + pad) % step, kernel_size, step)
         last, count = reaching[-1] if reaching else 0, len(range(phase, size, step))
         axis = Axis(outputs, count, len(reaching), (phase + pad - last) // step, 1, 1, last, -step)
         found.append((slice(phase, None, step), axis))
     return found
 
 
-def _weight_gradient_fake(gradient: Tensor, x: Tensor, taps: list[int], *rest: Any) -> Tensor:
-    shape = (gradient.shape[1], x.shape[1], *taps)
+def _weight_gradient_fake(
+    gradient: Tensor, x: Tensor, kernel_size: list[int], *rest: Any
+) -> Tensor:
+    shape = (gradient.shape[1], x.shape[1], *kernel_size)
     if rest[-1]:
         return channels_last(x, shape, torch.float32)
     return x.new_empty(shape, dtype=torch.float32)
 
 
-def _weight_gradient(gradient: Tensor, x: Tensor, taps: list[int], *rest: Any) -> Tensor:
+def _weight_gradient(gradient: Tensor, x: Tensor, kernel_size: list[int], *rest: Any) -> Tensor:
     *geometry, is_channels_last = rest
-    out = _weight_gradient_fake(gradient, x, taps, is_channels_last)
+    out = _weight_gradient_fake(gradient, x, kernel_size, is_channels_last)
     if not gradient.numel():
         return out.zero_()
     image, rows = pixels(x).contiguous(), pixels(gradient).contiguous()
     library.call(
         "amp_fx_weight_gradient",
         _WEIGHT_GRADIENT,
-        *(len(out), *_patches(image, axes_of(x.shape[2:], taps, *geometry))),
+        *(len(out), *_patches(image, axes_of(x.shape[2:], kernel_size, *geometry))),
         *(*describe(rows)[:4], len(out), 1, out.data_ptr(), is_channels_last),
     )
     return out

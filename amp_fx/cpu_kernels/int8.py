@@ -4,24 +4,22 @@ import torch
 from torch import Tensor
 
 from amp_fx.cpu_kernels import library
-from amp_fx.cpu_kernels.library import OPS
 from amp_fx.cpu_kernels.matmul import PANEL
 
-MOST_DEPTH = 1 << 17  # a longer sum could overflow 32 bits
-_ROTATED, _TAGS = 64, (torch.Tag.flexible_layout,)
+MOST_DEPTH = 1 << 17  # a larger K could overflow 32 bits
+_HADAMARD_BLOCK = 64
 
-OPS.define("cpu_int8_pack(Tensor weight) -> Tensor", tags=_TAGS)
-OPS.define(
+library.define("cpu_int8_pack(Tensor weight) -> Tensor")
+library.define(
     "cpu_int8_matmul(Tensor a, Tensor packed, Tensor? bias, ScalarType result, str activation, "
-    "int columns) -> Tensor",
-    tags=_TAGS,
+    "int columns) -> Tensor"
 )
 
 
 def _pack_fake(weight: Tensor) -> Tensor:
-    """`weight` is [columns, depth]. Freezing packs it once, at compile time."""
-    columns, depth = weight.shape
-    padded = -(-depth // _ROTATED) * _ROTATED
+    """`weight` is [N, K]. Freezing quantizes and packs it once, at compile time."""
+    columns, k = weight.shape
+    padded = -(-k // _HADAMARD_BLOCK) * _HADAMARD_BLOCK
     words = padded // 4 + 2 + padded // 32
     return weight.new_empty((-(-columns // PANEL), words, PANEL), dtype=torch.int32)
 

@@ -18,13 +18,13 @@ DTYPES = (torch.float32, torch.bfloat16)
 ABSENT = (0,) * 6
 OPS = torch.library.Library("amp_fx", "FRAGMENT")
 
-# The two builds, for AVX512-BF16 and for any CPU. The files use each other in this order.
+# The full build is for AVX512-BF16, and the basic one for any CPU. A file uses those before it.
 WHOLE = (
     *("runtime", "vectors", "packing", "epilogue", "panels", "blocked", "few_rows", "matmul"),
     *("int8", "attention", "convolution", "pooling", "ops"),
 )
 BASIC = ("runtime", "short_vectors", "epilogue", "panels", "upcasting", "int8", "ops")
-ARCHS = ("amx_fp16", "amx", "avx512_bf16")  # that get the whole
+ARCHS = ("amx_fp16", "amx", "avx512_bf16")  # that get the full build
 _ZEROS = [(0,) * (4 - rank) for rank in range(5)]
 
 
@@ -34,7 +34,7 @@ def source(files: Sequence[str]) -> str:
 
 @functools.cache
 def _load() -> ctypes.CDLL | None:
-    """One build serves a process. It keeps to the instructions that oneDNN is allowed."""
+    """Build and load the kernels, once for a process, with the instructions that oneDNN may use."""
     from amp_fx.compat import cpu
 
     if not cpu.has_brgemm():
@@ -53,12 +53,12 @@ def _load() -> ctypes.CDLL | None:
 
 
 def whole_tiles(built: ctypes.CDLL) -> ctypes.c_int:
-    """The switch that pads each 16-bit sum to 32 elements. Results are the same either way."""
+    """Return the switch that pads a 16-bit K to a multiple of 32 for AMX. It changes no result."""
     return ctypes.c_int.in_dll(built, "amp_fx_whole_tiles")
 
 
 def available(*, whole: bool = True) -> bool:
-    """Whether the kernels, or the basic ones, can run now. The first call builds them."""
+    """Whether the full build, or else the basic one, can run now. The first call builds it."""
     if not torch.backends.mkldnn.enabled or (built := _load()) is None:
         return False
     return not whole or hasattr(built, "amp_fx_full_build")
@@ -74,8 +74,13 @@ def _unavailable() -> AmpFxError:
     )
 
 
+def define(schema: str) -> None:
+    """Define an op that takes any strides, so that Inductor need not copy its inputs."""
+    OPS.define(schema, tags=(torch.Tag.flexible_layout,))
+
+
 def native(name: str, fake: Callable[..., Any], *, whole: bool = False) -> compat.OpOverload:
-    """An op that has been defined in `OPS`, and that ops.h implements once it is loaded."""
+    """Register an op of `OPS` that ops.h implements. Its first call builds and loads the C++."""
     op = getattr(torch.ops.amp_fx, name).default
 
     def first_call(*args: Any) -> Any:
@@ -89,14 +94,14 @@ def native(name: str, fake: Callable[..., Any], *, whole: bool = False) -> compa
 
 
 def register(name: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> compat.OpOverload:
-    """Implement an op that has been defined in `OPS`."""
+    """Register a Python implementation for an op of `OPS`."""
     OPS.impl(name, kernel, "CPU")
     torch.library.register_fake(f"amp_fx::{name}", fake, lib=OPS)
     return getattr(torch.ops.amp_fx, name).default
 
 
 def describe(tensor: torch.Tensor | None) -> tuple[int, ...]:
-    """The fields of a ``Tensor`` of runtime.h."""
+    """Return the fields of the struct ``Tensor`` of runtime.h."""
     if tensor is None:
         return ABSENT
     strides = tensor.stride()

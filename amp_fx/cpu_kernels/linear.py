@@ -3,17 +3,12 @@
 It has an op of its own because Inductor's lowering of oneDNN's expects a frozen weight.
 """
 
-import torch
 from torch import Tensor
 
 from amp_fx.compat import onednn
 from amp_fx.cpu_kernels import library
-from amp_fx.cpu_kernels.library import OPS
 
-OPS.define(
-    "cpu_linear(Tensor a, Tensor b, Tensor? bias, str activation) -> Tensor",
-    tags=(torch.Tag.flexible_layout,),
-)
+library.define("cpu_linear(Tensor a, Tensor b, Tensor? bias, str activation) -> Tensor")
 
 
 def _linear(a: Tensor, b: Tensor, bias: Tensor | None, activation: str) -> Tensor:

@@ -7,7 +7,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from amp_fx.cpu_kernels import library
-from amp_fx.cpu_kernels.library import OPS
 
 # In the order of `Activation` in epilogue.h.
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -19,14 +18,12 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 CODES = {name: code for code, name in enumerate(ACTIVATIONS)}
 PANEL = 64
-_TAGS = (torch.Tag.flexible_layout,)
 
-OPS.define(
+library.define(
     "cpu_matmul(Tensor a, Tensor b, Tensor? bias, ScalarType compute, ScalarType result, "
-    "str activation, int? packed_columns=None) -> Tensor",
-    tags=_TAGS,
+    "str activation, int? packed_columns=None) -> Tensor"
 )
-OPS.define("cpu_pack(Tensor b, ScalarType compute) -> Tensor", tags=_TAGS)
+library.define("cpu_pack(Tensor b, ScalarType compute) -> Tensor")
 
 
 def _matmul_fake(
@@ -43,14 +40,14 @@ def _matmul_fake(
 
 
 def _pack_fake(b: Tensor, compute: torch.dtype) -> Tensor:
-    """[panel, word, column in the panel, element of the word]"""
+    """A packed operand is [panel, word, column in the panel, element of the word]."""
     per_word = 4 // compute.itemsize
     words = -(-b.shape[0] // (16 * per_word)) * 16
     return b.new_empty((-(-b.shape[1] // PANEL), words, PANEL, per_word), dtype=compute)
 
 
 def _pack(b: Tensor, compute: torch.dtype) -> Tensor:
-    """The right operand as the kernel reads it. Freezing runs this once, at compile time."""
+    """Lay out the right operand as the kernel reads it. Freezing runs this at compile time."""
     panels, words, _, per_word = _pack_fake(b.to("meta"), compute).shape
     padded = F.pad(b.to(compute), (0, panels * PANEL - b.shape[1], 0, words * per_word - len(b)))
     split = padded.reshape(words, per_word, panels, PANEL).permute(2, 0, 3, 1)

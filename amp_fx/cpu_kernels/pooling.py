@@ -1,22 +1,20 @@
-"""The backward of undilated 2-d max pooling, from the tap that each window chose."""
+"""The backward of undilated 2-d max pooling, from the kernel offset of each maximum."""
 
 import struct
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from amp_fx.cpu_kernels import library
 from amp_fx.cpu_kernels.convolution import Axis, channels_last, pixels
-from amp_fx.cpu_kernels.library import OPS, describe
+from amp_fx.cpu_kernels.library import describe
 
 MAX_TAPS = 127
 _LAYOUT = struct.Struct("32q")
 
-OPS.define(
+library.define(
     "cpu_unpool(Tensor gradient, Tensor chosen, SymInt[] size, int[] taps, int[] stride, "
-    "int[] padding, ScalarType result) -> Tensor",
-    tags=(torch.Tag.flexible_layout,),
+    "int[] padding, ScalarType result) -> Tensor"
 )
 
 
@@ -26,10 +24,12 @@ def _unpool_fake(gradient: Tensor, chosen: Tensor, size: list[int], *rest: Any) 
 
 def _unpool(gradient: Tensor, chosen: Tensor, size: list[int], *rest: Any) -> Tensor:
     out = _unpool_fake(gradient, chosen, size, *rest)
-    given, taken = pixels(gradient).contiguous(), pixels(chosen).contiguous()
+    given, offsets = pixels(gradient).contiguous(), pixels(chosen).contiguous()
     per_axis = zip(size, gradient.shape[2:], *rest[:3], strict=True)
-    y, x = (Axis(n, outputs, taps, -pad, step) for n, outputs, taps, step, pad in per_axis)
-    fields = (*describe(given), *describe(pixels(out))[:5], 1, taken.data_ptr())
+    y, x = (
+        Axis(n, outputs, kernel_size, -pad, step) for n, outputs, kernel_size, step, pad in per_axis
+    )
+    fields = (*describe(given), *describe(pixels(out))[:5], 1, offsets.data_ptr())
     library.call("amp_fx_unpool", _LAYOUT, *gradient.shape[:2], *y, *x, *fields)
     return out
 

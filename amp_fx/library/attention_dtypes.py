@@ -14,7 +14,7 @@ _OPS = ops.ATTENTION | {"matmul", "bmm", "baddbmm", "einsum"}
 
 
 class AttentionDtypes:
-    """An observer of graphs. transformers numbers its attention modules by `layer_idx`."""
+    """Observes graphs, and records the dtypes of attention by transformers' `layer_idx`."""
 
     def __init__(self, model: nn.Module) -> None:
         self._thread, self._indices = threading.get_ident(), _indices(model)
@@ -35,6 +35,7 @@ class AttentionDtypes:
                 self._seen[index].add(decision.dtype)
 
     def of_16_bit_layers(self) -> dict[int, torch.dtype]:
+        """Return the dtype of each layer whose attention ran entirely in one 16-bit type."""
         return {
             i: dtype for i, seen in self._seen.items() for dtype in formats.HALF if seen == {dtype}
         }

@@ -37,7 +37,7 @@ _TOKENS = {
 
 
 def find(arguments: Iterable[Any]) -> Any:
-    """The cache among a call's arguments, if it is built as we expect."""
+    """Return the KV cache among a call's arguments, if it has the attributes that we rely on."""
     cache = next((value for value in arguments if is_instance(value, _MODULE, "Cache")), None)
     own = getattr(cache, "self_attention_cache", cache)
     if type(own).__module__ == _MODULE and (missing := _missing(own)):
@@ -57,12 +57,13 @@ def _missing(cache: Any) -> str | None:
     return next(lacks, None)
 
 
-def narrowing(
+def store_as(
     cache: Any, model: nn.Module, dtype: torch.dtype | None
 ) -> contextlib.AbstractContextManager[None] | None:
-    """Make an empty cache store `dtype`. With none, gives the block for the call that fills it.
+    """Make an empty cache store `dtype`. The model still gets back the dtype that it put in.
 
-    The model still gets the dtype that it put in.
+    If `dtype` is None inside ``generate``, this returns a context manager for the call that fills
+    the cache. On exit, that casts each layer to the dtype in which its attention ran.
     """
     cache = getattr(cache, "self_attention_cache", cache)
     if type(cache).__module__ != _MODULE:
@@ -72,27 +73,28 @@ def narrowing(
     if dtype is None:
         return _following_attention(cache, model) if _is_generating() else None
     if dtype in formats.HALF:
-        for layer in _own_layers(cache, model).values():
-            layer.__class__ = _narrow_class(layer.__class__, dtype)
-        if getattr(cache, "layer_class_to_replicate", None) and not _crossing(model):
-            cache.layer_class_to_replicate = _narrow_class(cache.layer_class_to_replicate, dtype)
+        for layer in _self_attention_layers(cache, model).values():
+            layer.__class__ = _casting_class(layer.__class__, dtype)
+        template = getattr(cache, "layer_class_to_replicate", None)
+        if template and not _cross_attention_layers(model):
+            cache.layer_class_to_replicate = _casting_class(template, dtype)
     return None
 
 
 @contextlib.contextmanager
 def _following_attention(cache: Any, model: nn.Module) -> Iterator[None]:
-    """Only the plan of the prompt's graph tells which layers round their keys anyway."""
+    """Cast the cache after the prefill, whose plan shows which layers downcast keys anyway."""
     seen = AttentionDtypes(model)
     with record.observed_by(seen):
         yield
     dtypes = seen.of_16_bit_layers()
-    for index, layer in _own_layers(cache, model).items():
+    for index, layer in _self_attention_layers(cache, model).items():
         if (dtype := dtypes.get(index)) is None or type(layer).__name__ not in _PLAIN:
             continue
-        narrow = _narrow_class(layer.__class__, dtype)
+        casting = _casting_class(layer.__class__, dtype)
         stored = {getattr(each, "dtype", None) for each in (layer.keys, layer.values)}
-        if narrow is not type(layer) and torch.float32 in stored:
-            layer.__class__, layer.dtype = narrow, dtype
+        if casting is not type(layer) and torch.float32 in stored:
+            layer.__class__, layer.dtype = casting, dtype
             layer.keys, layer.values = (
                 each.to(dtype, memory_format=torch.contiguous_format)
                 for each in (layer.keys, layer.values)
@@ -105,43 +107,44 @@ def _is_generating() -> bool:
     return any(frame.f_code is code for frame in stack.frames())
 
 
-def _own_layers(cache: Any, model: nn.Module) -> dict[int, Any]:
-    """Cross-attention reads its layers without calling them, so those stay as they are."""
-    crossing = _crossing(model)
-    return {index: layer for index, layer in enumerate(cache.layers) if index not in crossing}
+def _self_attention_layers(cache: Any, model: nn.Module) -> dict[int, Any]:
+    """Return the layers to cast. Cross-attention reads its layers without calling ``update``."""
+    cross = _cross_attention_layers(model)
+    return {index: layer for index, layer in enumerate(cache.layers) if index not in cross}
 
 
-def _crossing(model: nn.Module) -> Collection[int]:
+def _cross_attention_layers(model: nn.Module) -> Collection[int]:
     config = getattr(model, "config", None)
     return getattr(getattr(config, "text_config", config), "cross_attention_layers", None) or ()
 
 
 @functools.cache
-def _narrow_class(base: Any, dtype: torch.dtype) -> Any:
+def _casting_class(base: Any, dtype: torch.dtype) -> Any:
+    """Return a subclass of a plain cache layer that stores `dtype`. Other layers keep `base`."""
     if base.__module__ != _MODULE or base.__name__ not in _PLAIN:
         return base
 
-    class Narrow(base):
+    class Casting(base):
         def update(self, keys: Any, values: Any, *args: Any, **kwargs: Any) -> Any:
             stored = base.update(self, keys.to(dtype), values.to(dtype), *args, **kwargs)
             return stored[0].to(keys.dtype), stored[1].to(values.dtype)
 
-    Narrow.__name__ = Narrow.__qualname__ = f"{base.__name__}_{str(dtype).removeprefix('torch.')}"
-    return Narrow
+    Casting.__name__ = Casting.__qualname__ = f"{base.__name__}_{str(dtype).removeprefix('torch.')}"
+    return Casting
 
 
 def __getattr__(name: str) -> Any:
-    """The classes above, for pickle."""
+    """Let pickle find the classes of `_casting_class` by name."""
     base, _, dtype = name.partition("_")
     if base not in _PLAIN:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from transformers import cache_utils
 
-    return _narrow_class(getattr(cache_utils, base), getattr(torch, dtype))
+    return _casting_class(getattr(cache_utils, base), getattr(torch, dtype))
 
 
 def with_dynamic_lengths(cache: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """Tell Dynamo at the first call which sizes will change, and spare it a graph for each."""
+    """Mark the lengths as dynamic from the first call, which saves Dynamo a recompile."""
     halves = ("self_attention_cache", "cross_attention_cache")
     for half in [getattr(cache, name) for name in halves if hasattr(cache, name)] or [cache]:
         for layer in getattr(half, "layers", ()):

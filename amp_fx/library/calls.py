@@ -1,4 +1,4 @@
-"""One call of a compiled part: as one graph if Dynamo can, or else in pieces."""
+"""A call of a compiled module: as one graph if Dynamo can, and otherwise with graph breaks."""
 
 import contextlib
 import contextvars
@@ -21,15 +21,15 @@ _NUMBERS = itertools.count()
 
 
 class Compiler:
-    """Serves the parts of one model, and of its copies, which so share its graphs."""
+    """The state that all compiled modules of a model share with its copies, and so their graphs."""
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.number = str(next(_NUMBERS))  # Dynamo would make an int symbolic
         self.classes = weakref.WeakValueDictionary[Any, type]()
         # Not decorators, which would import Dynamo along with amp_fx.
-        torch.compiler.assume_constant_result(_passes_on)
-        frames.skip_frames_of(forward, call_with_hooks, _plain, _passes_on)
+        torch.compiler.assume_constant_result(_is_nested)
+        frames.skip_frames_of(forward, call_with_hooks, _plain, _is_nested)
         self.call = torch.compiler.disable(_call, reason=frames.COMPILES_ITSELF)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -40,7 +40,7 @@ class Compiler:
 
 
 class Part:
-    """What the generated class of a compiled module knows."""
+    """The state of one generated class: its base, its compiled functions and its layers' plans."""
 
     owner: Any  # the mixin that has our ``forward``
 
@@ -77,18 +77,19 @@ def is_class_of(part: Part, kind: object) -> bool:
 
 
 def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-    """Hooks and accelerate's wrappers stay outside the graph. Inside the model it passes on."""
+    """The ``forward`` of a generated class. Hooks and accelerate's wrappers stay outside it."""
     part = getattr(type(self), compat.PART, None)
     if part is None:  # a bound method has outlived the class
         return type(self).forward(self, *args, **kwargs)
-    if _passes_on(part.compiler.number):
+    if _is_nested(part.compiler.number):
         return _plain(self, False, args, kwargs)
     return part.compiler.call(self, False, args, kwargs)
 
 
 def call_with_hooks(self: Any, *args: Any, **kwargs: Any) -> Any:
+    """The ``_call_impl`` of a generated class whose instance has a ``forward`` of its own."""
     part = getattr(type(self), compat.PART)
-    if _passes_on(part.compiler.number):
+    if _is_nested(part.compiler.number):
         return _plain(self, True, args, kwargs)
     return part.compiler.call(self, True, args, kwargs)
 
@@ -98,13 +99,17 @@ def _plain(self: Any, with_hooks: bool, args: Any, kwargs: Any) -> Any:
     return getattr(below, frames.CALL if with_hooks else "forward")(*args, **kwargs)
 
 
-def _passes_on(number: str) -> bool:
-    """Dynamo calls this for real. Traced, ``is_exporting`` is always true in torch 2.11."""
+def _is_nested(number: str) -> bool:
+    """Whether a call comes from inside the same compiled model, or from ``torch.export``.
+
+    Dynamo runs this function instead of tracing it, because a traced ``is_exporting`` is always
+    true in torch 2.11.
+    """
     return _RUNNING.get() == number or torch.compiler.is_exporting()
 
 
-def _whole(self: Any, with_hooks: bool, args: Any, kwargs: Any) -> Any:
-    """The result in a tuple, or None, having done nothing, if Dynamo passes over this frame."""
+def _as_one_graph(self: Any, with_hooks: bool, args: Any, kwargs: Any) -> Any:
+    """Return the result in a tuple. If Dynamo skips this frame, run nothing and return None."""
     if not torch.compiler.is_dynamo_compiling():
         return None
     with frames.refusing_breaks():
@@ -114,7 +119,7 @@ def _whole(self: Any, with_hooks: bool, args: Any, kwargs: Any) -> Any:
             frames.break_graph()
 
 
-def _pieces(self: Any, with_hooks: bool, args: Any, kwargs: Any) -> Any:
+def _with_graph_breaks(self: Any, with_hooks: bool, args: Any, kwargs: Any) -> Any:
     return _plain(self, with_hooks, args, kwargs)
 
 
@@ -125,33 +130,33 @@ def _call(module: nn.Module, with_hooks: bool, args: Any, kwargs: dict[str, Any]
     try:
         if frames.is_compile_off() or _would_overflow(part, module, args):
             return _plain(module, with_hooks, args, kwargs)
-        marks, narrowing = False, None
+        marks, casting = False, None
         if torch.is_grad_enabled():
             checkpoints.make_traceable(module)
         elif (cache := caches.find((*kwargs.values(), *args))) is not None:
-            narrowing = caches.narrowing(cache, module, settings.cache_dtype)
+            casting = caches.store_as(cache, module, settings.cache_dtype)
             if marks := settings.dynamic is None:
                 kwargs = caches.with_dynamic_lengths(cache, kwargs)
-        with narrowing or contextlib.nullcontext(), frames.library_settings(dynamic_lengths=marks):
-            return _whole_or_pieces(part, module, with_hooks, args, kwargs)
+        with casting or contextlib.nullcontext(), frames.library_settings(dynamic_lengths=marks):
+            return _run_compiled(part, module, with_hooks, args, kwargs)
     finally:
         _RUNNING.reset(running)
 
 
-def _whole_or_pieces(part: Part, module: nn.Module, *call: Any) -> Any:
+def _run_compiled(part: Part, module: nn.Module, *call: Any) -> Any:
     settings = part.compiler.settings
     if settings.fullgraph:
-        return part.compiled(_pieces)(module, *call)
+        return part.compiled(_with_graph_breaks)(module, *call)
     breaks = bool(part.broken) and _kind(module, *call) in part.broken
     if not breaks:
         try:
-            if (result := part.compiled(_whole)(module, *call)) is not None:
+            if (result := part.compiled(_as_one_graph)(module, *call)) is not None:
                 return result[0]
         except Exception as error:  # a break is found while tracing, so nothing has run
             if not (breaks := frames.is_break(error)):
                 raise
     with part.layers.lowered(module) if settings.autocast else contextlib.nullcontext():
-        output = part.compiled(_pieces)(module, *call)
+        output = part.compiled(_with_graph_breaks)(module, *call)
     if breaks:  # and not because the model rejects these arguments
         part.broken.add(_kind(module, *call))
     return output

@@ -16,7 +16,7 @@ _NAMES = ("make_inputs_require_grads", "make_inputs_require_grad")
 
 
 class NeedsGradient:
-    """The same hook, as an addition that Dynamo can trace."""
+    """A replacement for that hook, which adds a zero that needs a gradient. Dynamo can trace it."""
 
     def __init__(self, device: torch.device) -> None:
         self.zero = torch.zeros((), device=device, requires_grad=True)
@@ -36,11 +36,11 @@ def make_traceable(model: nn.Module) -> None:
         hooks = frames.forward_hooks(module)
         for key, hook in hooks.items():
             is_ours = isinstance(hook, NeedsGradient)
-            if is_ours or (getattr(hook, "__name__", "") in _NAMES and _is_a_librarys(hook)):
+            if is_ours or (getattr(hook, "__name__", "") in _NAMES and _is_from_library(hook)):
                 device = next(module.parameters(), torch.empty(0)).device
                 if device.type != "meta" and not (is_ours and hook.zero.device == device):
                     hooks[key] = NeedsGradient(device)
 
 
-def _is_a_librarys(hook: Any) -> bool:
+def _is_from_library(hook: Any) -> bool:
     return hook.__module__.partition(".")[0] in ("transformers", "peft")

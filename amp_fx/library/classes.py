@@ -15,14 +15,14 @@ from amp_fx import compat
 from amp_fx.compat import frames
 from amp_fx.library import calls
 from amp_fx.library.calls import Compiler, Part
-from amp_fx.library.subclasses import namesake, quiet
+from amp_fx.library.subclasses import mixin, named_like
 
 # Where accelerate and its like keep a module's method. Those must lead to ours.
 _KEPT_METHODS = ("forward", "_old_forward", "_original_forward")
 
 
 def attach(module: nn.Module, compiler: Compiler, overflows_fp16: bool) -> None:
-    """Give `module` its class, in the place of an earlier one."""
+    """Give `module` its generated class, which replaces that of an earlier `compile`."""
     state, earlier = vars(module), calls.part_of(module)
     plain = type(module).forward
     methods = [name for name in _KEPT_METHODS if _is_bound(state.get(name), module, plain)]
@@ -64,13 +64,13 @@ def _subclass(base: Any, compiler: Compiler, overflows_fp16: bool, takes_calls: 
     )
     members: dict[str, Any] = {compat.PART: part, "__reduce_ex__": _reduce}
     if below is None:
-        part.owner = quiet(_overrides(base, takes_calls))
-    else:  # another generated class, such as FSDP's, stands on one of ours
+        part.owner = mixin(_overrides(base, takes_calls))
+    else:  # another generated class, such as FSDP's, derives from one of ours
         part.owner = below.owner
     if (later := getattr(base, "cls_to_become", None)) is not None:  # a lazy module's
         members["cls_to_become"] = _subclass(later, compiler, overflows_fp16, takes_calls)
     bases = (base,) if below else (part.owner, base)
-    kind = compiler.classes[key] = namesake(base, bases, members, _metaclass(base.__class__))
+    kind = compiler.classes[key] = named_like(base, bases, members, _metaclass(base.__class__))
     return kind
 
 
@@ -84,7 +84,7 @@ def _overrides(base: Any, takes_calls: bool) -> dict[str, Any]:
 
 
 def _like(forward: Callable[..., Any]) -> Callable[..., Any]:
-    """Our ``forward`` with the model's signature, which Trainer and `generate` read.
+    """Return our ``forward`` with the model's signature, which Trainer and `generate` read.
 
     It has no ``__wrapped__``, through which accelerate would unwrap it.
     """
@@ -94,7 +94,7 @@ def _like(forward: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _as_base(name: str) -> Callable[..., Any]:
-    """A method that reads ``type(self)`` gets the class it expects. Its copies are compiled."""
+    """Wrap a method that reads ``type(self)`` to see the base class, and compile its copies."""
 
     def method(self: nn.Module, *args: Any) -> Any:
         kind, part = type(self), calls.part_of(self)
@@ -122,13 +122,13 @@ def _reduce(self: nn.Module, protocol: int) -> Any:
 
 
 def rebuilt(build: Callable[..., nn.Module], args: tuple[Any, ...], *arguments: Any) -> nn.Module:
-    """Pickled models name this function."""
+    """Rebuild a compiled module. Pickles name this function, so it must keep its path."""
     _set_class(module := build(*args), *arguments)
     return module
 
 
 def _for_torchscript(self: nn.Module) -> nn.Module:
-    """The plain model, on the same weights."""
+    """Return the plain model, which shares the weights."""
     part = calls.part_of(self)
     assert part is not None
     plain = object.__new__(part.base)
@@ -145,13 +145,13 @@ def _metaclass(meta: Any) -> type:
         is_amp_fx = True
 
         def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-            """``type(model)(config)`` and a slice of a Sequential are new, plain models."""
+            """Build a plain model, as for ``type(model)(config)`` or a slice of a Sequential."""
             part = vars(cls).get(compat.PART)
             return (part.base if part else super().__call__)(*args, **kwargs)
 
         @property
         def forward(cls) -> Any:
-            """``symbolic_trace`` reads the arguments from this function's code."""
+            """Give ``symbolic_trace`` the model's own function, whose code it inspects."""
             found = [vars(each)["forward"] for each in cls.__mro__ if "forward" in vars(each)]
             return found[_is_ours(found[0]) and frames.is_fx_tracing()]
 

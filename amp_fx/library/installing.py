@@ -1,4 +1,4 @@
-"""Set up a model's parts."""
+"""The public `compile`."""
 
 from typing import Any, TypeVar
 
@@ -21,12 +21,34 @@ def compile(
 ) -> Model:
     """Compile a module or a pipeline with amp_fx, in place, and return it.
 
-    That covers ``forward``, ``generate`` and a pipeline's models. `options` are the backend's, and
-    `dynamic` and `fullgraph` are those of ``torch.compile``. A second call replaces the first.
+    That covers ``forward``, ``generate`` and each model of a pipeline. The first call of the model
+    compiles it. A second `compile` replaces the first.
 
-    A linear, convolution or RNN layer that Dynamo does not capture is lowered by itself, unless
-    `autocast` is false. `cache_dtype` is the dtype of transformers' KV cache. By default
-    ``generate`` keeps each of its layers in the type in which that layer's attention runs.
+    The model keeps its class name, its parameter names and the signature of ``forward``, so
+    ``state_dict`` and ``save_pretrained`` write what they wrote before. Copies and unpickled models
+    are compiled too, and loading a pickle needs amp_fx. Under ``torch.export`` and
+    ``torch.compiler.set_stance("force_eager")`` it runs as the plain model.
+
+    Args:
+        model: An ``nn.Module``, or a pipeline of diffusers or transformers.
+        dynamic: As for ``torch.compile``. With None, the sequence lengths of inference with a KV
+            cache are dynamic from the first call on.
+        fullgraph: As for ``torch.compile``: whether a graph break is an error.
+        autocast: Whether a linear, convolution or RNN layer that Dynamo does not capture is lowered
+            by itself, under the policy. Its result keeps its dtype, and no autocast block is
+            opened around the model.
+        cache_dtype: The dtype in which an empty KV cache of transformers stores keys and values:
+            ``"bf16"``, ``"fp16"``, ``"fp32"`` or that ``torch.dtype``. With None, ``generate``
+            stores each layer in the dtype in which that layer's attention runs.
+        **options: The backend's options, such as `dtype`, `policy` and `mode`, and Inductor's.
+
+    Returns:
+        `model` itself.
+
+    Raises:
+        OptionError: `model` cannot be compiled, or an argument is not valid. The model is left as
+            it was.
+        PolicyError: The policy is not valid, or its file cannot be read.
     """
     roots = parts.roots(model)
     compiler = calls.Compiler(Settings.parse(options, dynamic, fullgraph, autocast, cache_dtype))

@@ -1,7 +1,7 @@
 """Lower the linear, convolution and RNN layers that Dynamo does not capture, one by one.
 
-For the length of a call in pieces, each such layer has a class that looks at its one matrix op. The
-planner decides as for a graph of that op alone, and the result has the dtype that it always had.
+During a call with graph breaks, each such layer has a subclass that intercepts its matmul or
+convolution. The planner decides as for a graph of that op alone, and the result keeps its dtype.
 """
 
 import collections
@@ -20,13 +20,13 @@ from amp_fx import backend, compat
 from amp_fx.autotune import size_class
 from amp_fx.compat import checkpoints, frames
 from amp_fx.library.settings import Settings
-from amp_fx.library.subclasses import namesake
+from amp_fx.library.subclasses import named_like
 from amp_fx.passes import alone
 from amp_fx.passes.graph import autocast
 from amp_fx.passes.plan import Decision
 from amp_fx.policy import Role, formats, ops
 
-_KINDS = (
+_LAYER_TYPES = (
     *(nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d),
     *(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
     *(nn.RNN, nn.GRU, nn.LSTM, nn.RNNCell, nn.GRUCell, nn.LSTMCell),
@@ -38,20 +38,20 @@ _OWN_CLASS = "amp_fx_own_class"
 
 
 class Layers:
-    """Those of one compiled class, with the decisions made so far."""
+    """Lowers the uncaptured layers of one generated class, and caches its decisions."""
 
     def __init__(self, settings: Settings) -> None:
         self.settings, self.decisions = settings, dict[Any, Decision]()
 
     @contextlib.contextmanager
     def lowered(self, model: nn.Module) -> Iterator[None]:
-        named = [(name, m) for name, m in model.named_modules() if isinstance(m, _KINDS)]
+        named = [(name, m) for name, m in model.named_modules() if isinstance(m, _LAYER_TYPES)]
         token = _CALL.set(_Call(self, model, {id(layer): name for name, layer in named}))
         with _LOCK:
             for _, layer in named:
                 _USERS[id(layer)] += 1
                 if not hasattr(type(layer), _OWN_CLASS):
-                    object.__setattr__(layer, "__class__", _watched(cast(Any, type(layer))))
+                    object.__setattr__(layer, "__class__", _lowering_class(cast(Any, type(layer))))
         try:
             yield
         finally:
@@ -66,22 +66,22 @@ class Layers:
 
 
 def keep_for_replays() -> None:
-    """A checkpoint must recompute its layers as they run now."""
+    """Make each checkpoint around this call recompute its layers in their present dtypes."""
     if (call := _CALL.get()) is not None:
         block = functools.partial(call.layers.lowered, call.model)
         checkpoints.on_replay(f"layers of {id(call.model)}", block)
 
 
 @functools.lru_cache(maxsize=1024)
-def _watched(kind: type) -> type:
-    """Our ``forward`` goes right above torch's own, so that of a subclass still comes first."""
-    layer = _watched_kind(next(each for each in _KINDS if issubclass(kind, each)))
-    bases = (layer,) if kind in _KINDS else (kind, layer)
-    return namesake(kind, bases, {_OWN_CLASS: kind, "__reduce_ex__": _reduce})
+def _lowering_class(kind: type) -> type:
+    """Derive a class with our ``forward`` just above torch's, so a subclass's still runs first."""
+    layer = _lowering_base(next(each for each in _LAYER_TYPES if issubclass(kind, each)))
+    bases = (layer,) if kind in _LAYER_TYPES else (kind, layer)
+    return named_like(kind, bases, {_OWN_CLASS: kind, "__reduce_ex__": _reduce})
 
 
 def _reduce(self: nn.Module, protocol: int) -> Any:
-    """A copy that is made during the call has the layer's own class."""
+    """Pickle or copy the layer with its original class, also during a call."""
     plain = object.__new__(getattr(type(self), _OWN_CLASS))
     vars(plain).update(vars(self))
     _, args, *rest = reduced = plain.__reduce_ex__(protocol)
@@ -89,7 +89,7 @@ def _reduce(self: nn.Module, protocol: int) -> Any:
 
 
 @functools.cache
-def _watched_kind(kind: Any) -> type:
+def _lowering_base(kind: Any) -> type:
     run = torch.compiler.disable(_run)
 
     @functools.wraps(kind.forward)
@@ -107,7 +107,7 @@ def _run(forward: Callable[..., Any], layer: nn.Module, args: Any, kwargs: Any) 
     if call is None or id(layer) not in call.names or frames.is_compile_off():
         return forward(layer, *args, **kwargs)
     keep_for_replays()
-    with _Lowering(call, layer):
+    with _LoweringMode(call, layer):
         return forward(layer, *args, **kwargs)
 
 
@@ -139,7 +139,7 @@ def _cast(values: Any, *dtypes: torch.dtype) -> Any:
     return compat.pytree.tree_map_only(Tensor, each, values)
 
 
-class _Lowering(TorchFunctionMode):
+class _LoweringMode(TorchFunctionMode):
     def __init__(self, call: _Call, layer: nn.Module) -> None:
         super().__init__()
         self._call, self._layer = call, layer
@@ -164,7 +164,7 @@ class _Lowering(TorchFunctionMode):
 
 
 def _is_ours_to_lower(tensors: list[Tensor]) -> bool:
-    """A block of the program's keeps its meaning, and operands that do not fit still raise."""
+    """Whether to lower. The user's autocast block holds, and mismatched operands still raise."""
     kinds = {(t.dtype, t.device.type) for t in tensors}
     if len(kinds) != 1 or not all(map(compat.has_data, tensors)):
         return False

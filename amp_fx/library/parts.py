@@ -13,7 +13,7 @@ _WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
 
 def is_instance(value: object, module: str, name: str) -> bool:
-    """``isinstance`` for a class of a library that may not have been imported."""
+    """Like ``isinstance``, for a class of a library that may not have been imported."""
     kind = getattr(sys.modules.get(module), name, None)
     return kind is not None and isinstance(value, kind)
 
@@ -23,7 +23,7 @@ def is_transformer(module: object) -> bool:
 
 
 def roots(model: object) -> list[nn.Module]:
-    """The model itself, or a pipeline's models. Raises for anything that cannot be compiled."""
+    """Return the model itself, or a pipeline's models. Raise for what cannot be compiled."""
     if isinstance(model, nn.Module):
         return [_checked(model)]
     if isinstance(model, type):
@@ -64,7 +64,7 @@ def _checked(module: nn.Module) -> nn.Module:
 
 
 def of(root: nn.Module) -> Iterator[nn.Module]:
-    """`generate` calls a PEFT model's base, an encoder and a vision tower directly."""
+    """Yield `root` and the modules that `generate` calls directly: a PEFT base, an encoder."""
     yield root
     for module in root.modules():
         if module is not root and is_transformer(module):
@@ -73,7 +73,7 @@ def of(root: nn.Module) -> Iterator[nn.Module]:
 
 
 def halves_of_autoencoder(module: nn.Module) -> list[nn.Module]:
-    """A pipeline calls ``encode`` and ``decode``, which run these once or for each tile."""
+    """Return the encoder and decoder of a diffusers autoencoder, which bypass its ``forward``."""
     if not is_instance(module, "diffusers.models.modeling_utils", "ModelMixin"):
         return []
     halves = (getattr(module, name, None) for name in ("encoder", "decoder"))
@@ -81,7 +81,7 @@ def halves_of_autoencoder(module: nn.Module) -> list[nn.Module]:
 
 
 def overflowing_fp16(root: nn.Module) -> list[nn.Module]:
-    """diffusers runs an autoencoder in float32, not float16, where its config says so."""
+    """Return the autoencoders, and their halves, whose ``force_upcast`` rules out float16."""
     return [
         part
         for module in root.modules()

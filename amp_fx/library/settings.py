@@ -69,7 +69,7 @@ class Settings:
         vars(self).update({field.name: state[field.name] for field in dataclasses.fields(self)})
 
     def low_dtype(self, device: torch.device) -> torch.dtype | None:
-        """The 16-bit type that the plan gives to float32 matrix work, if it gives one."""
+        """Return the 16-bit type that the plan gives to float32 matmuls, if it gives one."""
         options = self.options
         target = options.target or Target.of(device)
         if not {device.type, target.device}.issubset(compat.autocast_devices()):

@@ -1,4 +1,4 @@
-"""Read the arguments of SDPA for our kernel, past the casts that it can do itself."""
+"""Match SDPA for the Triton kernel, with the casts around it that the kernel can absorb."""
 
 import operator
 from typing import Any

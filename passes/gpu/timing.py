@@ -1,6 +1,6 @@
-"""The contest between one of our kernels and the stock one, on the user's card.
+"""Benchmark one of the Triton kernels against the stock one, on the user's GPU.
 
-Every doubt goes to the stock kernel, because a timing in isolation cannot see what Inductor would
+In doubt the stock kernel is chosen, because a benchmark in isolation cannot see what Inductor would
 have fused across the op.
 """
 
@@ -27,7 +27,7 @@ _TOLERANCE = 2e-2  # two correct bf16 kernels differ by about a quarter of this
 
 
 def benchmark(found: Match, reader: Reader, mode: str | None) -> Verdict | Benchmark:
-    if reason := _unfit(found, reader):
+    if reason := _why_not_benchmarked(found, reader):
         return Verdict(STOCK, reason)
     getattr(triton_kernels, found.op)  # imported here, outside any trace
     given = {name: found.example(name) for name in found.arguments}
@@ -36,7 +36,7 @@ def benchmark(found: Match, reader: Reader, mode: str | None) -> Verdict | Bench
     if found.op == ATTENTION:
         settings["scale"] = None  # it changes no time, and the usual one keeps softmax smooth
     trains = reader.infos[found.core[0]].differentiable
-    learned = [trains and t.requires_grad for t in tensors.values()]
+    needs_grad = [trains and t.requires_grad for t in tensors.values()]
     tunes = found.op != ATTENTION and (mode or "").startswith("max-autotune")
 
     def candidate(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -45,13 +45,13 @@ def benchmark(found: Match, reader: Reader, mode: str | None) -> Verdict | Bench
             return compat.pytree.tree_leaves(function(found.op, **named))
 
         # In a graph, attention stays a library call, but a norm is Inductor's to fuse.
-        return _Candidate(forward, learned, compiles=found.op != ATTENTION, tunes=tunes)
+        return _Candidate(forward, needs_grad, compiles=found.op != ATTENTION, tunes=tunes)
 
     stock = _stock_attention if found.op == ATTENTION else _stock_norm
     described = [f"{name} {_shape_class(t)} {t.dtype}" for name, t in tensors.items()]
     described += [f"{name}={value}" for name, value in settings.items() if name != "eps"]
     return Benchmark(
-        ", ".join([*described, f"gradients {learned}", f"max-autotune {tunes}"]),
+        ", ".join([*described, f"gradients {needs_grad}", f"max-autotune {tunes}"]),
         {STOCK: candidate(stock), OURS: candidate(_ours)},
         lambda: [_random_like(t) for t in tensors.values()],
         tolerance=_TOLERANCE,
@@ -59,7 +59,7 @@ def benchmark(found: Match, reader: Reader, mode: str | None) -> Verdict | Bench
     )
 
 
-def _unfit(found: Match, reader: Reader) -> str | None:
+def _why_not_benchmarked(found: Match, reader: Reader) -> str | None:
     size = math.prod(g.hints(tensor(found.result).shape))
     if found.op == ATTENTION:
         if found.example("dropout_p"):
@@ -77,7 +77,7 @@ def _unfit(found: Match, reader: Reader) -> str | None:
 
 
 def _is_stored(node: fx.Node, reader: Reader) -> bool:
-    """Whether this value is in memory whichever kernel reads it."""
+    """Whether this value is materialized in memory, whichever kernel reads it."""
     is_ours = isinstance(node.target, compat.OpOverload) and node.target.namespace == "amp_fx"
     shared = len(reader.readers(node)) > 1
     return not node.op.startswith("call") or reader.op(node) in ops.MATRIX or is_ours or shared
@@ -94,23 +94,23 @@ def _random_like(value: Tensor) -> Tensor:
 
 
 class _Candidate:
-    """A forward pass and, for the inputs that are learned, a backward pass."""
+    """Runs a kernel's forward pass, and its backward pass for the inputs that need gradients."""
 
     def __init__(
         self,
         forward: Callable[..., list[Tensor]],
-        learned: Sequence[bool],
+        needs_grad: Sequence[bool],
         *,
         compiles: bool,
         tunes: bool,
     ) -> None:
-        self._forward, self._learned = forward, learned
+        self._forward, self._needs_grad = forward, needs_grad
         self._compiles, self._tunes = compiles, tunes
         self._grads: list[Tensor] = []
 
     def __call__(self, *inputs: Tensor) -> list[Tensor]:
         leaves = [
-            t.detach().requires_grad_(on) for t, on in zip(inputs, self._learned, strict=True)
+            t.detach().requires_grad_(on) for t, on in zip(inputs, self._needs_grad, strict=True)
         ]
         # The backward pass stays on this thread, which holds the compiler's locks.
         with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
@@ -118,7 +118,7 @@ class _Candidate:
                 self._forward = gpu.compiled_alone(self._forward, leaves, self._tunes)
                 self._compiles = False
             outputs = list(self._forward(*leaves))
-            if not any(self._learned):
+            if not any(self._needs_grad):
                 return outputs
             live = [out for out in outputs if out.requires_grad]
             self._grads = self._grads or [_seeded_like(out) for out in live]

@@ -55,14 +55,19 @@ def assert_only_rounded(got, want):
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_matmul(draw):
-    rows, depth, columns = (draw.choice([1, 2, 5, 16, 33, 64, 97, 130, 384]) for _ in range(3))
-    rows, depth, columns = draw.choice(
-        [(rows, depth, columns), (rows, 3301, columns), (2100, depth, columns), (rows, depth, 1100)]
+    rows, k_size, columns = (draw.choice([1, 2, 5, 16, 33, 64, 97, 130, 384]) for _ in range(3))
+    rows, k_size, columns = draw.choice(
+        [
+            (rows, k_size, columns),
+            (rows, 3301, columns),
+            (2100, k_size, columns),
+            (rows, k_size, 1100),
+        ]
     )
     batch = draw.choice([(), (), (), (3,)])
     of_a, of_b, of_bias, compute, result = (draw.choice([BF16, FP32]) for _ in range(5))
-    a = strided(draw, (*batch, rows, depth), of_a).mul_(depth**-0.5)
-    b = strided(draw, (*batch, depth, columns), of_b)
+    a = strided(draw, (*batch, rows, k_size), of_a).mul_(k_size**-0.5)
+    b = strided(draw, (*batch, k_size, columns), of_b)
     bias = draw.choice([None, strided(draw, (columns,), of_bias)])
     name = draw.choice(list(ACTIVATIONS))
     exact = a.to(compute).double() @ b.to(compute).double()
@@ -75,8 +80,8 @@ def test_matmul(draw):
 @pytest.mark.parametrize("rows", [1, 3, 5, 9, 16, 21, 32])
 @pytest.mark.parametrize(("stored", "compute"), [(FP32, FP32), (FP32, BF16), (BF16, BF16)])
 def test_a_linear_layer_with_few_rows(rows, stored, compute):
-    for depth in (132, 261):
-        x, weight = torch.randn(rows, depth), torch.randn(101, depth).to(stored)
+    for k_size in (132, 261):
+        x, weight = torch.randn(rows, k_size), torch.randn(101, k_size).to(stored)
         want = x.to(compute).double() @ weight.to(compute).double().T
         assert_only_rounded(matmul(x, weight.T, None, compute, FP32, "none"), want)
 
@@ -89,7 +94,7 @@ def test_activations_hold_over_the_whole_range(name):
     torch.testing.assert_close(got, want, rtol=2e-6, atol=1e-6, equal_nan=True)
 
 
-def test_empty_products():
+def test_empty_matmuls():
     bias = torch.randn(3)
     got = matmul(torch.ones(2, 0), torch.ones(0, 3), bias, BF16, FP32, "none")
     assert torch.equal(got, bias.expand(2, 3))
@@ -116,14 +121,14 @@ def plain_attention(q, k, v, mask, causal, scale, kept=1):
 
     As in any flash kernel, PyTorch's included, softmax's backward reads that rounded output.
     """
-    wide = torch.promote_types(q.dtype, FP32)
+    upcast = torch.promote_types(q.dtype, FP32)
     k, v = (t.repeat_interleave(q.shape[1] // t.shape[1], 1) for t in (k, v))
-    scores = q.to(wide) @ k.to(wide).mT * (scale or q.shape[-1] ** -0.5)
+    scores = q.to(upcast) @ k.to(upcast).mT * (scale or q.shape[-1] ** -0.5)
     scores = scores if mask is None else scores + mask
     if causal:
         scores = scores.masked_fill(torch.ones(scores.shape[-2:]).triu(1).bool(), -math.inf)
     weights = torch.ops.aten._safe_softmax(scores, -1)
-    out = (weights * kept).to(q.dtype).to(wide) @ v.to(wide)
+    out = (weights * kept).to(q.dtype).to(upcast) @ v.to(upcast)
     scores = scores.nan_to_num()
     zero = (weights.detach() * (scores - scores.detach())).sum(-1, True)  # it has a gradient
     return (out + zero * (out - out.to(q.dtype)).detach()).to(q.dtype)
@@ -199,11 +204,16 @@ def test_dropout_is_independent_and_the_same_in_backward(dtype):
 def test_convolution(draw):
     rank, dtype, stored = draw.choice([1, 2, 2, 2]), *draw.choices([BF16, BF16, FP32], k=2)
     channels, columns = (draw.choice([1, 3, 8, 32, 33, 64, 96, 288]) for _ in range(2))
-    taps, stride = draw.choices([1, 1, 2, 3, 3, 5], k=rank), draw.choices([1, 1, 2, 3], k=rank)
+    kernel_size, stride = (
+        draw.choices([1, 1, 2, 3, 3, 5], k=rank),
+        draw.choices([1, 1, 2, 3], k=rank),
+    )
     padding, dilation = draw.choices([0, 1, 3], k=rank), draw.choices([1, 1, 1, 1, 2], k=rank)
-    sizes = [d * (t - 1) + draw.choice([1, 6, 23]) for t, d in zip(taps, dilation, strict=True)]
+    sizes = [
+        d * (t - 1) + draw.choice([1, 6, 23]) for t, d in zip(kernel_size, dilation, strict=True)
+    ]
     x = strided(draw, (draw.choice([1, 3]), channels, *sizes), dtype)
-    shape, geometry = [columns, channels, *taps], (stride, padding, dilation)
+    shape, geometry = [columns, channels, *kernel_size], (stride, padding, dilation)
     weight = strided(draw, shape, stored).mul_(math.prod(shape[1:]) ** -0.5)
     if last := draw.random() < 0.3:
         weight = weight.movedim(1, -1).contiguous().movedim(-1, 1)
@@ -220,19 +230,19 @@ def test_convolution(draw):
 
     d_x, d_weight = (t + 1e-30 for t in torch.autograd.grad(exact, leaves, gradient.double()))
     if d_weight.norm() > 1e-20:  # unless every window lies in the padding
-        assert_only_rounded(weight_gradient(gradient, x, taps, *geometry, last), d_weight)
+        assert_only_rounded(weight_gradient(gradient, x, kernel_size, *geometry, last), d_weight)
         if set(dilation) == {1}:
             assert_only_rounded(input_gradient(gradient, weight, sizes, stride, padding), d_x)
 
 
 @pytest.mark.parametrize("seed", range(12))
 def test_unpool(draw):
-    taps, stride = draw.choices([2, 3, 5], k=2), draw.choices([1, 2, 3], k=2)
+    kernel_size, stride = draw.choices([2, 3, 5], k=2), draw.choices([1, 2, 3], k=2)
     padding, size = draw.choices([0, 1], k=2), draw.choices([7, 12], k=2)
     x = torch.randn(2, draw.choice([1, 16, 35]), *size, requires_grad=True)
-    out, at = F.max_pool2d(x, taps, stride, padding, 1, draw.random() < 0.5, True)
+    out, at = F.max_pool2d(x, kernel_size, stride, padding, 1, draw.random() < 0.5, True)
     top, left = (torch.arange(out.shape[2 + i]) * stride[i] - padding[i] for i in (0, 1))
-    chosen = (at // size[1] - top[:, None]) * taps[1] + at % size[1] - left
+    chosen = (at // size[1] - top[:, None]) * kernel_size[1] + at % size[1] - left
     gradient = strided(draw, out.shape, draw.choice([BF16, FP32]))
-    got = unpool(gradient, chosen.to(torch.int8), size, taps, stride, padding, FP32)
+    got = unpool(gradient, chosen.to(torch.int8), size, kernel_size, stride, padding, FP32)
     torch.testing.assert_close(got, torch.autograd.grad(out, x, gradient.float())[0])

@@ -1,4 +1,4 @@
-"""The masks of dropout, ReLU and pooling under a default compile, and rounded concatenations."""
+"""The masks of dropout, ReLU and pooling under a default compile, and downcast concatenations."""
 
 import pytest
 import torch
@@ -97,7 +97,7 @@ def test_gradients_that_the_program_itself_takes_stay_in_forward(winner):
 
 
 @pytest.mark.parametrize("returned", [False, True])
-def test_a_concatenation_is_rounded_in_parts_unless_its_whole_is_read(returned):
+def test_a_concatenation_is_downcast_in_parts_unless_its_whole_is_read(returned):
     def program(a, b, w):
         both = torch.cat([a.exp(), b @ w[:32]], 1)
         return both @ w, both if returned else a

@@ -88,15 +88,15 @@ def test_auto_times_both_kernels_and_says_so():
 @pytest.mark.parametrize("fill", [-torch.inf, torch.finfo(torch.float32).min, -1e9, -1e4])
 @pytest.mark.parametrize("backend", [SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION])
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
-def test_fused_kernels_keep_the_hidden_rows_of_written_out_attention(dtype, backend, fill):
+def test_fused_kernels_keep_the_masked_rows_of_manual_attention(dtype, backend, fill):
     def added(q, k, v):
-        return (q @ k.mT / 8 + torch.where(hidden, fill, 0.0)).softmax(-1) @ v
+        return (q @ k.mT / 8 + torch.where(masked, fill, 0.0)).softmax(-1) @ v
 
     def filled(q, k, v):
-        return (q @ k.mT / 8).masked_fill(hidden, fill).softmax(-1) @ v
+        return (q @ k.mT / 8).masked_fill(masked, fill).softmax(-1) @ v
 
-    hidden = torch.ones(128, 128, dtype=torch.bool, device="cuda").triu(1)
-    hidden[:, :9] = True
+    masked = torch.ones(128, 128, dtype=torch.bool, device="cuda").triu(1)
+    masked[:, :9] = True
     inputs = torch.randn(3, 2, 4, 128, 64, device="cuda").unbind()
     for program in (added, filled):
         run, decisions = planned(program, dtype=dtype)
@@ -113,7 +113,7 @@ def test_fused_kernels_keep_the_hidden_rows_of_written_out_attention(dtype, back
 
 
 @pytest.mark.parametrize("rows", [2, 64, 4096])
-def test_cublas_writes_a_float16_product_in_float32(rows):
+def test_cublas_writes_a_float16_matmul_in_float32(rows):
     x, weight = (torch.rand(n, 16384, device="cuda").mul(16).half() for n in (rows, 256))
     want = F.linear(x.float(), weight.float())
     assert want.min() > 10 * torch.finfo(torch.float16).max
@@ -173,7 +173,7 @@ def test_an_8_bit_training_step_matches_float32(dtype, kernels, mode, kernel):
 
 @pytest.mark.parametrize("rows", [6, 300])
 @pytest.mark.parametrize("dtype", ["fp8", "int8"])
-def test_the_card_carries_nan_and_infinity_through_8_bits(dtype, rows):
+def test_the_gpu_carries_nan_and_infinity_through_8_bits(dtype, rows):
     skip_without(dtype)
     layer, clean = torch.nn.Linear(256, 64, bias=False).cuda(), torch.randn(rows, 256).cuda()
     layer.weight.data.copy_(torch.randn(64, 256).sign() * (1 + torch.rand(64, 256)))

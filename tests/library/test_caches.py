@@ -40,7 +40,7 @@ def test_blocks_and_rules_hold_layer_by_layer(attention, cache, set_up):
 
 
 @pytest.mark.long
-def test_layers_that_share_a_graph_are_all_narrowed(set_up):
+def test_layers_that_share_a_graph_are_all_downcast(set_up):
     model = llama(3).eval()
     for layer in model.model.layers:
         layer.mlp.register_forward_hook(torch.compiler.disable(lambda *_: None))
@@ -57,7 +57,7 @@ def test_float64_is_untouched(set_up):
 
 
 @torch.no_grad()
-def test_a_function_that_is_merely_named_generate_narrows_nothing(set_up):
+def test_a_function_that_is_merely_named_generate_downcasts_nothing(set_up):
     def generate():
         return model(text()["input_ids"], past_key_values=transformers.DynamicCache())
 

@@ -23,18 +23,18 @@ def network():
 @pytest.mark.parametrize("kind", [1, 8, 13], ids=["own state", "LSTM", "GraphModule"])
 def test_a_copy_runs_its_own_weights(kind, clone):
     model = MODULES[kind]()
-    plain, twin = clone(model), clone(compile(model, **EAGER))
+    plain, duplicate = clone(model), clone(compile(model, **EAGER))
     with torch.no_grad():
-        for weight in (*plain.parameters(), *twin.parameters()):
+        for weight in (*plain.parameters(), *duplicate.parameters()):
             weight.mul_(-0.5)
-    assert_rounded(twin(X), plain(X), tolerance=5e-2)
+    assert_rounded(duplicate(X), plain(X), tolerance=5e-2)
 
 
 def test_a_shallow_copy_reads_its_own_attributes():
     want = (model := Scaled())(X) * 4
-    twin = copy.copy(compile(model, **EAGER))
-    twin.scale = 4.0
-    assert_rounded(twin(X), want)
+    duplicate = copy.copy(compile(model, **EAGER))
+    duplicate.scale = 4.0
+    assert_rounded(duplicate(X), want)
 
 
 def test_a_parametrization_can_be_copied_and_removed():

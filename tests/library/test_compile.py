@@ -83,13 +83,13 @@ def test_the_model_looks_as_before_and_runs_lowered(set_up, x):
 def test_a_copy_is_compiled_and_uses_its_own_weights(clone, x):
     model = compile(Net(), policy=FLOAT32_DOWN, **EAGER)
     want = model(x)
-    twin = clone(clone(model))
-    assert torch.equal(twin(x), want)
-    assert matrix_dtypes(twin, x) == matrix_dtypes(twin.forward, x) == [BF16, FP32]
-    assert inspect.signature(twin.forward) == inspect.signature(Net().forward)
-    for weight in twin.parameters():
+    duplicate = clone(clone(model))
+    assert torch.equal(duplicate(x), want)
+    assert matrix_dtypes(duplicate, x) == matrix_dtypes(duplicate.forward, x) == [BF16, FP32]
+    assert inspect.signature(duplicate.forward) == inspect.signature(Net().forward)
+    for weight in duplicate.parameters():
         nn.init.zeros_(weight)
-    assert not twin(x).any() and torch.equal(model(x), want)
+    assert not duplicate(x).any() and torch.equal(model(x), want)
 
 
 @pytest.mark.long
@@ -254,8 +254,8 @@ def test_hooks_and_a_forward_on_the_instance_still_run(set_up, x):
     model.forward = model.up.forward
     model.register_forward_hook(lambda module, inputs, y: seen.append(y.shape))
     set_up(model)
-    twin = copy.deepcopy(model)
-    assert matrix_dtypes(model, x) == matrix_dtypes(twin, x) == [BF16]
+    duplicate = copy.deepcopy(model)
+    assert matrix_dtypes(model, x) == matrix_dtypes(duplicate, x) == [BF16]
     assert seen == [(4, 32)] * 2
 
 

@@ -23,10 +23,12 @@ def test_each_of_a_pipelines_models_is_one_graph(pipeline, set_up):
     with amp_fx.collect() as collected:
         assert_rounded(draw(pipeline), want)
     assert [graph.calls for graph in collected.report.graphs] == [1, 2, 1]
-    twin = copy.deepcopy(pipeline)
-    ran = matrix_dtypes(draw, twin)
+    duplicate = copy.deepcopy(pipeline)
+    ran = matrix_dtypes(draw, duplicate)
     assert ran.count(BF16) > 0.9 * len(ran)
-    assert matrix_dtypes(twin.vae.encode, want).count(FP32) == 1  # the 1x1 convolution after it
+    assert (
+        matrix_dtypes(duplicate.vae.encode, want).count(FP32) == 1
+    )  # the 1x1 convolution after it
 
 
 def test_an_autoencoder_that_overflows_is_kept_out_of_float16(pipeline, set_up):

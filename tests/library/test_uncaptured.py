@@ -1,4 +1,4 @@
-"""A call in pieces: its layers are lowered one by one, and all other code runs as written."""
+"""A call with graph breaks: its layers are lowered one by one, and other code runs as written."""
 
 import copy
 

@@ -33,10 +33,10 @@ def random(shape, dtype, device, layout="dense"):
     return values
 
 
-def with_gradients(function, inputs, *, wide=False):
+def with_gradients(function, inputs, *, in_float64=False):
     """The outputs, then the gradients of the floating inputs, for a fixed output gradient."""
     leaves = [t.detach() for t in inputs]
-    leaves = [(t.double() if wide else t).requires_grad_() for t in leaves]
+    leaves = [(t.double() if in_float64 else t).requires_grad_() for t in leaves]
     outputs = function(*leaves)
     outputs = outputs if isinstance(outputs, tuple) else (outputs,)
     generator = torch.Generator().manual_seed(1)
@@ -49,7 +49,7 @@ def assert_as_accurate(kernel, plain, exact, inputs):
     results = zip(
         with_gradients(kernel, inputs),
         with_gradients(plain, inputs),
-        with_gradients(exact, inputs, wide=True),
+        with_gradients(exact, inputs, in_float64=True),
         strict=True,
     )
     for index, (got, peer, want) in enumerate(results):

@@ -28,9 +28,11 @@ def attention(*args, compute_dtype=BF16, **kwargs):
 
 def plain(q, k, v, attn_mask=None, *, low, out, is_causal=False, scale=None, kept=None):
     """Matmuls in `low`, and the mask and softmax in at least float32."""
-    wide = torch.promote_types(low, FP32)
+    upcast = torch.promote_types(low, FP32)
     k, v = (t.repeat_interleave(q.shape[-3] // t.shape[-3], -3) for t in (k, v))
-    scores = (q.to(low) @ k.to(low).mT).to(wide) * (q.shape[-1] ** -0.5 if scale is None else scale)
+    scores = (q.to(low) @ k.to(low).mT).to(upcast) * (
+        q.shape[-1] ** -0.5 if scale is None else scale
+    )
     if is_causal:
         scores = scores.masked_fill(torch.ones_like(scores).triu(1).bool(), -math.inf)
     if attn_mask is not None and attn_mask.dtype == torch.bool:

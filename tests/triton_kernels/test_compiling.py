@@ -1,4 +1,4 @@
-"""The kernels as Triton's compiler builds them for each card. They are compiled, and not run."""
+"""The kernels as Triton's compiler builds them for each GPU. They are compiled, and not run."""
 
 import pytest
 import torch
@@ -38,58 +38,58 @@ def norms(width, rows=64):
     return program
 
 
-def assert_fits(card, kernels):
+def assert_fits(arch, kernels):
     assert kernels
     for kernel in kernels:
-        assert kernel.shared_memory <= compiler.ALL_CARDS[card][1], kernel
-        if kernel.is_default and card == "sm_80":  # it also serves sm_86 and sm_89
+        assert kernel.shared_memory <= compiler.ALL_CARDS[arch][1], kernel
+        if kernel.is_default and arch == "sm_80":  # it also serves sm_86 and sm_89
             assert kernel.shared_memory <= 99 << 10, kernel
 
 
 @pytest.mark.parametrize(
-    ("card", "width", "dtype"),
+    ("arch", "width", "dtype"),
     [
-        (card, *case) if (card, *case) == ("sm_90", 64, FP32) else long(card, *case)
-        for card in compiler.CARDS
+        (arch, *case) if (arch, *case) == ("sm_90", 64, FP32) else long(arch, *case)
+        for arch in compiler.CARDS
         for case in [(64, FP32), (64, BF16), (128, FP32), (128, BF16)]
     ],
 )
-def test_attention_uses_matrix_instructions_and_does_not_spill(card, width, dtype):
-    kernels = compiler.build(card, attention(width, dtype, is_causal=True))
+def test_attention_uses_matrix_instructions_and_does_not_spill(arch, width, dtype):
+    kernels = compiler.build(arch, attention(width, dtype, is_causal=True))
     assert len(kernels) == 3
-    assert_fits(card, kernels)
+    assert_fits(arch, kernels)
     for kernel in kernels:
         assert kernel.uses_matrix_instruction, kernel
         assert not kernel.spills, kernel
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("card", compiler.CARDS)
+@pytest.mark.parametrize("arch", compiler.CARDS)
 @pytest.mark.parametrize("width", [64, 128, 256])
-def test_every_attention_config_fits_with_the_largest_operands(card, width):
+def test_every_attention_config_fits_with_the_largest_operands(arch, width):
     program = attention(width, FP32, mask=FP32)
-    assert_fits(card, compiler.build(card, program, every_config=True))
+    assert_fits(arch, compiler.build(arch, program, every_config=True))
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("card", compiler.CARDS)
-def test_sizes_that_triton_turns_into_constants(card):
+@pytest.mark.parametrize("arch", compiler.CARDS)
+def test_sizes_that_triton_turns_into_constants(arch):
     program = attention(1, FP16, length=1, heads=1, mask=torch.bool, is_causal=True, dropout_p=0.1)
-    assert_fits(card, compiler.build(card, program))
-    assert_fits(card, compiler.build(card, norms(1, rows=1)))
+    assert_fits(arch, compiler.build(arch, program))
+    assert_fits(arch, compiler.build(arch, norms(1, rows=1)))
 
 
 @pytest.mark.parametrize(
-    ("card", "width"),
+    ("arch", "width"),
     [
-        (card, width) if (card, width) == ("sm_90", 768) else long(card, width)
-        for card in compiler.CARDS
+        (arch, width) if (arch, width) == ("sm_90", 768) else long(arch, width)
+        for arch in compiler.CARDS
         for width in (64, 768, 4096, 8192, 20000)
     ],
 )
-def test_norms_do_not_spill(card, width):
-    kernels = compiler.build(card, norms(width), every_config=width != 768)
-    assert_fits(card, kernels)
+def test_norms_do_not_spill(arch, width):
+    kernels = compiler.build(arch, norms(width), every_config=width != 768)
+    assert_fits(arch, kernels)
     assert not [kernel for kernel in kernels if kernel.spills and kernel.is_default]
 
 
@@ -110,30 +110,30 @@ def fp8_steps(width, hidden, activation):
 
 
 @pytest.mark.parametrize(
-    ("card", "sizes"),
+    ("arch", "sizes"),
     [
         long("sm_90", (4096, 14336, "silu")),
         long("sm_89", (768, 2048, "gelu")),
         long("sm_100", (8192, 28672, "gelu_tanh")),
     ],
 )
-def test_fp8_kernels_do_not_spill(card, sizes):
-    kernels = compiler.build(card, fp8_steps(*sizes))
+def test_fp8_kernels_do_not_spill(arch, sizes):
+    kernels = compiler.build(arch, fp8_steps(*sizes))
     assert len(kernels) == 7
-    assert_fits(card, kernels)
+    assert_fits(arch, kernels)
     print(*kernels, sep="\n")
     assert not [kernel for kernel in kernels if kernel.spills]
 
 
 @pytest.mark.parametrize(
-    ("card", "width", "dtype"),
+    ("arch", "width", "dtype"),
     [
-        (card, *case) if (card, *case) == ("sm_90", 64, BF16) else long(card, *case)
-        for card in compiler.CARDS
+        (arch, *case) if (arch, *case) == ("sm_90", 64, BF16) else long(arch, *case)
+        for arch in compiler.CARDS
         for case in [(64, BF16), (256, FP16), (256, FP32)]
     ],
 )
-def test_the_gradient_of_lost_rows_fits(card, width, dtype):
+def test_the_gradient_of_saturated_rows_fits(arch, width, dtype):
     def program():
         q, mask = (
             torch.empty(2, 4, 512, width, dtype=dtype),
@@ -142,4 +142,4 @@ def test_the_gradient_of_lost_rows_fits(card, width, dtype):
         share = torch.empty(2, 1, 512, 1)
         triton_kernels.ops.home_of("lost_rows").key_gradient(q, q, q, q, mask, share, 0.1)
 
-    assert_fits(card, compiler.build(card, program))
+    assert_fits(arch, compiler.build(arch, program))

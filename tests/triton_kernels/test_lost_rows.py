@@ -1,4 +1,4 @@
-"""The keys' gradient from rows whose scores were swallowed, against autograd."""
+"""The keys' gradient from saturated rows, against autograd."""
 
 import random
 
@@ -11,7 +11,7 @@ from tests.support.slices import long
 
 
 @pytest.mark.parametrize("seed", [*range(4), *map(long, range(4, 40))])
-def test_the_kernel_and_its_stand_in_agree_with_autograd(seed, device):
+def test_the_kernel_and_its_plain_version_agree_with_autograd(seed, device):
     draw = random.Random(seed)
     dtype, queries, keys = (
         draw.choice([BF16, FP16, FP32]),

@@ -80,7 +80,7 @@ def test_statistics_survive_a_large_mean_and_large_values(device, width):
 
 
 def test_more_rows_than_programs(device, monkeypatch):
-    monkeypatch.setattr("amp_fx.triton_kernels.norms._MOST_SHARES", 3)
+    monkeypatch.setattr("amp_fx.triton_kernels.norms._MAX_SHARES", 3)
     shapes = {"x": (150, 100), "weight": (100,), "bias": (100,), "residual": (150, 100)}
     check(True, {name: random(shape, FP32, device) for name, shape in shapes.items()}, BF16)
 

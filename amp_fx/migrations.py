@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from amp_fx.custom_ops import float32_matmul
 from amp_fx.library import classes, installing
 from amp_fx.library.calls import Compiler
 
@@ -43,13 +44,13 @@ def _scaled_matmul(
     left: Tensor, right: Tensor, transposed: bool, source: str, bias: Tensor | None
 ) -> Tensor:
     """The op of saved float16 graphs for a matmul that writes to the residual stream."""
-    result = torch.ops.amp_fx.wide_matmul(left, right, transposed, source)
+    result = float32_matmul.OP(left, right, transposed, source)
     return result if bias is None else result + bias
 
 
 def _shrunk_matmul(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
     """The same op as packages have it. They multiply its float16 result by 32."""
-    result = torch.ops.amp_fx.wide_matmul(a, b, False, "") / 32
+    result = float32_matmul.OP(a, b, False, "") / 32
     return (result if bias is None else result + bias).to(a.dtype)
 
 

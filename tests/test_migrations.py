@@ -17,7 +17,7 @@ from tests.support import BF16, FP16, FP32, assert_rounded, matrix_dtypes, pytho
 
 STORED = Path(__file__).with_name("stored")
 # No pass of that release inserted these, so no stored file calls them.
-UNUSED = ("amp_fx::cpu_dropout_mask(", "amp_fx::cpu_to_bytes(")
+UNUSED = ("amp_fx::cpu_dropout_mask", "amp_fx::cpu_to_bytes")
 # Saved graphs and packages hold the ops that call these, or the Triton kernels inside them.
 DEFINED_ON_FIRST_USE = ("attention_", "norm_", "fp8_round_", "fp8_turn")
 
@@ -27,10 +27,17 @@ def load(name):
 
 
 def missing_schemas(imports):
+    """The stored schemas whose calls fit no op of a new process. Optional arguments may be new."""
     script = f"import torch, {imports}; print(*torch._C._jit_get_all_schemas(), sep='\\n')"
-    stored = set((STORED / "schemas.txt").read_text().splitlines())
-    missing = stored - set(python("-c", script).splitlines())
-    return [each.removeprefix("amp_fx::") for each in missing if not each.startswith(UNUSED)]
+    ours = [line for line in python("-c", script).splitlines() if line.startswith("amp_fx::")]
+    defined = {schema.name: schema for schema in map(torch._C.parse_schema, ours)}
+    stored = map(torch._C.parse_schema, (STORED / "schemas.txt").read_text().splitlines())
+    return [
+        old.name.removeprefix("amp_fx::")
+        for old in stored
+        if old.name not in UNUSED
+        and not (old.name in defined and defined[old.name].is_backward_compatible_with(old))
+    ]
 
 
 def test_importing_amp_fx_defines_each_stored_op_with_its_schema():

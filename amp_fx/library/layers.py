@@ -150,7 +150,7 @@ class _LoweringMode(TorchFunctionMode):
         if kwargs or not is_layer or not _is_ours_to_lower(_floats(args)):
             return func(*args, **(kwargs or {}))
         decision, x = self._call.decide(self._layer, func, args), args[0]
-        dtype = decision.result if decision.dtype in formats.QUANTIZED else decision.dtype
+        dtype = decision.result if decision.format else decision.dtype
         if decision.role is Role.KEEP or dtype in (None, x.dtype):
             return func(*args)
         assert dtype is not None

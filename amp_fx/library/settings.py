@@ -16,7 +16,7 @@ from amp_fx.policy.hardware import Target
 _CACHE_DTYPES = {
     spelling: dtype
     for dtype in formats.MANAGED
-    for spelling in (formats.FORMATS[dtype].name, formats.name_of(dtype))
+    for spelling in (formats.short_name(dtype), formats.name_of(dtype))
 }
 
 

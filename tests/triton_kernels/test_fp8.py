@@ -9,8 +9,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import amp_fx
-from amp_fx.passes.gpu import fp8_parts
-from amp_fx.passes.gpu.row_scales import padded, padded_size, rounded
+from amp_fx.custom_ops import fp8_quantize
+from amp_fx.custom_ops.quantize import pad_rows, padded_size, quantize_rows
 from tests.support import BF16, Graphs, compiled, error
 from tests.triton_kernels.accuracy import floats, layouts, random, seeded
 
@@ -31,9 +31,9 @@ def needs_fp8(device):
         pytest.skip("needs an NVIDIA card with fp8")
 
 
-def assert_rounds(values, scales, exact):
-    """As the plain ops round `exact`, but for a value that float32's own error moves past a tie."""
-    want = rounded(exact, FP8)
+def assert_quantizes(values, scales, exact):
+    """As plain ops quantize `exact`, but for a value that float32's own error moves past a tie."""
+    want = quantize_rows(exact, FP8)
     assert (values.dtype, values.stride()) == (FP8, want.values.stride())
     torch.testing.assert_close(scales, want.scales, rtol=1e-3, atol=0, equal_nan=True)
     live = ~scales[:, 0].isnan()
@@ -56,9 +56,9 @@ def test_a_norm_ends_in_fp8(device, rows, width, dtype, centers, adds):
     summed = x + residual if adds else x.float()
     assert not adds or torch.equal(total, summed)
     if centers:
-        assert_rounds(values, scales, F.layer_norm(summed, [width], weight, bias))
+        assert_quantizes(values, scales, F.layer_norm(summed, [width], weight, bias))
     else:
-        assert_rounds(values, scales, F.rms_norm(summed, [width], weight, 1e-5))
+        assert_quantizes(values, scales, F.rms_norm(summed, [width], weight, 1e-5))
 
 
 @seeded(10)
@@ -68,17 +68,17 @@ def test_a_gate_ends_in_fp8(device, rows, width, dtype, activation, keeps):
         2, 1
     )
     exact = [ACTIVATIONS[activation](gate.float()) * other, *((gate, other) if keeps else ())]
-    for parts in (fp8, fp8_parts):
+    for parts in (fp8, fp8_quantize.Quantizer()):
         got = parts.round_gated(gate, other, activation, keeps)
         for values, scales, matrix in zip(got[::2], got[1::2], exact, strict=True):
-            assert_rounds(values, scales, matrix)
+            assert_quantizes(values, scales, matrix)
 
 
 @seeded(5)
 @given(st.integers(1, 200), widths)
 def test_a_transpose_is_exact_and_padded_with_zeros(device, rows, width):
     values = random((rows, width), FP8, device)
-    got, want = fp8.turned(values, padded_size(rows, 16)), fp8_parts.turned([values])
+    got, want = fp8.turned(values, padded_size(rows, 16)), fp8_quantize.transpose([values])
     assert got.is_contiguous() and torch.equal(got.float(), want.float())
 
 
@@ -90,9 +90,9 @@ def assert_rounds_gradients(parts, exact, activation=None, gate=0, wanted=(True,
     )
     got = fp8.round_gradients(parts, of_weights, of_x, padded_size(rows, 16), activation, gate)
     if of_weights is not None:
-        assert_rounds(*got[:2], exact * of_weights.T)
+        assert_quantizes(*got[:2], exact * of_weights.T)
     if of_x is not None:
-        assert_rounds(*got[2:], padded(exact * of_x, 16).T)
+        assert_quantizes(*got[2:], pad_rows(exact * of_x, 16).T)
 
 
 @seeded(12)
@@ -103,7 +103,7 @@ def assert_rounds_gradients(parts, exact, activation=None, gate=0, wanted=(True,
     layouts,
     st.sampled_from([(True, True), (True, False), (False, True)]),
 )
-def test_gradients_are_rounded_both_ways(device, rows, sizes, dtype, layout, wanted):
+def test_gradients_are_quantized_both_ways(device, rows, sizes, dtype, layout, wanted):
     parts = [random((rows, size), dtype, device, layout) for size in sizes]
     assert_rounds_gradients(parts, torch.cat(parts, 1).float(), wanted=wanted)
 
@@ -112,7 +112,7 @@ def test_gradients_are_rounded_both_ways(device, rows, sizes, dtype, layout, wan
 @given(st.integers(2, 90), widths, floats, activations, st.integers(0, 1))
 def test_a_gates_gradients_end_in_fp8(device, rows, width, dtype, activation, half):
     parts = [random((rows, width), dtype, device) for _ in range(3)]
-    kept = [rounded(part, FP8) for part in parts[1:]]
+    kept = [quantize_rows(part, FP8) for part in parts[1:]]
     gate, other = ((values.float() * scales).requires_grad_() for values, scales in kept)
     out = ACTIVATIONS[activation](gate) * other
     exact = torch.autograd.grad(out, (other, gate) if half else (gate, other), parts[0].float())
@@ -121,10 +121,10 @@ def test_a_gates_gradients_end_in_fp8(device, rows, width, dtype, activation, ha
 
 def test_the_scales_carry_nan_and_infinity_and_a_row_of_zeros_stays_zero(device):
     x, gate = with_bad_rows(torch.randn(6, 48, device=device)), torch.ones(6, 48, device=device)
-    assert_rounds(*fp8.round_gated(gate, x, "silu", False), F.silu(gate) * x)
+    assert_quantizes(*fp8.round_gated(gate, x, "silu", False), F.silu(gate) * x)
     assert_rounds_gradients([x], x)
     _, values, scales, _ = fp8.round_normalized(x, None, None, None, 1e-5, False, BF16)
-    assert_rounds(values, scales, F.rms_norm(x, [48], eps=1e-5))
+    assert_quantizes(values, scales, F.rms_norm(x, [48], eps=1e-5))
 
 
 class Layer(nn.Module):

@@ -162,7 +162,7 @@ def assert_trains_as_plain_ops(model, x, fused, inner=None, call=lambda m, x: m(
             out = run(model, x)
         if kernels == "triton":
             reasons = [n.kernel_reason for n in collected.report.nodes if n.flops]
-            assert reasons[-2].partition("takes in ")[2] == fused
+            assert reasons[-2].partition("its op fuses ")[2] == fused
         leaves = [x, *(p for p in model.parameters() if p.requires_grad)]
         grads = torch.autograd.grad(out, leaves, x.detach().flip(-1), allow_unused=True)
         results.append([out, *(grad for grad in grads if grad is not None)])

@@ -9,8 +9,8 @@ from torch import fx, nn
 
 from amp_fx import compat
 from amp_fx.options import Options
-from amp_fx.passes import pipeline
 from amp_fx.passes.context import Context
+from amp_fx.passes.devices import DEVICES
 from amp_fx.passes.graph import autocast, examples, module_names, nodes
 from amp_fx.passes.graph.caller import Caller
 from amp_fx.passes.plan import Decision, planner
@@ -32,7 +32,7 @@ def decide(
         gm, node = _graph(function, args)
         node.meta[nodes.ORIGINS_KEY] = origins
         node.meta[module_names.OWNER_KEY] = ("L[]", "self", *filter(None, name.split(".")))
-        context = Context.of(_eager(options), Caller.capture(gm, running=model), pipeline.DEVICES)
+        context = Context.of(_eager(options), Caller.capture(gm, running=model), DEVICES)
         infos = nodes.describe_all(gm)
         context = context.for_graph(infos)
         plan = planner.make(infos, autocast.track(gm.graph, context.scope), context)

@@ -20,7 +20,10 @@ NEED_STATIC_SIZES = {("rigid_transform", "homogeneous_input")}
 # These divide by a product whose terms are not known to be positive, so bf16 is protected too.
 SIGNED_DIVISORS = {("sinkhorn", "given_kernel"), ("linear_attention", "padded_values")}
 # In these, the one ``@`` is as ordinary as the layers `stem` and `head` are.
-ORDINARY_MATMUL = {("conv_stft_log", "through_a_filterbank"), ("sinkhorn", "given_kernel")}
+ORDINARY_MATMUL = {
+    ("conv_stft_log", "through_a_filterbank", BF16),  # a power can overflow fp16
+    ("sinkhorn", "given_kernel", FP16),
+}
 MARK = 2e-2
 
 
@@ -85,7 +88,7 @@ def test_only_the_sensitive_work_stays_in_float32(name, spelling, route, dtype):
     got, ran = ROUTES[route](model, args, dtype=dtype, cost_model=False)
     assert error(got, model(*args)) < MARK
     is_safe = name in HARMLESS or (name in FP16_RANGE and dtype == BF16)
-    has_matmul = (name, spelling) in ORDINARY_MATMUL
+    has_matmul = (name, spelling, dtype) in ORDINARY_MATMUL
     ordinary = [d for d in ran if is_a_layer(d) or (has_matmul and d.op == "matmul")]
     if is_safe and (name, spelling) not in SIGNED_DIVISORS:
         ordinary = list(ran)

@@ -9,6 +9,7 @@ from torch import fx
 from amp_fx import compat
 from amp_fx.passes.canonical.manual_attention import ManualAttention
 from amp_fx.passes.context import Context
+from amp_fx.passes.device import Feature
 from amp_fx.passes.graph import aliasing, autocast, examples, mask_sizes, nodes, strides
 from amp_fx.passes.graph.examples import tensor
 from amp_fx.passes.graph.nodes import NodeInfos
@@ -112,8 +113,8 @@ class FusionChecks:
         if not compat.known_equal(*head_dims) or any(mask.requires_grad for mask in added):
             return "the CPU's kernels need one head dimension, and a mask that has no gradient"
         if found.dropout or (added and info.differentiable):
-            is_ours = not self._may_be_fp16(found)
-            if not (is_ours and self._context.device(info).has_attention(info, self._context)):
+            device, feature = self._context.device(info), Feature.MASKED_ATTENTION_BACKWARD
+            if self._may_be_fp16(found) or not device.offers(feature, info, self._context):
                 return "only amp_fx's CPU kernel can train it with dropout or an added mask"
         return None
 

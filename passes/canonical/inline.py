@@ -14,6 +14,7 @@ from torch import fx, nn
 from amp_fx import compat
 from amp_fx.passes.canonical import decompositions, losses, tracing
 from amp_fx.passes.context import Context
+from amp_fx.passes.device import Feature
 from amp_fx.passes.graph import autocast, editing, examples, module_names, nodes
 from amp_fx.passes.graph.autocast import AutocastScope
 from amp_fx.passes.graph.nodes import NodeInfo
@@ -68,11 +69,9 @@ def _should_inline(
         drops = info.argument(4, "dropout_p") not in (None, 0)
         falls_back = drops and context.runs_on_cpu(info.device)
         in_fp16 = state is not None and formats.has_fp16_range(state.dtype)
-        return (
-            falls_back
-            and ours_to_lower
-            and (in_fp16 or not context.device(info).drops_in_attention(info, context))
-        )
+        if not (falls_back and ours_to_lower):
+            return False
+        return in_fp16 or not context.device(info).offers(Feature.ATTENTION_DROPOUT, info, context)
     return _is_decomposed(info.op, info.device, context)
 
 

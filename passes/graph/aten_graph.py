@@ -61,10 +61,6 @@ def is_zeros(node: Any) -> bool:
     return is_full and isinstance(node.args[1], int | float) and node.args[1] == 0
 
 
-def is_in_graph(node: fx.Node) -> bool:
-    return editing.is_in_graph(node)
-
-
 def is_view(node: fx.Node, *, whole: bool = False) -> bool:
     """Whether a node is a view. With `whole`, it must keep every element once."""
     called = getattr(node.target, "overloadpacket", None)
@@ -137,8 +133,4 @@ def replace(old: fx.Node, new: fx.Node) -> None:
     old.replace_all_uses_with(new)
     inputs = old.all_input_nodes
     old.graph.erase_node(old)
-    erase(*inputs)
-
-
-def erase(*unused: fx.Node) -> None:
-    editing.erase_unused(unused)
+    editing.erase_unused(inputs)

@@ -83,7 +83,8 @@ def erase_unused(
     pending = dict.fromkeys(candidates)
     while pending:
         node, _ = pending.popitem()
-        if is_in_graph(node) and not node.users and (may_erase or _is_pure_call)(node):
+        is_in_graph = node.prev.next is node
+        if is_in_graph and not node.users and (may_erase or _is_pure_call)(node):
             pending.update(dict.fromkeys(node.all_input_nodes))
             node.graph.erase_node(node)
 
@@ -92,11 +93,6 @@ def erase_export_checks(checked: Iterable[fx.Node]) -> None:
     """Erase torch.export's assertions on these nodes."""
     for check in {user for node in checked for user in node.users if nodes.is_export_check(user)}:
         check.graph.erase_node(check)
-
-
-def is_in_graph(node: fx.Node) -> bool:
-    """Whether a node has not been erased."""
-    return node.prev.next is node
 
 
 def _is_pure_call(node: fx.Node) -> bool:

@@ -6,7 +6,7 @@ import torch
 from torch import fx
 
 from amp_fx import compat
-from amp_fx.passes.graph import examples, weights
+from amp_fx.passes.graph import examples
 from amp_fx.passes.graph.nodes import NodeInfo
 from amp_fx.policy import ops
 
@@ -83,7 +83,3 @@ def has_few_columns(info: NodeInfo) -> bool:
 def _right_of(info: NodeInfo) -> Any:
     found = operands(info)
     return found.right if found else info.floats[-1] if info.op in ("mv", "addmv") else None
-
-
-def weight_behind(node: fx.Node) -> fx.Node | None:
-    return weights.behind(node)

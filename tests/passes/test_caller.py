@@ -54,8 +54,7 @@ def parsed(**options):
 def plan(gm, options, caller):
     """The plan and the code of a rewritten copy."""
     clone = compat.clone_graph_module(gm)
-    with caller.restored():
-        return pipeline.run(clone, options, caller), clone.code
+    return pipeline.run(clone, options, caller), clone.code
 
 
 class Captured(list):

@@ -6,7 +6,7 @@ from torch import nn
 
 import amp_fx
 from amp_fx.passes import pipeline
-from amp_fx.passes.device import AtenPass
+from amp_fx.passes.device import AtenPass, Kernel
 from amp_fx.passes.graph import aten_graph as g
 from tests.support import casts, compiled
 
@@ -35,9 +35,8 @@ def use_before_definition(gm):
     ],
 )
 def test_damage_by_the_last_step_is_caught(monkeypatch, damage, options, message):
-    monkeypatch.setattr(
-        pipeline.CPU, "attention_with_dropout", lambda gm, _, plan, __: damage(gm) or plan
-    )
+    last = Kernel("last", bool, lambda gm, _, plan, __: damage(gm) or plan)
+    monkeypatch.setitem(pipeline.KERNELS, "last", last)
     with pytest.raises(Exception, match=f"A bug in amp_fx.*{message}"):
         compiled(nn.Linear(8, 8), dtype="bf16", **options)(torch.randn(4, 8))
 
@@ -63,9 +62,9 @@ def return_an_input(output, first, second):
     ],
 )
 def test_damage_inside_inductor_is_caught(monkeypatch, hook, damage, message):
-    def edit(graph, lowering):
+    def edit(graph, context):
         damage(graph.output_node(), *graph.output_node().args[0])
 
-    monkeypatch.setattr(pipeline, hook, [AtenPass(edit, lambda lowering: damage.__name__)])
+    monkeypatch.setattr(pipeline, hook, [AtenPass(edit, lambda context: damage.__name__)])
     with pytest.raises(Exception, match=f"A bug in amp_fx.*{message}"):
         compiled(lambda x: (x.sin(), x.cos()), inner="inductor")(torch.randn(4, 8))

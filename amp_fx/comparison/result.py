@@ -5,10 +5,8 @@ import math
 import statistics
 import textwrap
 
-from tabulate import tabulate
-
 from amp_fx import timing
-from amp_fx.report.render.text import WIDTH, quantity
+from amp_fx.report.render.text import WIDTH, quantity, table
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,8 +69,7 @@ class Comparison:
     def table(self) -> str:
         """Return the rows as a text table, with each speed-up over eager mode."""
         headers = ("", "time", "speed-up", "error", "peak memory", "compile")
-        rows, alignment = map(self._cells, self.rows), ("left",) + ("right",) * 5
-        return tabulate(rows, headers, "plain", disable_numparse=True, colalign=alignment)
+        return table([headers, *map(self._cells, self.rows)])
 
     def _cells(self, row: Row) -> list[str]:
         if row.seconds is None:

@@ -12,7 +12,7 @@ from amp_fx import compat, timing
 from amp_fx.backend import Backend
 from amp_fx.errors import OptionError
 from amp_fx.observe import calls, dropout
-from amp_fx.observe.metrics import floats_in
+from amp_fx.observe.metrics import copy_of, floats_in
 from amp_fx.observe.replay import Replay, Variant
 from amp_fx.observe.state import Saved
 from amp_fx.options import Options
@@ -73,13 +73,12 @@ class Call:
     def reference(self, options: Options) -> tuple[list[torch.Tensor], bool]:
         """Return the float32 results, and whether the call draws random numbers.
 
-        This run also teaches `saved` what the call writes, so it must come first.
+        This run also saves what the call writes, so it must come first.
         """
         replay, float32 = Replay(self.saved), Variant.reference(options)
-        with replay.compiled(self.model, without_dropout=True) as program, replay.running(float32):
-            results = floats_in(self.run(program, None))
-            copies = [float32.exact(tensor).detach().clone() for tensor in results]
-            return copies, self.saved.drew_random_numbers()
+        with replay.compiled(self.model, without_dropout=True) as program:
+            results = replay.results(float32, lambda: floats_in(self.run(program, None)))
+        return results, replay.is_random
 
     @contextlib.contextmanager
     def compiled(self, setup: Setup, *, like_eager: bool = False) -> Iterator["Step"]:
@@ -129,17 +128,13 @@ class Step:
 
     @contextlib.contextmanager
     def ready(self) -> Iterator[Callable[[], Any]]:
-        try:
-            with torch.compiler.set_stance(**self.stance):
-                yield lambda: self.call.run(self.program, self.setup.autocast)
-        finally:
-            self.call.saved.restore()
+        with self.call.saved, torch.compiler.set_stance(**self.stance):
+            yield lambda: self.call.run(self.program, self.setup.autocast)
 
     def seconds(self) -> float:
         with self.ready() as run:
             return timing.wall_seconds(run, self.call.device)
 
     def results(self) -> list[torch.Tensor]:
-        """Return copies, since a result may be a buffer that is about to be restored."""
         with self.ready() as run:
-            return [tensor.detach().clone() for tensor in floats_in(run())]
+            return copy_of(floats_in(run()))

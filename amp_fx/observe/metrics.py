@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from amp_fx import compat
+from amp_fx.policy import formats
 
 MASK = 1e38  # a larger magnitude stands for infinity, as float32's minimum does in masks
 CHUNK = 1 << 20  # the number of elements that are upcast to float64 at once
@@ -49,17 +50,22 @@ def tensors_in(value: Any) -> Iterator[torch.Tensor]:
             yield from tensors_in([getattr(leaf, f.name) for f in dataclasses.fields(leaf)])
 
 
-def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
-    """Return a copy of a pytree or a dataclass, with `function` applied to each tensor."""
+def copy_of(
+    result: Any, exact: Callable[[torch.Tensor], torch.Tensor] = torch.Tensor.detach
+) -> Any:
+    """Copy a result, which may hold a buffer that is about to be restored. 16 bits are upcast."""
 
-    def mapped(leaf: Any) -> Any:
+    def copied(leaf: Any) -> Any:
+        if isinstance(leaf, torch.Tensor):
+            dtype = torch.float32 if leaf.dtype in formats.HALF else leaf.dtype
+            return exact(leaf).detach().to(dtype, copy=True)
         if _is_dataclass(leaf):
             leaf = copy.copy(leaf)
             for name in (field.name for field in dataclasses.fields(leaf)):
-                object.__setattr__(leaf, name, map_tensors(function, getattr(leaf, name)))
-        return function(leaf) if isinstance(leaf, torch.Tensor) else leaf
+                object.__setattr__(leaf, name, copy_of(getattr(leaf, name), exact))
+        return leaf
 
-    return compat.pytree.tree_map(mapped, value)
+    return compat.pytree.tree_map(copied, result)
 
 
 def _is_dataclass(value: object) -> bool:

@@ -90,9 +90,8 @@ class End:
 class Probes:
     """The probes of one run. Those of the reference run have no `reference`."""
 
-    def __init__(
-        self, reference: "Probes | None", name_of: Callable[[torch.Tensor], str], exact: Exact
-    ) -> None:
+    def __init__(self, reference: "Probes | None", name_of: Callable[[torch.Tensor], str]) -> None:
+        self.exact: Exact = torch.Tensor.detach
         self.caller = ""  # the module whose graph is running
         self.first_callers: dict[Hashable, str] = {}  # by compile
         self.stats: dict[tuple[Key, str], dict[str, Stats]] = {}  # by node and phase, then caller
@@ -102,7 +101,7 @@ class Probes:
         self.fault: Fault | None = None
         # The autograd nodes that ran. A pass with create_graph=True is part of forward instead.
         self.finished: set[Any] = set()
-        self._reference, self._name_of, self._exact = reference, name_of, exact
+        self._reference, self._name_of = reference, name_of
         self._samples: dict[Hashable, Sample] = {}
         self._calls: collections.Counter[Hashable] = collections.Counter()
         self._infinite: dict[Key, bool] = {}
@@ -193,7 +192,7 @@ class Probes:
     def end(self, name: Hashable, phase: str, value: torch.Tensor, step: Step | None) -> None:
         """Measure an output, or a gradient that backward ends in."""
         name = name, self._count((name, phase))  # a program may run backward several times
-        sample = Sample.of(self._exact(value))
+        sample = Sample.of(self.exact(value))
         if self._reference is None:
             self._samples[name] = sample
         elif (want := self._reference._samples.get(name)) is not None:
@@ -235,7 +234,7 @@ class Probes:
     def _backward(self, step: Step, function: Any, results: Any, given: Any) -> None:
         if not torch.is_grad_enabled():
             self.finished.add(function)
-        if self.fault is not None or (bad := first_nonfinite(results, self._exact)) is None:
+        if self.fault is not None or (bad := first_nonfinite(results, self.exact)) is None:
             return
         assert step.place is not None
         where = (step.place.key, step.call)
@@ -243,11 +242,11 @@ class Probes:
             self._failing.add(where)
             return
         in_float32 = math.nan if where in self._reference._failing else None
-        arrives = first_nonfinite(given, self._exact) is not None
+        arrives = first_nonfinite(given, self.exact) is not None
         self.fault = Fault(step, BACKWARD, kind(bad), bad.dtype, in_float32, arrives)
 
     def _measure(self, step: Step, phase: str, value: torch.Tensor) -> tuple[Sample, Sample | None]:
-        at, sample = step.place, Sample.of(self._exact(value))
+        at, sample = step.place, Sample.of(self.exact(value))
         assert at is not None
         when = phase, step.call, self._count((step, phase))
         if self._reference is None:

@@ -13,6 +13,7 @@ from amp_fx import compat
 from amp_fx.errors import AmpFxError
 from amp_fx.observe import dropout
 from amp_fx.observe.calls import BACKEND_NAME
+from amp_fx.observe.metrics import copy_of
 from amp_fx.observe.reference import Float32Values, in_float32
 from amp_fx.observe.state import Saved
 from amp_fx.options import Options
@@ -23,6 +24,7 @@ from amp_fx.passes.plan import Plan
 from amp_fx.policy import formats
 
 Edit = Callable[["TracedGraph", fx.GraphModule, Plan], None]  # instruments a rewritten graph
+GraphHook = Callable[["TracedGraph"], None]
 OpHook = Callable[[Any, Any, Any], None]  # takes an op, its arguments and its result
 
 
@@ -42,8 +44,7 @@ class TracedGraph:
 
     def rewritten(self, options: Options) -> Planned:
         gm = compat.clone_graph_module(self.gm)
-        with self.caller.restored():
-            return Planned(gm, pipeline.run(gm, options, self.caller))
+        return Planned(gm, pipeline.run(gm, options, self.caller))
 
     def may_write(self, args: Sequence[Any], plan: Plan) -> Iterator[torch.Tensor]:
         """Yield every input and constant but the parameters that the graph only reads."""
@@ -104,7 +105,7 @@ class Replay:
     def __init__(self, saved: Saved) -> None:
         self.saved = saved
         self.graphs: list[TracedGraph] = []
-        self._running: tuple[Variant, Callable[[TracedGraph], None] | None] | None = None
+        self.is_random = False  # a run has drawn random numbers
 
     @contextlib.contextmanager
     def compiled(
@@ -153,7 +154,7 @@ class Replay:
     def running(
         self,
         variant: Variant,
-        on_graph: Callable[[TracedGraph], None] | None = None,
+        on_graph: GraphHook | None = None,
         after_op: OpHook | None = None,
     ) -> Iterator[None]:
         """Run `variant` in this block, and undo every side effect at its end.
@@ -164,18 +165,24 @@ class Replay:
             after_op: It is called after each op outside the graphs.
         """
         self._running = variant, on_graph
-        float32 = variant.float32 or contextlib.nullcontext()
         torch.clear_autocast_cache()  # the reference must see each weight being downcast
-        try:
-            with float32, _EagerOps(self.saved, after_op):
-                yield
-        finally:
-            self._running = None
-            self.saved.restore()
+        with (
+            self.saved,
+            variant.float32 or contextlib.nullcontext(),
+            _EagerOps(self.saved, after_op),
+        ):
+            yield
+            self.is_random |= self.saved.drew_random_numbers()
+
+    def results(
+        self, variant: Variant, call: Callable[[], Any], on_graph: GraphHook | None = None
+    ) -> Any:
+        """Run `variant`, and return copies of what `call` returns, with no 16-bit tensor."""
+        with self.running(variant, on_graph):
+            return copy_of(call(), variant.exact)
 
     def run_graph(self, graph: TracedGraph, args: Sequence[Any]) -> Any:
         """Run the variant of one graph. `report.watch` recognises a graph by this method's name."""
-        assert self._running is not None
         variant, on_graph = self._running
         if on_graph is not None:
             on_graph(graph)

@@ -23,7 +23,10 @@ _SEQUENCES = (list, set, collections.deque)
 
 
 class Saved:
-    """The state that can be reached from `roots`. Weights are copied only if they are written."""
+    """The state that can be reached from `roots`. Each ``with`` block restores it at its end.
+
+    Weights are copied only if they are about to be written.
+    """
 
     def __init__(self, *roots: Any) -> None:
         self.tensors: list[torch.Tensor] = []
@@ -143,16 +146,18 @@ class Saved:
             self.save_values(args[index] if index < len(args) else kwargs.get(name))
 
     def wrote_weights(self) -> bool:
-        """Whether a trainable tensor has been written in place since the last `restore`."""
+        """Whether a trainable tensor has been written in place in this block."""
         trainable = (tensor for tensor in self._gradients if tensor in self._versions)
         return any(compat.version_of(tensor) != self._versions[tensor] for tensor in trainable)
 
     def drew_random_numbers(self) -> bool:
-        """Whether a default generator of torch's has moved since the last `restore`."""
+        """Whether a default generator of torch's has moved in this block."""
         return not all(torch.equal(get(), state) for get, state in self._generators)
 
-    def restore(self) -> None:
-        """Restore the saved state. This may be called after each of several runs."""
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *exception: object) -> None:
         with torch.no_grad(), compat.without_modes():
             for storage, saved in list(self._storages.items()):
                 if saved is None:

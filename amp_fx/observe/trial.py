@@ -14,7 +14,7 @@ from amp_fx.observe.blame import BACKWARD, FORWARD, Step
 from amp_fx.observe.eager_check import EagerCheck
 from amp_fx.observe.metrics import MASK, tensors_in
 from amp_fx.observe.probes import End, Probes
-from amp_fx.observe.replay import Edit, Replay, TracedGraph, Variant
+from amp_fx.observe.replay import GraphHook, Replay, TracedGraph, Variant
 from amp_fx.options import Options
 from amp_fx.passes.graph import stack
 from amp_fx.policy import Policy, Rule
@@ -39,24 +39,19 @@ class Trials:
     ) -> None:
         self._replay, self._call, self._options, self._loss = replay, call, options, loss
         self._names = stack.Names()
-        self.reference = self._run(functools.partial(Variant.reference, options), None, None)
+        self.reference = self._run(options, None, None)
 
-    def run(
-        self, rules: Sequence[Rule] = (), on_graph: Callable[[TracedGraph], None] | None = None
-    ) -> "Trial":
+    def run(self, rules: Sequence[Rule] = (), on_graph: GraphHook | None = None) -> "Trial":
         policy = Policy(self._options.policy.base, (*self._options.policy.rules, *rules))
         options = dataclasses.replace(self._options, policy=policy)
-        return self._run(functools.partial(Variant.planned, options), self.reference, on_graph)
+        return self._run(options, self.reference.probes, on_graph)
 
     def _run(
-        self,
-        variant_with: Callable[[Edit], Variant],
-        reference: "Trial | None",
-        on_graph: Callable[[TracedGraph], None] | None,
+        self, options: Options, reference: Probes | None, on_graph: GraphHook | None
     ) -> "Trial":
-        variant = variant_with(lambda graph, gm, plan: probes.insert(graph, gm, plan))
-        name_of = self._replay.saved.name_of
-        probes: Probes = Probes(reference.probes if reference else None, name_of, variant.exact)
+        probes = Probes(reference, self._replay.saved.name_of)
+        variant = (Variant.planned if reference else Variant.reference)(options, probes.insert)
+        probes.exact = variant.exact
         trial = Trial(probes, EagerCheck())
 
         def before_graph(graph: TracedGraph) -> None:
@@ -73,7 +68,7 @@ class Trials:
         try:
             with self._replay.running(variant, before_graph, after_op):
                 output = self._call()
-                _measure_outputs(output, probes, variant)
+                _measure_outputs(output, probes)
                 self._backward(output, trial)
         finally:
             probes.remove()
@@ -150,12 +145,12 @@ def renamed(module: str, old: str, new: str) -> str:
     return new + module.removeprefix(old) if f"{module}.".startswith(f"{old}.") else module
 
 
-def _measure_outputs(output: Any, probes: Probes, variant: Variant) -> None:
+def _measure_outputs(output: Any, probes: Probes) -> None:
     """Measure each output tensor or, if the output has logits, only those."""
     named = output.get("logits") if isinstance(output, Mapping) else None
     for number, tensor in enumerate(tensors_in(output if named is None else named)):
         if compat.has_data(tensor) and tensor.numel() and not tensor.is_complex():
-            judged = tensor if named is None else _centered(variant.exact(tensor))
+            judged = tensor if named is None else _centered(probes.exact(tensor))
             probes.end(number, FORWARD, judged, probes.step_of(tensor))
 
 

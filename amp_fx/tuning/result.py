@@ -6,12 +6,9 @@ import textwrap
 from collections.abc import Mapping
 from typing import Any
 
-from tabulate import tabulate
-
 from amp_fx.policy import Policy
 from amp_fx.report import Report
-
-_WIDTH = 100
+from amp_fx.report.render import text
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,9 +76,7 @@ class TuneResult:
             )
             for point in self.curve
         ]
-        headers = (self.metric, "lowered", "speed-up", "rules", "")
-        alignment = ("right",) * 4 + ("left",)
-        return tabulate(rows, headers, "plain", disable_numparse=True, colalign=alignment)
+        return text.table([(self.metric, "lowered", "speed-up", "rules", ""), *rows])
 
     def report(self, base: Report | None = None) -> Report:
         """Make a report whose page plots the trade-off curve.
@@ -117,5 +112,5 @@ class TuneResult:
         lines += ["", "rules:" if self.policy.rules else "rules: none are needed"]
         for rule in self.policy.rules:
             lines.append(f"  {rule}")
-            lines.append(textwrap.indent(textwrap.fill(rule.reason or "", _WIDTH - 6), " " * 6))
+            lines.append(textwrap.indent(textwrap.fill(rule.reason or "", text.WIDTH - 6), " " * 6))
         return "\n".join([*lines, "", self.table()])

@@ -1,7 +1,6 @@
 """The stages of `tune`: the reference, the ranges, the search and the confirmation."""
 
 import contextlib
-import functools
 import math
 import time
 import warnings
@@ -15,6 +14,7 @@ from amp_fx import compat
 from amp_fx.backend import Backend
 from amp_fx.errors import AmpFxWarning, TuneError
 from amp_fx.observe import dropout, emulate
+from amp_fx.observe.replay import Variant
 from amp_fx.options import Options
 from amp_fx.policy import Policy, Role, formats
 from amp_fx.tuning import rules, units
@@ -23,7 +23,7 @@ from amp_fx.tuning.ranges import Ranges
 from amp_fx.tuning.result import Point, TuneResult
 from amp_fx.tuning.search import Search, Trial, trial_of
 from amp_fx.tuning.units import Level, Roles, Unit
-from amp_fx.tuning.workload import Score, Workload
+from amp_fx.tuning.workload import Program, Score, Workload
 
 _MOST_CONFIRMATIONS = 3  # then float32 is tried
 
@@ -90,11 +90,10 @@ class Session:
         least = {unit: unit.role for unit in self._units}
         exact, ranges = least | dict.fromkeys(low, Role.FP32), Ranges(self._graphs, low)
         variant = self._graphs.under(self._writer.policy(exact), ranges.observe)
-        score = functools.partial(self._work.score, variant=variant)
         self._zeros: list[Score] = []
         try:
             for index in self._everything:
-                self._zeros += self._scores(score, [index], "ranges")
+                self._zeros += self._scores(variant, [index], "ranges")
         except KeyboardInterrupt:
             self._stopped = "interrupt"
         floor = trial_of(exact, self._zeros or [Score(math.nan, math.nan)])
@@ -148,13 +147,13 @@ class Session:
         self._bar.set_description_str(stage)
 
     def _scores(
-        self, score: Callable[[int], Score], indices: Sequence[int], stage: str
+        self, candidate: Variant | Program, indices: Sequence[int], stage: str
     ) -> list[Score]:
         self._announce(stage, len(indices))
         scores = []
         for index in indices:
             self._clock.check()
-            scores.append(score(index))
+            scores.append(self._work.score(index, candidate))
             self._bar.update()
         return scores
 
@@ -163,8 +162,7 @@ class Session:
         text = f"best: {units.low_share(best.roles):.0%} lowered at {best.error:.1e}"
         self._bar.set_postfix_str(text, refresh=False)
         variant = self._graphs.under(self._writer.policy(roles))
-        score = functools.partial(self._work.score, variant=variant)
-        return self._scores(score, indices or self._everything, stage)
+        return self._scores(variant, indices or self._everything, stage)
 
     def _confirm(self) -> None:
         """Run the real backend. If its error is too high, search again with a smaller budget."""
@@ -172,8 +170,7 @@ class Session:
         for attempt in range(_MOST_CONFIRMATIONS + 1):
             best = search.best
             with compat.isolated(self._real_backend(best.roles)) as compile_:
-                score = functools.partial(self._work.score_compiled, program=compile_(self._model))
-                error = max(self._scores(score, self._everything, "confirm")).error
+                error = max(self._scores(compile_(self._model), self._everything, "confirm")).error
             if error <= self._tolerance:
                 self._confirmed = best, error
                 return
@@ -187,7 +184,7 @@ class Session:
 
     def _real_backend(self, roles: Roles) -> Callable[..., Any]:
         options = {**self._given, "policy": self._writer.policy(roles)}
-        if self._work.is_random and self._options.inner == "inductor":
+        if self._work.replay.is_random and self._options.inner == "inductor":
             options["fallback_random"] = True  # draw the numbers that the reference drew
         real = Backend()
 

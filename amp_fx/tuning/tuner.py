@@ -100,9 +100,8 @@ def tune(
     objective = Objective(metrics.parse(metric), loss, weight, inputs)
     clock = Clock(limit)
 
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(torch.inference_mode(False))
-        stack.callback(Saved().restore)  # a DataLoader draws random numbers too
+    # Saved() restores the random state, from which a DataLoader draws too.
+    with torch.inference_mode(False), Saved(), contextlib.ExitStack() as stack:
         taken = workload.take(batches, most)
         model = compat.uncompiled(model)
         replay = Replay(Saved(model, taken))

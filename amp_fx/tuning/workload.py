@@ -15,9 +15,8 @@ from torch import nn
 from amp_fx import compat
 from amp_fx.errors import AmpFxError, AmpFxWarning, TuneError, cause
 from amp_fx.observe import emulate
-from amp_fx.observe.metrics import floats_in, is_finite, map_tensors, relative_l2, tensors_in
-from amp_fx.observe.replay import Replay, TracedGraph, Variant
-from amp_fx.policy import formats
+from amp_fx.observe.metrics import copy_of, floats_in, is_finite, relative_l2, tensors_in
+from amp_fx.observe.replay import GraphHook, Replay, Variant
 from amp_fx.tuning import metrics
 
 Program = Callable[..., Any]
@@ -84,28 +83,19 @@ class Workload:
         float32: Variant,
     ) -> None:
         self.batches, self.objective = batches, objective
-        self._replay, self._program, self._float32 = replay, program, float32
+        self.replay, self._program, self._float32 = replay, program, float32
         self.devices = {tensor.device for tensor in replay.saved.tensors}
         self.slow_dtypes: set[torch.dtype] = set()
         self.passes = 0
-        self.is_random = False
         self._references: dict[int, Outcome] = {}
         self._bytes = 0
 
-    def reference(
-        self, index: int, on_graph: Callable[[TracedGraph], None] | None = None
-    ) -> Outcome:
+    def reference(self, index: int, on_graph: GraphHook | None = None) -> Outcome:
         """Return the float32 outputs and gradients of one batch."""
         if index in self._references:
             return self._references[index]
         try:
-            with self._replay.running(self._float32, on_graph):
-                # An output may be a buffer of the model, which is about to be restored.
-                outcome = map_tensors(
-                    lambda tensor: self._float32.exact(tensor).detach().clone(),
-                    self._run(self._program, index),
-                )
-                self.is_random |= self._replay.saved.drew_random_numbers()
+            outcome = self.replay.results(self._float32, lambda: self._run(index), on_graph)
         except AmpFxError:
             raise
         except Exception as error:
@@ -124,23 +114,15 @@ class Workload:
             self._references[index] = outcome
         return outcome
 
-    def score(self, index: int, variant: Variant) -> Score:
-        """Score an eager run of the rewritten graphs."""
+    def score(self, index: int, candidate: Variant | Program) -> Score:
+        """Score a variant of the graphs, or the model as another backend has compiled it."""
         want = self.reference(index)
-        with emulate.emulating(self.slow_dtypes), self._replay.running(variant):
-            return self._scored(self._run(self._program, index), want)
-
-    def score_compiled(self, index: int, program: Program) -> Score:
-        """Score the model as another backend compiled it."""
-        want = self.reference(index)
-        try:
-            with emulate.emulating(self.slow_dtypes):
-                return self._scored(self._run(program, index), want)
-        finally:
-            self._replay.saved.restore()
-
-    def _scored(self, got: Outcome, want: Outcome) -> Score:
-        got = map_tensors(lambda t: (t.float() if t.dtype in formats.HALF else t).detach(), got)
+        with emulate.emulating(self.slow_dtypes):
+            if isinstance(candidate, Variant):
+                got = self.replay.results(candidate, lambda: self._run(index))
+            else:
+                with self.replay.saved:
+                    got = copy_of(self._run(index, candidate))
         if not is_finite(got):
             return Score(math.inf, math.inf)
         metric = self.objective.metric
@@ -155,8 +137,8 @@ class Workload:
         of_gradients *= self.objective.gradient_weight
         return Score(max(error, of_gradients), max(smooth, of_gradients))
 
-    def _run(self, program: Program, index: int) -> Outcome:
-        self.passes += 1
+    def _run(self, index: int, program: Program | None = None) -> Outcome:
+        self.passes, program = self.passes + 1, self._program if program is None else program
         batch, loss = _copied(self.batches[index]), self.objective.loss
         given = self.objective.inputs(batch) if self.objective.inputs else batch
         with torch.set_grad_enabled(loss is not None):
@@ -169,7 +151,7 @@ class Workload:
             return Outcome(output, self._gradients(_loss_of(loss, output, batch), batch))
 
     def _gradients(self, loss: torch.Tensor, batch: Any) -> dict[object, torch.Tensor]:
-        saved = self._replay.saved  # a function's weights may be known only as inputs of its graphs
+        saved = self.replay.saved  # a function's weights may be known only as inputs of its graphs
         weights = (leaf for leaf in saved.leaves if isinstance(leaf, nn.Parameter))
         named: dict[object, torch.Tensor] = {id(t): t for t in (*saved.tensors, *weights)}
         named |= {f"input {n}": t for n, t in enumerate(tensors_in(batch))}

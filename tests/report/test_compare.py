@@ -131,7 +131,7 @@ def test_8_bits_add_a_row_through_inductor():
     model = nn.Sequential(nn.Linear(128, 256), nn.GELU(), nn.Linear(256, 128))
     result = compare(model, torch.randn(64, 128), dtype="int8")
     stock, sixteen, eight = result.rows[1:]
-    assert (eight.name, "100.0% to 8 bits" in " ".join(str(result).split())) == (
+    assert (eight.name, "100.0% to int8" in " ".join(str(result).split())) == (
         "amp_fx, int8",
         True,
     )

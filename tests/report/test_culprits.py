@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import amp_fx
 from amp_fx import Policy
+from amp_fx.observe.replay import Replay
 from tests.support import FP32, error, rewritten
 from tests.support.reported import Stack, explain, overflowing
 from tests.support.sensitive import CASES, FP16_RANGE, HARMLESS
@@ -82,13 +83,11 @@ def test_one_of_many_layers_is_found():
 
 
 def test_the_model_runs_at_most_six_times(monkeypatch):
-    restores, restore = [], amp_fx.observe.state.Saved.restore
-    monkeypatch.setattr(
-        amp_fx.observe.state.Saved, "restore", lambda self: restores.append(restore(self))
-    )
+    runs, running = [], Replay.running
+    monkeypatch.setattr(Replay, "running", lambda *args: runs.append(args) or running(*args))
     with torch.no_grad():
         report = explain(deep(6, *range(6)), torch.randn(8, 16), policy="autocast", numerics=True)
-    assert 3 <= len(restores) <= 6
+    assert 3 <= len(runs) <= 6
     assert len(report.culprits) >= 4
 
 

@@ -155,12 +155,12 @@ def test_a_policy_does_not_count_on_the_cost_models_vetoes():
 
 
 def test_a_loss_puts_the_gradients_in_the_budget():
-    model, args = CASES["tiny_gradients"]()
-    assert tune(model, [args], dtype="fp16").policy == Policy()
-    result = tune(model, [args], dtype="fp16", loss=torch.sum)
-    compiled(model, **result.options)(*args).sum().backward()
-    assert model.proj.weight.grad.abs().min() > 0
-    loose = tune(model, [args], dtype="fp16", loss=torch.sum, gradient_tolerance=2)
+    model, (x,), tiny = nn.Linear(16, 8), data(1), lambda y: y.sum() * 1e-8
+    assert tune(model, [x], dtype="fp16").low_share == 1
+    result = tune(model, [x], dtype="fp16", loss=tiny)
+    tiny(compiled(model, **result.options)(x)).backward()
+    assert result.low_share == 0 and model.weight.grad.abs().min() > 0
+    loose = tune(model, [x], dtype="fp16", loss=tiny, gradient_tolerance=2)
     assert loose.policy == Policy()
 
 

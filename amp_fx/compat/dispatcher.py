@@ -57,8 +57,13 @@ def arguments(node: fx.Node) -> dict[str, Any]:
 
 
 def is_composite(op: object) -> bool:
-    """Whether `op` decomposes implicitly. Under ``inference_mode`` a mode still sees it whole."""
-    return isinstance(op, OpOverload) and op.has_kernel_for_dispatch_key(_COMPOSITE)
+    """Whether `op` decomposes in the dispatcher. Under ``inference_mode`` a mode sees it whole.
+
+    An op that decomposes only in Python, such as ``native_batch_norm``, does not count, because
+    `EagerMode.in_parts` would crash on it.
+    """
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    return isinstance(op, OpOverload) and has_kernel(op.name(), _COMPOSITE)
 
 
 class EagerMode(dispatch.TorchDispatchMode):

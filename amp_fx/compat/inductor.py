@@ -76,11 +76,6 @@ def is_state(placeholder: fx.Node, parameters: Collection[int]) -> bool:
     return isinstance(described, descriptors.ParamAOTInput | descriptors.BufferAOTInput)
 
 
-def will_be_frozen(placeholder: fx.Node) -> bool:
-    is_frozen = inductor_setting("freezing") and not torch.is_grad_enabled()
-    return is_frozen and is_state(placeholder, ())
-
-
 def needing_gradients(graph: fx.Graph) -> set[fx.Node]:
     """Return the nodes of a joint graph that depend on a tangent, and so must run in backward."""
     found: set[fx.Node] = set()

@@ -1,6 +1,6 @@
-"""Whole pretrained models in int8, and from bf16 checkpoints, beside the stock set-ups.
+"""Time whole pretrained models in int8, and from bf16 checkpoints, beside the stock set-ups.
 
-The first contender is ours. Each line gives its speed over that line's, which it takes turns with.
+The first contender is ours. Each other one is interleaved with it, and its row gives our speed-up.
 """
 
 import argparse
@@ -17,13 +17,17 @@ if not __package__:  # run as a script
     sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import amp_fx
+from amp_fx import timing
 from amp_fx.backend import amp_fx as backend
+from amp_fx.observe.metrics import relative_l2
+from amp_fx.report.render.text import table
 from benchmarks import openvino_runner
-from benchmarks.measure import OURS, interleaved, relative_error, speedup
+from benchmarks.common import OURS, round_count
 from benchmarks.pretrained import TASKS, Task
 
 Program = Callable[..., torch.Tensor]
 BF16, FP32 = torch.bfloat16, torch.float32
+CPU = torch.device("cpu")
 
 
 def ours(task: Task, **options: Any) -> Program:
@@ -40,7 +44,7 @@ def torchao(task: Task) -> Program:
 
 
 def tuned(task: Task) -> Program:
-    """Tuned on the first two batches, and judged on all."""
+    """Tune on the first two batches only, so that the others are held out."""
     result = amp_fx.tune(
         task.workload.program, task.batches[:2], 1e-2, dtype="int8", progress=False, confirm=False
     )
@@ -55,7 +59,7 @@ def packaged(task: Task) -> Program:
         return torch._inductor.aoti_load_package(path)
 
 
-# Each with the dtype that its model is loaded in.
+# Each contender has the dtype that its model is loaded in, and a function that compiles it.
 CONTENDERS: dict[str, tuple[torch.dtype, Callable[[Task], Program]]] = {
     "int8": (FP32, lambda task: ours(task, dtype="int8")),
     "tuned_int8": (FP32, tuned),
@@ -80,8 +84,9 @@ CONTENDERS: dict[str, tuple[torch.dtype, Callable[[Task], Program]]] = {
 def measure(name: str, contenders: list[str], rounds: int, freezing: bool) -> dict[str, float]:
     exact = TASKS[name](FP32)
     want = [exact.workload.program(*batch) for batch in exact.batches]
-    print(f"{name}: float32 has {exact.figure(want, want)}")
-    steps, ratios = {}, {}
+    print(f"{name}: float32 has {exact.metric(want, want)}")
+    steps, ratios, first = {}, {}, contenders[0]
+    rows = [["", "error", "task metric", f"{first} ms", "its ms", "speed-up"]]
     for contender in contenders:
         dtype, build = CONTENDERS[contender]
         task = TASKS[name](dtype)
@@ -89,18 +94,14 @@ def measure(name: str, contenders: list[str], rounds: int, freezing: bool) -> di
             program = build(task)
             got = [program(*batch).clone() for batch in task.batches]
         step = steps[contender] = lambda p=program, t=task: [p(*t.workload.args)]
-        line = f"  {contender:20}error {relative_error(got, want):.1e}, {task.figure(got, want)}"
-        if contender != contenders[0]:
-            times = interleaved(
-                {OURS: steps[contenders[0]], contender: step}, torch.device("cpu"), rounds
-            )
-            ratio = speedup(times, contender)
-            ratios[contender] = ratio["median"]
-            line += "; {median:.2f}x ({q1:.2f}-{q3:.2f})".format(**ratio)
-            line += ", " + " against ".join(
-                f"{statistics.median(t) * 1e3:.1f} ms" for t in times.values()
-            )
-        print(line, flush=True)
+        rows.append([contender, f"{relative_l2(got, want):.1e}", task.metric(got, want)])
+        if contender != first:
+            times = timing.wall_times({OURS: steps[first], contender: step}, CPU, rounds)
+            speedup = timing.speedup(times[OURS], over=times[contender])
+            ratios[contender] = speedup.median
+            medians = (f"{statistics.median(each) * 1e3:.1f}" for each in times.values())
+            rows[-1] += [*medians, str(speedup)]
+    print(table(rows), end="\n\n", flush=True)
     return ratios
 
 
@@ -108,7 +109,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("contenders", nargs="+", choices=CONTENDERS)
     parser.add_argument("--only", nargs="+", choices=TASKS, default=list(TASKS))
-    parser.add_argument("--rounds", type=int, default=8)
+    parser.add_argument("--rounds", type=round_count, default=8)
     parser.add_argument("--freezing", action="store_true", help="for all contenders")
     given, found = parser.parse_args(), []
     for name in given.only:

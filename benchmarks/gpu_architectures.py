@@ -37,11 +37,11 @@ def _blocks(attend: Callable[..., Tensor]) -> Built:
     return model, lambda: model[1](model[0](x, mask), mask).square().mean()
 
 
-def _written_out(q: Tensor, k: Tensor, v: Tensor, _: Tensor) -> Tensor:
+def _manual_attention(q: Tensor, k: Tensor, v: Tensor, _: Tensor) -> Tensor:
     return (q @ k.transpose(-2, -1) / math.sqrt(q.size(-1))).softmax(-1) @ v
 
 
-def _written_out_masked(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
+def _manual_attention_masked(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
     return (q @ k.transpose(-2, -1) / math.sqrt(q.size(-1)) + mask).softmax(-1) @ v
 
 
@@ -83,8 +83,8 @@ _GROUPED = {
 }
 ARCHITECTURES: dict[str, Callable[[], Built]] = {
     "gpt": _gpt,
-    "written_out": functools.partial(_blocks, _written_out),
-    "written_out_masked": functools.partial(_blocks, _written_out_masked),
+    "written_out": functools.partial(_blocks, _manual_attention),
+    "written_out_masked": functools.partial(_blocks, _manual_attention_masked),
     "float_mask": functools.partial(_blocks, F.scaled_dot_product_attention),
     "gpt2": functools.partial(_decoder, "gpt2"),
     "gpt2_eager": functools.partial(_decoder, "gpt2", attn_implementation="eager"),

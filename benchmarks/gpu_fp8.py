@@ -17,8 +17,8 @@ if not __package__:  # run as a script
 from amp_fx.backend import amp_fx
 from amp_fx.compat import gpu
 from benchmarks import gpu_timing
+from benchmarks.common import PEER, missing
 
-PEER = "autocast_inductor"
 TARGET = 1.4  # times the peer's speed
 LLAMA_8B = {"width": 4096, "hidden": 14336, "heads": 32, "groups": 8}
 TOKENS = (4, 2048)
@@ -26,7 +26,7 @@ Program = tuple[nn.Module, Callable[[Tensor], Tensor]]
 
 
 class Layer(nn.Module):
-    """Returns a scalar, so that no large float32 result leaves the graph."""
+    """A decoder layer. It returns a scalar, so that no large float32 result leaves the graph."""
 
     def __init__(self, width: int, hidden: int, heads: int, groups: int, length: int) -> None:
         super().__init__()
@@ -54,8 +54,8 @@ class Layer(nn.Module):
         return (x + self.down(F.silu(self.gate(normal)) * self.up(normal))).square().mean()
 
 
-def _scaled_product(a: Tensor, b: Tensor, is_forward: bool = False) -> Tensor:
-    """``a @ b.T`` through ``torch._scaled_mm``, with both rounded here, row by row."""
+def _scaled_matmul(a: Tensor, b: Tensor, is_forward: bool = False) -> Tensor:
+    """Compute ``a @ b.T`` with ``torch._scaled_mm``, after quantizing both row by row."""
     scales = [t.abs().amax(1, keepdim=True).float().clamp_min(1e-30) / 448 for t in (a, b)]
     a, b = (
         (t / s).to(torch.float8_e4m3fn).contiguous() for t, s in zip((a, b), scales, strict=True)
@@ -63,21 +63,21 @@ def _scaled_product(a: Tensor, b: Tensor, is_forward: bool = False) -> Tensor:
     return gpu.scaled_mm(a, b.T, scales[0], scales[1].T, None, torch.bfloat16, is_forward)
 
 
-class _PlainProduct(torch.autograd.Function):
+class _PlainMatmul(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(x, weight)
-        return _scaled_product(x, weight, is_forward=True)
+        return _scaled_matmul(x, weight, is_forward=True)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
         x, weight = ctx.saved_tensors
-        return _scaled_product(gradient, weight.T), _scaled_product(gradient.T, x.T)
+        return _scaled_matmul(gradient, weight.T), _scaled_matmul(gradient.T, x.T)
 
 
 class _PlainLinear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
-        return _PlainProduct.apply(x.flatten(0, -2), self.weight).unflatten(0, x.shape[:-1])
+        return _PlainMatmul.apply(x.flatten(0, -2), self.weight).unflatten(0, x.shape[:-1])
 
 
 def with_scaled_mm(layer: nn.Module) -> nn.Module:
@@ -103,11 +103,11 @@ def ours(layer: nn.Module, **options: Any) -> Program:
 
 
 def measure(device: torch.device, name: str) -> dict[str, Any]:
-    """One program beside autocast, so that a time limit loses only the later peers."""
+    """Measure one program beside autocast, so that a time limit loses only the later peers."""
     on_gpu = device.type == "cuda"
     if on_gpu and (torch.version.hip or torch.cuda.get_device_capability() < (8, 9)):
-        return {"status": "skipped, because this card has no fp8 path"}
-    if reason := gpu_timing.missing(["torchao"] if name == "torchao" else []):
+        return {"status": "skipped, because this GPU has no fp8 path"}
+    if reason := missing(["torchao"] if name == "torchao" else []):
         return {"status": reason}
     sizes = LLAMA_8B if on_gpu else {"width": 32, "hidden": 48, "heads": 2, "groups": 1}
     batch, length = TOKENS if on_gpu else (1, 16)
@@ -115,11 +115,11 @@ def measure(device: torch.device, name: str) -> dict[str, Any]:
         layer = Layer(**sizes, length=length)
         x = torch.randn(batch, length, sizes["width"], requires_grad=True)
     inner = "inductor" if on_gpu else "eager"
-    stand_in = {"target": "cuda:sm_90", "cost_model": False, "kernels": "triton", "inner": inner}
+    emulated = {"target": "cuda:sm_90", "cost_model": False, "kernels": "triton", "inner": inner}
     programs = {PEER: peer(layer, device.type, inner)}
     if name.startswith("amp_fx"):
         options = {"kernels": "inductor"} if name == "amp_fx_inductor" else {}
-        programs[name] = ours(layer, **({} if on_gpu else stand_in) | options)
+        programs[name] = ours(layer, **({} if on_gpu else emulated) | options)
     else:
         converted = (with_torchao if name == "torchao" else with_scaled_mm)(copy.deepcopy(layer))
         programs[name] = peer(converted, device.type, inner)
@@ -128,19 +128,8 @@ def measure(device: torch.device, name: str) -> dict[str, Any]:
         return torch.autograd.grad(run(x), [x, *model.parameters()])
 
     steps = {n: functools.partial(gradients, *program) for n, program in programs.items()}
-    want = torch.cat([g.flatten() for g in gradients(layer, layer)])
-    errors = {
-        n: ((torch.cat([g.flatten() for g in step()]) - want).norm() / want.norm()).item()
-        for n, step in steps.items()
-    }
-    times = gpu_timing.milliseconds(steps, device)
-    ratio = times[PEER] / times[name]
-    return {
-        "ms": times,
-        **gpu_timing.on_the_card(steps, device),
-        "gradient_error": errors,
-        "speedup": ratio,
-    } | ({"meets_target": ratio >= TARGET} if name == "amp_fx" else {})
+    report = gpu_timing.training(steps, name, lambda: gradients(layer, layer), device)
+    return report | ({"meets_target": report["speedup"] >= TARGET} if name == "amp_fx" else {})
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Count what an fp8 training step of a Llama-8B layer launches, moves and keeps. Needs no GPU.
 
-The layer is compiled for a stub card, on which no kernel runs. The peer is torchao's row-wise
+The layer is compiled for a stub GPU, on which no kernel runs. The peer is torchao's row-wise
 float8, if it is installed. The exit status is 1 if a target is missed.
 """
 
@@ -12,12 +12,13 @@ from pathlib import Path
 if not __package__:  # run as a script
     sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from benchmarks import gpu_structure  # first, because it loads the stub card
+from benchmarks import gpu_structure  # first, because it loads the stub GPU
 
 # isort: split
 import torch
 
-from benchmarks import gpu_fp8, gpu_timing
+from amp_fx.report.render.text import table
+from benchmarks import common, gpu_fp8
 
 MOST = {"launches": 0.75, "moved": 0.85, "kept": 1.0}  # times torchao's
 PROGRAMS = {
@@ -43,7 +44,7 @@ def main() -> int:
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
     parser.add_argument("--only", nargs="+", choices=PROGRAMS, default=list(PROGRAMS))
     arguments = parser.parse_args()
-    if "torchao" in arguments.only and (reason := gpu_timing.missing(["torchao"])):
+    if "torchao" in arguments.only and (reason := common.missing(["torchao"])):
         print(f"The peer is {reason}.", file=sys.stderr)
         arguments.only.remove("torchao")
     rows = {name: count(name) for name in arguments.only}
@@ -53,12 +54,13 @@ def main() -> int:
     if arguments.json:
         print(json.dumps(rows | ({"over_torchao": ratios, "meets": meets} if ratios else {})))
         return not meets
-    print(f"{'':18}{'launches':>10}{'GB moved':>10}{'GB kept':>10}")
+    cells = [["", "launches", "GB moved", "GB kept", ""]]
     for name, row in rows.items():
-        print(f"{name:18}{row['launches']:10}{row['moved'] / 1e9:10.2f}{row['kept'] / 1e9:10.2f}")
+        cells.append([name, row["launches"], *(f"{row[k] / 1e9:.2f}" for k in ("moved", "kept"))])
     if ratios:
-        figures = "".join(f"{ratio:10.2f}" for ratio in ratios.values())
-        print(f"{'over torchao':18}{figures}{'' if meets else '  misses'}")
+        figures = (f"{ratio:.2f}" for ratio in ratios.values())
+        cells.append(["over torchao", *figures, "" if meets else "misses"])
+    print(table(cells))
     return not meets
 
 

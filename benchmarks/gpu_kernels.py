@@ -16,8 +16,9 @@ if not __package__:  # run as a script
 
 from amp_fx import triton_kernels
 from benchmarks import gpu_timing
+from benchmarks.common import OURS
 
-LOW, EPS, OURS = torch.bfloat16, 1e-5, "amp_fx"
+LOW, EPS = torch.bfloat16, 1e-5
 ATTENTION_TARGET = 0.9  # of the best back end's speed
 NORM_TARGET = 0.9  # of a copy's bandwidth
 BACK_ENDS = {
@@ -39,7 +40,7 @@ def passes(
 
 
 def attention(device: torch.device, width: int, length: int) -> dict[str, Any]:
-    """Causal, from float32 inputs. The back ends' times include their casts."""
+    """Time causal attention on float32 inputs. The back ends' times include their casts."""
     shape = (32768 // length, 16, length, width) if device.type == "cuda" else (1, 1, 16, width)
     inputs = [torch.randn(shape, device=device, requires_grad=True) for _ in range(3)]
 
@@ -52,16 +53,16 @@ def attention(device: torch.device, width: int, length: int) -> dict[str, Any]:
     for name, back_end in BACK_ENDS.items():
         try:
             steps[name] = passes(functools.partial(sdpa, back_end), inputs)
-        except RuntimeError as error:  # this card or build lacks it
+        except RuntimeError as error:  # this GPU or build lacks it
             unavailable[name] = str(error)
 
     report: dict[str, Any] = {"shape": shape, "unavailable": unavailable}
-    flops = 2 * inputs[0].numel() * shape[2]  # two products, over half of the scores
-    for kind, products in {"forward": 1.0, "training": 3.5}.items():
+    flops = 2 * inputs[0].numel() * shape[2]  # two matmuls, over half of the scores
+    for kind, factor in {"forward": 1.0, "training": 3.5}.items():
         times = gpu_timing.milliseconds({name: each[kind] for name, each in steps.items()}, device)
         ratio = min(ms for name, ms in times.items() if name != OURS) / times[OURS]
         report[kind] = {
-            "tflops": {name: flops * products / ms / 1e9 for name, ms in times.items()},
+            "tflops": {name: flops * factor / ms / 1e9 for name, ms in times.items()},
             "over_best_back_end": ratio,
             "meets_target": ratio >= ATTENTION_TARGET,
         }
@@ -69,7 +70,7 @@ def attention(device: torch.device, width: int, length: int) -> dict[str, Any]:
 
 
 def norm(device: torch.device, name: str, width: int) -> dict[str, Any]:
-    """A 16-bit branch joins a float32 stream, which is normalized and rounded."""
+    """Time adding a 16-bit branch to a float32 residual, then normalizing and downcasting it."""
     on_gpu = device.type == "cuda"
     shape = ((1 << 27) // width if on_gpu else 2, width)
     x, residual = torch.randn(shape, device=device).to(LOW), torch.randn(shape, device=device)

@@ -15,10 +15,10 @@ if not __package__:  # run as a script
 
 from amp_fx.backend import amp_fx
 from benchmarks import gpu_timing
+from benchmarks.common import PEER, missing
 from examples.gpt import GPT, loss_of
 
 Loss = Callable[[], torch.Tensor]
-PEER = "autocast_inductor"
 TARGET = 1.1  # times the peer's speed
 
 
@@ -48,7 +48,7 @@ def llama(
 
 
 def gpt2_eager(batch: int, length: int, depth: int = 3) -> tuple[nn.Module, Loss]:
-    """With its attention written out, and no dropout, so that gradients can be compared."""
+    """GPT-2 with manual attention. It has no dropout, so that gradients can be compared."""
     import transformers
 
     no_dropout = dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0)
@@ -69,22 +69,22 @@ MODELS: dict[str, Callable[..., tuple[nn.Module, Loss]]] = {
     "gpt": gpt,
     "gpt_fp16": gpt,
     "llama": llama,
-    "gpt2_written_out": gpt2_eager,
+    "gpt2_eager": gpt2_eager,
     "resnet": resnet,
 }
-NEEDS = {"llama": ["transformers"], "gpt2_written_out": ["transformers"], "resnet": ["torchvision"]}
-# Large enough to keep a card busy, and the smallest for a dry run.
+NEEDS = {"llama": ["transformers"], "gpt2_eager": ["transformers"], "resnet": ["torchvision"]}
+# The first sizes keep a GPU busy. The second are for a dry run.
 SIZES = {
     "gpt": ((32, 1024), (1, 8, 1, 1)),
     "gpt_fp16": ((32, 1024), (1, 8, 1, 1)),
     "llama": ((16, 1024), (1, 8, 3, 1)),
-    "gpt2_written_out": ((16, 1024), (1, 8, 1)),
+    "gpt2_eager": ((16, 1024), (1, 8, 1)),
     "resnet": ((256,), (2, 32)),
 }
 
 
 def measure(device: torch.device, name: str) -> dict[str, Any]:
-    if reason := gpu_timing.missing(NEEDS.get(name, ())):
+    if reason := missing(NEEDS.get(name, ())):
         return {"status": reason}
     on_gpu = device.type == "cuda"
     dtype, scale = (torch.float16, 4096) if name.endswith("fp16") else (torch.bfloat16, 1)
@@ -99,21 +99,12 @@ def measure(device: torch.device, name: str) -> dict[str, Any]:
         chosen = options | {"kernels": kernels}
         programs[f"amp_fx_{kernels}"] = torch.compile(loss, backend=amp_fx, options=chosen)
 
-    def gradients(program: Loss) -> torch.Tensor:
-        return torch.cat([g.flatten() for g in torch.autograd.grad(program() * scale, weights)])
+    def step(program: Loss) -> gpu_timing.Step:
+        return lambda: torch.autograd.grad(program() * scale, weights)
 
-    want = gradients(loss)
-    errors = {n: ((gradients(p) - want).norm() / want.norm()).item() for n, p in programs.items()}
-    steps = {n: lambda p=p: torch.autograd.grad(p(), weights) for n, p in programs.items()}
-    times = gpu_timing.milliseconds(steps, device)
-    ratio = times[PEER] / times["amp_fx_auto"]
-    return {
-        "ms": times,
-        **gpu_timing.on_the_card(steps, device),
-        "gradient_error": errors,
-        "speedup": ratio,
-        "meets_target": ratio >= TARGET,
-    }
+    steps = {name: step(program) for name, program in programs.items()}
+    report = gpu_timing.training(steps, "amp_fx_auto", step(loss), device)
+    return report | {"meets_target": report["speedup"] >= TARGET}
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Count what a step launches, moves and keeps on CUDA, beside autocast + Inductor. Needs no GPU.
 
-Each model is compiled for a stub card, on which no kernel runs. Bytes are Inductor's static
+Each model is compiled for a stub GPU, on which no kernel runs. Bytes are Inductor's static
 estimates. The exit status is 1 if a target is missed.
 """
 
@@ -19,12 +19,14 @@ from tests.gpuless import stub_card
 
 # isort: split
 import torch
+from tqdm.auto import tqdm
 
 from amp_fx.backend import amp_fx
+from amp_fx.report.render.text import table
+from benchmarks.common import HALF_DTYPES
 from benchmarks.gpu_architectures import ARCHITECTURES
 
 MOST_MOVED, MOST_KEPT = 1.01, 1.02  # times the peer's
-DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 USES = ("training", "inference")
 
 
@@ -43,7 +45,7 @@ def compare(name: str, dtype: str, use: str, kernels: str) -> dict[str, Any]:
     with torch.device("cuda"):
         model, loss = ARCHITECTURES[name]()
     trains = model.train(use == "training").training
-    peer = count(torch.autocast("cuda", DTYPES[dtype])(torch.compile(loss)), trains)
+    peer = count(torch.autocast("cuda", HALF_DTYPES[dtype])(torch.compile(loss)), trains)
     options = {"dtype": dtype, "kernels": kernels}
     ours = count(torch.compile(loss, backend=amp_fx, options=options), trains)
     moved, kept = ours["moved"] / peer["moved"], ours["kept"] / peer["kept"] if trains else 0
@@ -55,28 +57,24 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
     parser.add_argument("--only", nargs="+", choices=ARCHITECTURES, default=list(ARCHITECTURES))
-    parser.add_argument("--dtype", nargs="+", choices=DTYPES, default=list(DTYPES))
+    parser.add_argument("--dtype", nargs="+", choices=HALF_DTYPES, default=list(HALF_DTYPES))
     parser.add_argument("--use", nargs="+", choices=USES, default=list(USES))
     parser.add_argument(
         "--kernels",
         choices=["inductor", "triton", "amp_fx"],
         default="inductor",
-        help="nothing can be timed on the stub card, so the default is the stock kernels",
+        help="nothing can be timed on the stub GPU, so the default is the stock kernels",
     )
     arguments, rows = parser.parse_args(), []
-    if not arguments.json:
-        print(f"{'':36}{'launches (peer)':>16}{'MB moved':>10}{'over peer':>11}{'kept':>7}")
-    for case in itertools.product(arguments.only, arguments.dtype, arguments.use):
+    cells = [["", "launches (peer)", "MB moved", "over peer", "kept", ""]]
+    cases = list(itertools.product(arguments.only, arguments.dtype, arguments.use))
+    for case in tqdm(cases, leave=False, disable=None):
         rows.append(row := compare(*case, arguments.kernels))
         launches = f"{row['amp_fx']['launches']} ({row['autocast']['launches']})"
-        if not arguments.json:
-            print(
-                f"{' '.join(case):36}{launches:>16}{row['amp_fx']['moved'] / 1e6:10.0f}"
-                f"{row['moved']:11.3f}{row['kept']:7.3f}{'' if row['meets'] else '  misses'}",
-                flush=True,
-            )
-    if arguments.json:
-        print(json.dumps(rows))
+        moved = round(row["amp_fx"]["moved"] / 1e6)
+        ratios = f"{row['moved']:.3f}", f"{row['kept']:.3f}"
+        cells.append([" ".join(case), launches, moved, *ratios, "" if row["meets"] else "misses"])
+    print(json.dumps(rows) if arguments.json else table(cells))
     return not all(row["meets"] for row in rows)
 
 

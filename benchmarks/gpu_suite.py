@@ -22,7 +22,7 @@ import torch
 if not __package__:  # run as a script
     sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from benchmarks.gpu_timing import missing
+from benchmarks.common import missing, output_path, write_json
 
 ROOT = Path(__file__).resolve().parents[1]
 # The second by which each stage must have ended. One that ends early leaves its time to the next.
@@ -63,11 +63,9 @@ def command_of(stage: str, is_dry: bool, results: Path) -> list[str]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--json", type=Path, default=Path("gpu.json"), help="where to write")
+    parser.add_argument("--json", type=output_path, default="gpu.json", help="where to write")
     parser.add_argument("--dry-run", action="store_true", help="as without a GPU")
     arguments = parser.parse_args()
-    if not arguments.json.parent.is_dir():
-        parser.error(f"--json: there is no folder {arguments.json.parent}")
     if arguments.dry_run:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     start, is_dry = time.monotonic(), not torch.cuda.is_available()
@@ -88,7 +86,7 @@ def main() -> int:
                 report[stage] = run(command_of(stage, is_dry, results), None if is_dry else left)
             if results.exists():
                 report[stage]["results"] = json.loads(results.read_text())
-            arguments.json.write_text(json.dumps(report, indent=2) + "\n")
+            write_json(arguments.json, report)
             print(f"{stage}: {report[stage]['status']} in {report[stage]['seconds']} s", flush=True)
     print(f"Wrote {arguments.json}")
     return any(report[stage]["status"] in ("failed", "ran out of time") for stage in DEADLINES)

@@ -1,4 +1,4 @@
-"""`generate` and a LoRA step through Trainer, beside the stock set-ups, in paired rounds.
+"""Time `generate` and a LoRA step through Trainer, beside the stock set-ups, in paired rounds.
 
 python -m benchmarks.library generate
 python -m benchmarks.library lora --layers 8
@@ -20,16 +20,16 @@ from typing import Any
 import torch
 import transformers
 
-from amp_fx import compile
-from benchmarks import measure
-from benchmarks.measure import OURS
+from amp_fx import compile, timing
+from amp_fx.report.render.text import table
+from benchmarks.common import OURS, round_count
 
 STOCK = "bf16=True, torch_compile=True"
 _WARM_UP_STEPS = 2
 
 
 def load(args: argparse.Namespace) -> Any:
-    """In the dtype of the checkpoint, unless float32 is asked for."""
+    """Load the model in the dtype of its checkpoint, unless float32 is asked for."""
     layers = {"num_hidden_layers": args.layers} if args.layers else {}
     dtype = torch.float32 if args.float32 else "auto"
     return transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype, **layers)
@@ -37,11 +37,6 @@ def load(args: argparse.Namespace) -> Any:
 
 def graphs_so_far() -> int:
     return torch._dynamo.utils.counters["stats"]["unique_graphs"]
-
-
-def ratio(theirs: list[float], ours: list[float]) -> str:
-    found = measure.speedup({"theirs": theirs, OURS: ours}, "theirs")
-    return f"{found['median']:.2f}x (quartiles {found['q1']:.2f} to {found['q3']:.2f})"
 
 
 def generate(args: argparse.Namespace) -> None:
@@ -61,23 +56,22 @@ def generate(args: argparse.Namespace) -> None:
         step = functools.partial(own.generate, prompt, cache_implementation=cache, **settings)
         steps[key := f"{name}, {cache} cache"] = step
         before = graphs_so_far()
-        first[key] = measure.seconds(step, model.device)
+        first[key] = timing.wall_seconds(step, model.device)
         graphs[key] = graphs_so_far() - before
-    times: dict[str, list[float]] = {name: [] for name in steps}
-    for number in range(args.rounds):
-        for name in list(steps)[:: -1 if number % 2 else 1]:
-            times[name].append(measure.seconds(steps[name], model.device))
+    times = timing.wall_times(steps, model.device, args.rounds, repeats=1)
     medians = {name: statistics.median(each) for name, each in times.items()}
     best = min((name for name in steps if not name.startswith(OURS)), key=medians.__getitem__)
+    rows = [["", "tokens/s", "speed-up", "graphs", "first call s"]]
     for name, seconds in medians.items():
-        print(
-            f"{name:26}{args.tokens / seconds:7.1f} tokens/s  {ratio(times[best], times[name])}"
-            f"  {graphs[name]} graphs, first call {first[name]:.0f} s"
+        speedup = timing.speedup(times[name], over=times[best])
+        rows.append(
+            [name, f"{args.tokens / seconds:.1f}", speedup, graphs[name], round(first[name])]
         )
-    print(f"The ratios are to the best stock set-up: {best}.")
+    print(table(rows))
+    print(f"The speed-ups, with their quartiles, are over the best stock set-up: {best}.")
 
 
-class Turns(transformers.TrainerCallback):
+class SteppedByPipe(transformers.TrainerCallback):
     """Runs a step when told to, and answers with its seconds or, at the end, with its memory."""
 
     def __init__(self, pipe: Connection) -> None:
@@ -102,7 +96,7 @@ class Turns(transformers.TrainerCallback):
 
 
 def train(name: str, args: argparse.Namespace, pipe: Connection) -> None:
-    """In a process of its own, because accelerate keeps its settings in singletons."""
+    """Train one set-up. It needs its own process, because accelerate keeps global settings."""
     import peft
 
     torch.manual_seed(0)
@@ -128,7 +122,7 @@ def train(name: str, args: argparse.Namespace, pipe: Connection) -> None:
             **{"activation_checkpointing" if is_renamed else "gradient_checkpointing": True},
         )
         trainer = transformers.Trainer(
-            model, settings, train_dataset=dataset, callbacks=[Turns(pipe)]
+            model, settings, train_dataset=dataset, callbacks=[SteppedByPipe(pipe)]
         )
         trainer.remove_callback(transformers.PrinterCallback)
         loss = trainer.train().training_loss
@@ -146,18 +140,18 @@ def lora(args: argparse.Namespace) -> None:
         pipes[name].send(kind)
         return pipes[name].recv()
 
-    times: dict[str, list[float]] = {name: [] for name in pipes}
-    for number in range(_WARM_UP_STEPS + args.rounds):
-        for name in list(pipes)[:: -1 if number % 2 else 1]:
-            times[name].append(step(name))
+    timers = {name: functools.partial(step, name) for name in pipes}
+    warm_up = timing.interleaved(timers, _WARM_UP_STEPS)
+    times = timing.interleaved(timers, args.rounds)
+    rows = [
+        ["", "ms a step", "new tensors MB", "resident MB", "mean loss", "graphs", "first step s"]
+    ]
     for name, seconds in times.items():
-        (tensors, resident), (loss, graphs) = step(name, "memory"), pipes[name].recv()
-        print(
-            f"{name:31}{statistics.median(seconds[_WARM_UP_STEPS:]) * 1e3:7.0f} ms a step, "
-            f"peak {tensors / 1e6:.0f} MB of new tensors and {resident / 1e6:.0f} MB resident, "
-            f"mean loss {loss:.3f}, {graphs} graphs, first step {seconds[0]:.0f} s"
-        )
-    print(ratio(*(seconds[_WARM_UP_STEPS:] for seconds in times.values())))
+        peaks, (loss, graphs) = step(name, "memory"), pipes[name].recv()
+        ms, megabytes = round(statistics.median(seconds) * 1e3), (round(p / 1e6) for p in peaks)
+        rows.append([name, ms, *megabytes, f"{loss:.3f}", graphs, round(warm_up[name][0])])
+    print(table(rows))
+    print(f"Memory is at its peak. Speed-up: {timing.speedup(times[OURS], over=times[STOCK])}")
 
 
 def main() -> None:
@@ -166,7 +160,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--layers", type=int, help="keep only the first layers")
     parser.add_argument("--float32", action="store_true", help="load the weights in float32")
-    parser.add_argument("--rounds", type=int, default=8)
+    parser.add_argument("--rounds", type=round_count, default=8)
     parser.add_argument("--caches", nargs="+", default=["static", "dynamic"])
     for name, default in {"prompt": 64, "tokens": 64, "batch": 4, "length": 256}.items():
         parser.add_argument(f"--{name}", type=int, default=default)

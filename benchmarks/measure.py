@@ -1,4 +1,4 @@
-"""How one workload is measured: speed in interleaved rounds, error, saved memory, compile time."""
+"""Measure one workload: its speed, its error, its saved activations and its compile time."""
 
 import contextlib
 import statistics
@@ -10,26 +10,27 @@ from unittest import mock
 import torch
 from torch.utils._pytree import tree_map_only
 
-from amp_fx import autotune
+from amp_fx import autotune, timing
 from amp_fx.backend import amp_fx
 from amp_fx.compat import cpu as compat_cpu
 from amp_fx.compat import graph_passes
+from amp_fx.observe.metrics import relative_l2
 from amp_fx.passes import pipeline
 from amp_fx.policy.hardware import Target
 from benchmarks import openvino_runner
+from benchmarks.common import OURS, PEER
 from benchmarks.workloads import Workload
 
-PEER = "autocast_inductor"
 FP32_PEER = "fp32_inductor"
 BF16_PEER = "bf16_weights_inductor"  # the whole model in 16 bits, which only inference can afford
-OURS, OPENVINO = "amp_fx", "openvino"
+OPENVINO = "openvino"
 Step = Callable[[], list[torch.Tensor]]
 
 
 def make_steps(
     workload: Workload, device: torch.device, options: Mapping[str, Any], peer: str = PEER
 ) -> dict[str, Step]:
-    """One callable for each contender. It returns the output or, in training, the gradients."""
+    """Make a step for each set-up. A step returns the output or, in training, the gradients."""
     dtype = options.get("dtype") or Target.of(device).current_dtype()
     weights = list(workload.model.parameters())
 
@@ -55,7 +56,7 @@ def make_steps(
 
 
 def in_16_bits(workload: Workload, dtype: torch.dtype) -> Step:
-    """Plain Inductor on a workload whose weights and inputs this converts."""
+    """Cast a workload's weights and inputs to `dtype`, and compile it with plain Inductor."""
     workload.model.to(dtype)
     args = tree_map_only(
         torch.Tensor, lambda t: t.to(dtype) if t.is_floating_point() else t, workload.args
@@ -64,43 +65,8 @@ def in_16_bits(workload: Workload, dtype: torch.dtype) -> Step:
     return lambda: [program(*args)]
 
 
-def seconds(step: Step, device: torch.device, calls: int = 1) -> float:
-    """The mean wall time of a call."""
-    synchronize = torch.get_device_module(device).synchronize
-    synchronize()
-    start = time.perf_counter()
-    for _ in range(calls):
-        step()
-    synchronize()
-    return (time.perf_counter() - start) / calls
-
-
-def interleaved(
-    steps: Mapping[str, Step], device: torch.device, rounds: int
-) -> dict[str, list[float]]:
-    """One time for each step in each round. The order reverses, so that none always runs first."""
-    calls = max(1, round(0.1 / min(seconds(step, device, 2) for step in steps.values())))
-    times: dict[str, list[float]] = {name: [] for name in steps}
-    for number in range(rounds):
-        for name in list(steps)[:: -1 if number % 2 else 1]:
-            times[name].append(seconds(steps[name], device, calls))
-    return times
-
-
-def speedup(times: Mapping[str, list[float]], over: str) -> dict[str, float]:
-    """The quartiles of the ratios within each round."""
-    ratios = [theirs / ours for theirs, ours in zip(times[over], times[OURS], strict=True)]
-    low, median, high = statistics.quantiles(ratios, n=4, method="inclusive")
-    return {"median": median, "q1": low, "q3": high}
-
-
-def relative_error(got: list[torch.Tensor], want: list[torch.Tensor]) -> float:
-    distance = sum((a.double() - b).square().sum().item() for a, b in zip(got, want, strict=True))
-    return (distance / sum(b.double().square().sum().item() for b in want)) ** 0.5
-
-
 def saved_bytes(step: Step, workload: Workload) -> int:
-    """The memory that a forward pass keeps for backward, apart from the model's own."""
+    """Count the bytes that a forward pass saves for backward, other than the model's own."""
     own = {t.untyped_storage().data_ptr() for t in workload.model.state_dict().values()}
     saved = {}
 
@@ -121,7 +87,7 @@ def without_dropout(workload: Workload) -> None:
 
 @contextlib.contextmanager
 def own_time() -> Iterator[dict[str, float]]:
-    """Counts the seconds of a compile that are amp_fx's: passes, timing, and building kernels."""
+    """Count the seconds that amp_fx spends in its passes, autotuning and building kernels."""
     spent, open_now = {"passes_s": 0.0, "timing_s": 0.0, "build_s": 0.0}, []
 
     def counted(function: Callable[..., Any], kind: str) -> Callable[..., Any]:
@@ -153,25 +119,25 @@ def measure(
     options: Mapping[str, Any],
     peer: str = PEER,
     openvino: bool = False,
-    twin: Workload | None = None,
+    copy: Workload | None = None,
 ) -> dict[str, Any]:
-    """`twin` is a second copy of an inference workload, to be run with 16-bit weights."""
+    """`copy` is a second copy of an inference workload, to be run with 16-bit weights."""
     steps = make_steps(workload, device, options, peer)
-    if twin is not None:
+    if copy is not None:
         dtype = options.get("dtype") or Target.of(device).current_dtype()
-        steps[BF16_PEER] = in_16_bits(twin, dtype)
+        steps[BF16_PEER] = in_16_bits(copy, dtype)
     if openvino and not workload.model.training:
         steps[OPENVINO] = openvino_runner.make_step(workload)
     with own_time() as spent:
-        first_call = {name: seconds(step, device) for name, step in steps.items()}
-    # A step's time depends on the heap that the one before it leaves. So each rival takes turns
+        first_call = {name: timing.wall_seconds(step, device) for name, step in steps.items()}
+    # A step's time depends on the heap that the one before it leaves. So each rival is interleaved
     # with amp_fx alone, and each follows the other as often as it follows itself.
     times: dict[str, list[float]] = {}
     speedups = {}
     for rival in sorted(steps.keys() - {OURS}, key=lambda name: (name == peer, name)):
         count = max(2, rounds // 12) if rival.startswith("eager") else rounds
-        times |= interleaved({name: steps[name] for name in (rival, OURS)}, device, count)
-        speedups[rival] = speedup(times, rival)
+        times |= timing.wall_times({name: steps[name] for name in (rival, OURS)}, device, count)
+        speedups[rival] = timing.speedup(times[OURS], over=times[rival])._asdict()
     results: dict[str, dict[str, float]] = {}
     for name, step in steps.items():
         median = statistics.median(times[name])
@@ -185,5 +151,5 @@ def measure(
     without_dropout(workload)
     reference = steps["eager_fp32"]()
     for name, step in steps.items():
-        results[name]["error"] = relative_error(step(), reference)
+        results[name]["error"] = relative_l2(step(), reference)
     return {"training": workload.model.training, "results": results, "speedup_over": speedups}

@@ -3,8 +3,6 @@
 import argparse
 import importlib.metadata
 import importlib.util
-import json
-import math
 import os
 import platform
 import statistics
@@ -18,18 +16,28 @@ import torch
 if not __package__:  # run as a script
     sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from amp_fx import OptionError
+from amp_fx import timing
 from amp_fx.policy import formats
 from amp_fx.policy.hardware import Target
-from benchmarks.measure import BF16_PEER, FP32_PEER, OPENVINO, OURS, PEER, measure
+from amp_fx.report.render.text import table
+from benchmarks import common
+from benchmarks.common import OURS, PEER
+from benchmarks.measure import BF16_PEER, FP32_PEER, OPENVINO, measure
 from benchmarks.workloads import WORKLOADS, Source, Workload
 
 FLOOR = 0.97  # no workload may be slower than this, relative to the peer
 HEADER = (
-    f"{'':18}{'--------- ms a step ---------':>32}{'speed-up over':>20}"
-    f"{'error':>18}{'saved MB':>14}{'compile s':>12}\n"
-    f"{'workload':18}{'fp32':>8}{'autocast':>9}{'peer':>7}{'amp_fx':>8}{'peer (quartiles)':>20}"
-    f"{'peer':>9}{'amp_fx':>9}{'peer':>7}{'amp_fx':>7}{'peer':>5}{'amp_fx':>7}"
+    "workload",
+    "fp32\nms",
+    "autocast\nms",
+    "peer\nms",
+    "amp_fx\nms",
+    "speed-up\n(quartiles)",
+    "error\npeer, amp_fx",
+    "saved MB\npeer, amp_fx",
+    "compile s\npeer, amp_fx",
+    "over 16-bit\nweights",
+    "over\nOpenVINO",
 )
 
 
@@ -43,23 +51,19 @@ def parse_arguments() -> argparse.Namespace:
         metavar="NAME",
         help=f"the workloads to run, out of: {', '.join(WORKLOADS)}",
     )
-    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--dtype", choices=["bf16", "fp16"], help="default: amp_fx's own")
+    parser.add_argument("--device", default=common.default_device())
+    parser.add_argument("--dtype", choices=common.HALF_DTYPES, help="default: amp_fx's own")
     parser.add_argument("--offline", action="store_true", help="random weights, with no download")
     parser.add_argument("--layers", type=int, help="default: 4 on a CPU, all on a GPU")
-    parser.add_argument("--rounds", type=int, default=24, help="interleaved timing rounds")
+    parser.add_argument("--rounds", type=common.round_count, default=24, help="of timing")
     parser.add_argument("--no-cost-model", action="store_true", help="pass cost_model=False")
     parser.add_argument("--freezing", action="store_true", help="inference only, frozen for both")
     parser.add_argument("--fp32-peer", action="store_true", help="Inductor without autocast")
     parser.add_argument("--openvino", action="store_true", help="time OpenVINO's inference too")
     parser.add_argument("--warm-cache", action="store_true", help="reuse the disk caches")
-    parser.add_argument("--json", type=Path, default=Path("models.json"), help="where to write")
+    parser.add_argument("--json", type=common.output_path, default="models.json", help="to write")
     arguments = parser.parse_args()
-    if arguments.rounds < 2:
-        parser.error("--rounds must be at least 2")
-    if not arguments.json.parent.is_dir():
-        parser.error(f"--json: there is no folder {arguments.json.parent}")
-    if arguments.openvino and importlib.util.find_spec("openvino") is None:
+    if arguments.openvino and common.missing(["openvino"]):
         parser.error("--openvino needs the package: pip install '.[bench]'")
     if arguments.freezing:
         arguments.only = [name for name in arguments.only if not name.endswith("_train")]
@@ -83,24 +87,18 @@ def environment(device: torch.device) -> dict[str, Any]:
     }
 
 
-def row(name: str, measured: dict[str, Any], peer_name: str) -> str:
+def row(name: str, measured: dict[str, Any], peer: str) -> list[str]:
     results, ratios = measured["results"], measured["speedup_over"]
-    peer, ours, ratio = results[peer_name], results[OURS], ratios[peer_name]
-    autocast = results.get("eager_autocast", {"ms": math.nan})
-    others = {BF16_PEER: "16-bit weights", OPENVINO: "OpenVINO"}
-    beside = "".join(
-        f"  over {label}: {ratios[key]['median']:.2f}"
-        for key, label in others.items()
-        if key in ratios
-    )
-    return (
-        f"{name:18}{results['eager_fp32']['ms']:8.1f}{autocast['ms']:9.1f}"
-        f"{peer['ms']:7.1f}{ours['ms']:8.1f}"
-        f"{ratio['median']:8.2f} ({ratio['q1']:.2f}-{ratio['q3']:.2f})"
-        f"{peer['error']:9.1e}{ours['error']:9.1e}"
-        f"{peer['saved_bytes'] / 1e6:7.0f}{ours['saved_bytes'] / 1e6:7.0f}"
-        f"{peer['compile_s']:5.0f}{ours['compile_s']:7.0f}{beside}"
-    )
+    timed, pair = ("eager_fp32", "eager_autocast", peer, OURS), (results[peer], results[OURS])
+    return [
+        name,
+        *(f"{results[key]['ms']:.1f}" if key in results else "" for key in timed),
+        str(timing.Speedup(**ratios[peer])),
+        ", ".join(f"{each['error']:.1e}" for each in pair),
+        ", ".join(f"{each['saved_bytes'] / 1e6:.0f}" for each in pair),
+        ", ".join(f"{each['compile_s']:.0f}" for each in pair),
+        *(f"{ratios[key]['median']:.2f}" if key in ratios else "" for key in (BF16_PEER, OPENVINO)),
+    ]
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -108,7 +106,7 @@ def run(arguments: argparse.Namespace) -> None:
     layers = arguments.layers or (4 if device.type == "cpu" else None)
     options: dict[str, Any] = {"cost_model": False} if arguments.no_cost_model else {}
     if arguments.dtype:
-        options["dtype"] = formats.parse(arguments.dtype, OptionError)
+        options["dtype"] = common.HALF_DTYPES[arguments.dtype]
     dtype = formats.name_of(options.get("dtype") or Target.of(device).current_dtype())
     settings = {"dtype": dtype, "layers": layers, "cost_model": not arguments.no_cost_model}
     peer = FP32_PEER if arguments.fp32_peer else PEER
@@ -120,20 +118,20 @@ def run(arguments: argparse.Namespace) -> None:
         torch.manual_seed(0)
         return WORKLOADS[name](Source(device, arguments.offline, layers))
 
-    # The first compile of a process also sets up the compiler, which no contender should pay for.
+    # The first compile of a process also sets up the compiler, which no set-up should pay for.
     torch.compile(lambda x: x.sin() + 1)(torch.ones(64, device=device))
-    print(f"{report['hardware']}, {dtype}. The peer is {peer}.\n{HEADER}")
+    print(f"{report['hardware']}, {dtype}. The peer is {peer}.")
     for name in arguments.only:
         torch.compiler.reset()
-        workload, twin = build(name), None
+        workload, copy = build(name), None
         if peer == PEER and not workload.model.training and not arguments.no_cost_model:
-            twin = build(name)
+            copy = build(name)
         with torch._inductor.config.patch(freezing=arguments.freezing):
             measured = measure(
-                workload, device, arguments.rounds, options, peer, arguments.openvino, twin
+                workload, device, arguments.rounds, options, peer, arguments.openvino, copy
             )
         report["workloads"][name] = measured
-        print(row(name, measured, peer), flush=True)
+        print(f"{name}: {timing.Speedup(**measured['speedup_over'][peer])}", flush=True)
         ratios = {n: w["speedup_over"][peer]["median"] for n, w in report["workloads"].items()}
         report["geometric_mean_speedup"] = statistics.geometric_mean(ratios.values())
         report["geometric_mean_over_strongest"] = statistics.geometric_mean(
@@ -144,7 +142,9 @@ def run(arguments: argparse.Namespace) -> None:
             )
             for each in report["workloads"].values()
         )
-        arguments.json.write_text(json.dumps(report, indent=2) + "\n")
+        common.write_json(arguments.json, report)
+    rows = [row(name, measured, peer) for name, measured in report["workloads"].items()]
+    print(f"\n{table([HEADER, *rows])}\n")
     slow = [name for name, ratio in ratios.items() if ratio < FLOOR]
     print(f"Geometric mean over the peer: {report['geometric_mean_speedup']:.2f}")
     print(f"Over the fastest stock set-up of each: {report['geometric_mean_over_strongest']:.2f}")

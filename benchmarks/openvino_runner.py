@@ -54,7 +54,7 @@ def make_step(workload: Workload) -> Callable[[], list[torch.Tensor]]:
 
 
 def quantized(workload: Workload, batches: list[Any]) -> Callable[..., torch.Tensor]:
-    """In int8 by NNCF, which calibrates on `batches`."""
+    """Quantize a workload to int8 with NNCF, which calibrates on `batches`."""
     model = _converted(workload)
     import nncf  # after OpenVINO's telemetry is off
 

@@ -1,4 +1,4 @@
-"""Whole pretrained models on real text, with a task figure for each."""
+"""Whole pretrained models on real text, with a task metric for each."""
 
 import dataclasses
 from collections.abc import Callable
@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 
-from benchmarks.workloads import Workload
+from benchmarks.workloads import Workload, decode_step
 
 MINILM, BERT = "sentence-transformers/all-MiniLM-L6-v2", "google-bert/bert-base-uncased"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
@@ -20,7 +20,7 @@ _TEXT = " ".join(" ".join(topics[name] for name in sorted(topics)).split())  # P
 class Task:
     workload: Workload
     batches: list[tuple[Any, ...]]  # of the workload's shape
-    figure: Callable[[list[torch.Tensor], list[torch.Tensor]], str]  # outputs, and float32's
+    metric: Callable[[list[torch.Tensor], list[torch.Tensor]], str]  # of outputs and references
 
 
 def tokens(name: str, count: int, *shape: int) -> list[torch.Tensor]:
@@ -37,11 +37,11 @@ def encoder(name: str, batch: int, length: int, count: int, dtype: torch.dtype) 
         vectors = F.normalize(torch.cat(outputs).float().mean(1))
         return (vectors @ vectors.T).fill_diagonal_(-1).argmax(1)
 
-    def figure(got: list[torch.Tensor], want: list[torch.Tensor]) -> str:
+    def metric(got: list[torch.Tensor], want: list[torch.Tensor]) -> str:
         same = neighbours(got) == neighbours(want)
         return f"{same.sum()}/{len(same)} nearest neighbours"
 
-    return Task(Workload(model, lambda x: model(x).last_hidden_state, batches[0]), batches, figure)
+    return Task(Workload(model, lambda x: model(x).last_hidden_state, batches[0]), batches, metric)
 
 
 def language_model(dtype: torch.dtype, *, decodes: bool, layers: int | None = None) -> Task:
@@ -49,7 +49,7 @@ def language_model(dtype: torch.dtype, *, decodes: bool, layers: int | None = No
     model = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=dtype, **cut).eval()
     texts = tokens(SMOLLM2, 4, 1, 256)
 
-    def figure(got: list[torch.Tensor], want: list[torch.Tensor]) -> str:
+    def metric(got: list[torch.Tensor], want: list[torch.Tensor]) -> str:
         ours, theirs = (torch.cat(each)[:, -255:].float().log_softmax(-1) for each in (got, want))
         kl = F.kl_div(ours, theirs, log_target=True, reduction="sum") / ours[..., 0].numel()
         if decodes:
@@ -60,7 +60,7 @@ def language_model(dtype: torch.dtype, *, decodes: bool, layers: int | None = No
     if not decodes:
         batches: list[tuple[Any, ...]] = [(ids,) for ids in texts]
         return Task(
-            Workload(model, lambda x: model(x, use_cache=False).logits, batches[0]), batches, figure
+            Workload(model, lambda x: model(x, use_cache=False).logits, batches[0]), batches, metric
         )
     with torch.no_grad():
         caches = [model(ids[:, :128]).past_key_values for ids in texts]
@@ -69,11 +69,7 @@ def language_model(dtype: torch.dtype, *, decodes: bool, layers: int | None = No
         for ids, cache in zip(texts, caches, strict=True)
         for at in range(128, 132)
     ]
-
-    def step(token: torch.Tensor, past: list[tuple[torch.Tensor, torch.Tensor]]) -> torch.Tensor:
-        return model(token, past_key_values=transformers.DynamicCache(past)).logits
-
-    return Task(Workload(model, step, batches[0]), batches, figure)
+    return Task(Workload(model, decode_step(model), batches[0]), batches, metric)
 
 
 TASKS: dict[str, Callable[[torch.dtype], Task]] = {

@@ -95,7 +95,7 @@ def resnet18(source: Source, training: bool) -> Workload:
 
 
 def convnext(source: Source) -> Workload:
-    """With random weights."""
+    """The weights are always random."""
     import timm
 
     model = timm.create_model("convnext_atto", ls_init_value=0.1, conv_mlp=False).to(source.device)
@@ -104,17 +104,22 @@ def convnext(source: Source) -> Workload:
     )
 
 
-def smollm2_decode(source: Source) -> Workload:
-    """One new token after 128 cached ones. Each call starts from the same cache."""
-    model = _smollm2(source, training=False)
-    with torch.no_grad():
-        cache = model(_tokens(source, 1, 128), use_cache=True).past_key_values
-    past = [(layer.keys, layer.values) for layer in cache.layers]
+def decode_step(model: Any) -> Callable[..., torch.Tensor]:
+    """Make a function that decodes one token. Each call starts from the keys and values given."""
 
     def step(token: torch.Tensor, past: list[tuple[torch.Tensor, torch.Tensor]]) -> torch.Tensor:
         return model(token, past_key_values=transformers.DynamicCache(past), use_cache=True).logits
 
-    return Workload(model, step, (_tokens(source, 1, 1), past))
+    return step
+
+
+def smollm2_decode(source: Source) -> Workload:
+    """Decode one new token after 128 cached ones."""
+    model = _smollm2(source, training=False)
+    with torch.no_grad():
+        cache = model(_tokens(source, 1, 128), use_cache=True).past_key_values
+    past = [(layer.keys, layer.values) for layer in cache.layers]
+    return Workload(model, decode_step(model), (_tokens(source, 1, 1), past))
 
 
 def _language_model_step(model: Any, tokens: torch.Tensor) -> Workload:

@@ -3,12 +3,13 @@
 import copy
 import re
 import statistics
-import time
 
 import torch
 from gpt import GPT, batches, loss_of
+from tabulate import tabulate
 
 import amp_fx
+from amp_fx import timing
 
 STEPS = 30
 device = "cuda" if torch.cuda.is_available() else "cpu"
@@ -17,14 +18,16 @@ dtype = torch.bfloat16 if has_bf16 else torch.float16
 
 
 class Trainer:
-    def __init__(self, model: GPT, backend: str, autocast: bool = False) -> None:
-        self.model = copy.deepcopy(model)
+    def __init__(
+        self, model: GPT, data: torch.Tensor, backend: str, autocast: bool = False
+    ) -> None:
+        self.model, self.data = copy.deepcopy(model), data
         options = {"dtype": dtype} if backend == "amp_fx" else None
         self.compiled = torch.compile(self.model, backend=backend, options=options)
         self.autocast = autocast
         self.optimizer = torch.optim.AdamW(self.model.parameters(), 1e-3, fused=True)
         self.scaler = torch.amp.GradScaler(device, enabled=dtype == torch.float16)
-        self.seconds: list[float] = []
+        self.losses: list[float] = []
 
     def logits(self, batch: torch.Tensor) -> torch.Tensor:
         if not self.autocast:
@@ -32,16 +35,14 @@ class Trainer:
         with torch.autocast(device, dtype):
             return self.compiled(batch[:, :-1])
 
-    def step(self, batch: torch.Tensor) -> float:
-        start = time.perf_counter()
+    def step(self) -> None:
+        batch = self.data[len(self.losses)]
         loss = loss_of(self.logits(batch), batch)
         self.optimizer.zero_grad()
         self.scaler.scale(loss).backward()
         self.scaler.step(self.optimizer)
         self.scaler.update()
-        value = loss.item()  # waits for a GPU
-        self.seconds.append(time.perf_counter() - start)
-        return value
+        self.losses.append(loss.item())
 
 
 def show_rewrite(model: GPT) -> None:
@@ -64,26 +65,24 @@ def main() -> None:
 
     print(f"\nCompiling three ways and training for {STEPS} steps on {device}, in {dtype} ...\n")
     trainers = {
-        "float32 + Inductor": Trainer(model, "inductor"),
-        "autocast + Inductor": Trainer(model, "inductor", autocast=True),
-        "amp_fx": Trainer(model, "amp_fx"),
+        "float32 + Inductor": Trainer(model, data, "inductor"),
+        "autocast + Inductor": Trainer(model, data, "inductor", autocast=True),
+        "amp_fx": Trainer(model, data, "amp_fx"),
     }
     exact = model(data[0][:, :-1])
     errors = {
         n: ((t.logits(data[0]) - exact).norm() / exact.norm()).item() for n, t in trainers.items()
     }
-    losses = [{name: trainer.step(batch) for name, trainer in trainers.items()} for batch in data]
+    steps = {name: trainer.step for name, trainer in trainers.items()}
+    times = timing.wall_times(steps, torch.device(device), STEPS, repeats=1)
 
-    print(
-        f"{'':20}{'ms a step':>10}{'speed-up':>10}{'error':>10}{'first loss':>12}{'last loss':>11}"
-    )
-    baseline = trainers["float32 + Inductor"].seconds
+    rows = []
     for name, trainer in trainers.items():
-        speedup = statistics.median(a / b for a, b in zip(baseline, trainer.seconds, strict=True))
-        print(
-            f"{name:20}{statistics.median(trainer.seconds) * 1e3:10.1f}{speedup:9.2f}x"
-            f"{errors[name]:10.1e}{losses[0][name]:12.3f}{losses[-1][name]:11.3f}"
-        )
+        speedup = timing.speedup(times[name], over=times["float32 + Inductor"]).median
+        ms = statistics.median(times[name]) * 1e3
+        rows.append([name, ms, speedup, errors[name], trainer.losses[0], trainer.losses[-1]])
+    header = ["", "ms a step", "speed-up", "error", "first loss", "last loss"]
+    print(tabulate(rows, header, "plain", floatfmt=["", ".1f", ".2f", ".1e", ".3f", ".3f"]))
     print("\nError is the relative L2 distance of the first logits from eager float32.")
 
 

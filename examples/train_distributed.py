@@ -44,8 +44,8 @@ def main() -> None:
         program = torch.compile(DistributedDataParallel(model), backend="amp_fx", options=options)
 
     optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
-    for step, everyones in enumerate(batches(args.steps, 8 * ranks, 64), 1):
-        batch = everyones.chunk(ranks)[rank].to(device)
+    for step, global_batch in enumerate(batches(args.steps, 8 * ranks, 64), 1):
+        batch = global_batch.chunk(ranks)[rank].to(device)
         loss = loss_of(program(batch[:, :-1]), batch)
         optimizer.zero_grad()
         loss.backward()

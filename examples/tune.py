@@ -6,13 +6,13 @@ import tempfile
 from pathlib import Path
 
 import torch
-
-from amp_fx.observe.metrics import relative_l2
+from tabulate import tabulate
 
 if not __package__:  # run as a script
     sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import amp_fx
+from amp_fx.observe.metrics import relative_l2
 from examples.gpt import GPT, batches
 
 
@@ -31,10 +31,12 @@ def main(folder: Path) -> None:
     result.policy.save(folder / "policy.toml")
     result.report(amp_fx.explain(model, (unseen,), **result.options)).save(folder / "tuning.html")
     print(f"\nWrote policy.toml and tuning.html to {folder}\n\nError on an unseen batch:")
+    errors = []
     for name, policy in (("default", "default"), ("tuned", folder / "policy.toml")):
         compiled = torch.compile(model, backend="amp_fx", options=options | {"policy": policy})
         with torch.no_grad():
-            print(f"  {name:8} {relative_l2(compiled(unseen), model(unseen)):.1e}")
+            errors.append([name, relative_l2(compiled(unseen), model(unseen))])
+    print(tabulate(errors, tablefmt="plain", floatfmt=".1e"))
 
 
 if __name__ == "__main__":

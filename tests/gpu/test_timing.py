@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import amp_fx
-from amp_fx.passes.gpu import kernels, timing
+from amp_fx.passes.gpu import timing, triton_ops
 from tests.support import assert_rounded, rewritten
 
 
@@ -16,7 +16,7 @@ def every_match_is_timed(monkeypatch, tmp_path):
     monkeypatch.setattr(timing, "LEAST_ELEMENTS", 64)
     monkeypatch.setattr("amp_fx.autotune.benchmarking._recently_spent", lambda: 0)
     monkeypatch.setattr(
-        kernels, "_judge", lambda found, read, _: timing.benchmark(found, read, None)
+        triton_ops, "_judge", lambda found, read, _: timing.benchmark(found, read, None)
     )
 
 

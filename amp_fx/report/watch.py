@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
@@ -26,20 +26,13 @@ def _aten_name(op: Any) -> str:
 class Watch(compat.EagerMode):
     """Counts what runs in calls of functions that were compiled with amp_fx. Forward only."""
 
-    def __init__(self, before_op: Callable[[Any, Sequence[Any], Any], None] | None = None) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self._before_op = before_op
-        self.after_op: Callable[[Any, Any, Any], None] | None = None
         self._calls: dict[Record, collections.Counter[str]] = {}  # by the module that ran it
         self._work: dict[Uncaptured, list[int]] = {}  # all FLOPs, and those in 16 bits
         self._names = stack.Names()
         self._stops = compat.Stops()
         self._found_stops: list[compat.Stop] | None = None
-
-    def restart(self) -> None:
-        """Forget the calls so far, but not where Dynamo stopped."""
-        self._calls.clear()
-        self._work.clear()
 
     def finish(self) -> None:
         self._found_stops = self._stops.found()
@@ -52,14 +45,6 @@ class Watch(compat.EagerMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if self._before_op is not None:
-            self._before_op(func, args, kwargs)
-        result = self._counted(func, args, kwargs)
-        if self.after_op is not None:
-            self.after_op(func, (args, kwargs), result)
-        return result
-
-    def _counted(self, func: Any, args: Any, kwargs: Any) -> Any:
         name = _aten_name(func)
         formula = eager_flops.formula(name)
         is_matrix = formula is not None or name in eager_flops.COMPOSITES

@@ -24,8 +24,16 @@ INTRO = """\
 [options](options.md). Names without the prefix `amp_fx.` are the types of results, which you
 read but do not import."""
 
-# Members of result types that only amp_fx's own code calls.
-INTERNAL = {"Decision.is_fixed", "Plan.changed"}
+# Members that only amp_fx's own code calls.
+INTERNAL = {
+    "Decision.is_fixed",
+    "Plan.assigned_to",
+    "Plan.changed",
+    "Policy.mimics_autocast",
+    "Rule.format",
+    "Rule.matches_name",
+    "Rule.matches_source",
+}
 SECTIONS = ("Args", "Attributes", "Returns", "Yields", "Raises")
 PROPERTIES = (property, functools.cached_property)
 

@@ -4,7 +4,6 @@ Each model is tuned on one text and judged on another.
 """
 
 import argparse
-import json
 import math
 import statistics
 import sys
@@ -28,6 +27,7 @@ from amp_fx.observe import emulate
 from amp_fx.observe.metrics import is_finite
 from amp_fx.policy import formats
 from amp_fx.tuning import metrics
+from benchmarks import common
 from benchmarks.models import environment
 
 
@@ -160,14 +160,12 @@ def show(name: str, report: Mapping[str, Any]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES), metavar="NAME")
-    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--device", default=common.default_device())
     parser.add_argument("--eager", action="store_true", help="no Inductor, and so no timings")
-    parser.add_argument("--rounds", type=int, default=16, help="interleaved timing rounds")
+    parser.add_argument("--rounds", type=common.round_count, default=16, help="timing rounds")
     parser.add_argument("--no-cost-model", action="store_true", help="pass cost_model=False")
-    parser.add_argument("--json", type=Path, help="where to write the figures too")
+    parser.add_argument("--json", type=common.output_path, help="where to write the figures too")
     arguments = parser.parse_args()
-    if arguments.json and not arguments.json.parent.is_dir():
-        parser.error(f"--json: there is no folder {arguments.json.parent}")
     device, rounds = torch.device(arguments.device), 0 if arguments.eager else arguments.rounds
     options = {"inner": "eager" if arguments.eager else "inductor"}
     options["cost_model"] = not arguments.no_cost_model
@@ -177,8 +175,7 @@ def main() -> None:
         torch.compiler.reset()
         report["models"][name] = measure(CASES[name], device, rounds, **options)
         show(name, report["models"][name])
-        if arguments.json:
-            arguments.json.write_text(json.dumps(report, indent=2) + "\n")
+        common.write_json(arguments.json, report)
 
 
 if __name__ == "__main__":

@@ -73,9 +73,11 @@ class Call:
     def reference(self, options: Options) -> tuple[list[torch.Tensor], bool]:
         """Return the float32 results, and whether the call draws random numbers.
 
-        This run also saves what the call writes, so it must come first.
+        This also saves what the call writes, so it must come first.
         """
         replay, float32 = Replay(self.saved), Variant.reference(options)
+        with replay.running(float32), torch.compiler.set_stance("force_eager"):
+            self.run(self.model, None)  # so a faulty model raises its own error, and not Dynamo's
         with replay.compiled(self.model, without_dropout=True) as program:
             results = replay.results(float32, lambda: floats_in(self.run(program, None)))
         return results, replay.is_random

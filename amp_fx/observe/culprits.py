@@ -49,11 +49,11 @@ def find(trials: Trials, planned: Trial) -> list[Repair]:
             last.members.append(top)
             last.rule = rule
         else:
-            repairs.append(last := Repair([top], rules.narrowest(top), trial.error))
+            repairs.append(last := Repair([top], rules.most_specific(top), trial.error))
         trial = trials.run([repair.rule for repair in repairs])
         last.after, suspects = trial.error, suspects_of(trial)
     repairs += [
-        Repair([suspect], rules.narrowest(suspect), trial.error)
+        Repair([suspect], rules.most_specific(suspect), trial.error)
         for suspect in suspects
         if suspect.share >= _WORTH_LISTING
         and all(suspect.identity != member.identity for g in repairs for member in g.members)

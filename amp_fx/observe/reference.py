@@ -62,7 +62,7 @@ class Float32Values(compat.EagerMode):
         tensors = (value for value in given if isinstance(value, torch.Tensor))
         if not any(map(_is_half, given)) or not all(map(compat.has_data, tensors)):
             return op(*args, **kwargs)
-        if _is_native_composite(op):
+        if compat.is_composite(op):
             return self.in_parts(op, args, kwargs)
         if not _runs_in_float32(op):
             return op(*args, **kwargs)
@@ -104,12 +104,6 @@ def _is_half(value: object) -> bool:
 
 def _name(op: Any) -> str:
     return (compat.qualified_name(op) or "").partition("::")[2]
-
-
-def _is_native_composite(op: Any) -> bool:
-    """An op such as ``native_batch_norm`` is a composite only in Python, for tracing."""
-    key = torch.DispatchKey.CompositeImplicitAutograd
-    return compat.is_composite(op) and key not in op.py_kernels
 
 
 @functools.cache

@@ -29,7 +29,7 @@ class RuleWriter:
         ]
         self._files = {_file(decision) for decision in self._lowered}
 
-    def narrowest(self, suspect: Suspect) -> Rule:
+    def most_specific(self, suspect: Suspect) -> Rule:
         return min(self._candidates([suspect]), key=lambda rule: self._beside(rule, [suspect]))
 
     def covering(self, members: Sequence[Suspect]) -> Rule | None:

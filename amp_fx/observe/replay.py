@@ -105,6 +105,7 @@ class Replay:
     def __init__(self, saved: Saved) -> None:
         self.saved = saved
         self.graphs: list[TracedGraph] = []
+        self._running: tuple[Variant, GraphHook | None]  # set by `running`
         self.is_random = False  # a run has drawn random numbers
 
     @contextlib.contextmanager

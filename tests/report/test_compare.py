@@ -127,15 +127,15 @@ def test_a_mistake_is_named(call, message):
 
 
 @pytest.mark.long
-def test_8_bits_add_a_row_through_inductor():
+def test_a_quantized_format_adds_a_row_through_inductor():
     model = nn.Sequential(nn.Linear(128, 256), nn.GELU(), nn.Linear(256, 128))
     result = compare(model, torch.randn(64, 128), dtype="int8")
-    stock, sixteen, eight = result.rows[1:]
-    assert (eight.name, "100.0% to int8" in " ".join(str(result).split())) == (
+    stock, half, quantized = result.rows[1:]
+    assert (quantized.name, "100.0% to int8" in " ".join(str(result).split())) == (
         "amp_fx, int8",
         True,
     )
-    assert 0 < sixteen.error < 1.25 * stock.error < eight.error < 5e-2
+    assert 0 < half.error < 1.25 * stock.error < quantized.error < 5e-2
 
 
 @pytest.mark.long

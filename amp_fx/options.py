@@ -33,10 +33,6 @@ class Options:
     format: Format | None = None  # the `dtype` option, if it names a quantized format
 
     @property
-    def scaled(self) -> torch.dtype | None:  # SHIM
-        return self.format.dtype if self.format else None
-
-    @property
     def planned(self) -> "Options":
         """The options whose inner backend and kernels the plan is made for."""
         return self.emulated_options or self

@@ -118,9 +118,3 @@ class Device:
             for kernel in self.kernels
             if feature in kernel.features and (format is None or kernel.accepts(format))
         )
-
-    def has_attention(self, info: NodeInfo, context: "Context") -> bool:  # SHIM
-        return self.offers(Feature.MASKED_ATTENTION_BACKWARD, info, context)
-
-    def drops_in_attention(self, info: NodeInfo, context: "Context") -> bool:  # SHIM
-        return self.offers(Feature.ATTENTION_DROPOUT, info, context)

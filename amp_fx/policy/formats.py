@@ -94,10 +94,3 @@ def parse(value: object, error: type[AmpFxError]) -> Format:
     if found is None or found not in low():
         raise error(unknown("dtype", value, [each for row in low() for each in row.spellings]))
     return found
-
-
-# SHIMS
-FORMATS = {row.dtype: row for row in BY_NAME.values()}
-QUANTIZED = tuple(row.dtype for row in BY_NAME.values() if row.is_quantized)
-LOW = (*HALF, *QUANTIZED)
-parse_half = parse

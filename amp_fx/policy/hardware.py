@@ -105,9 +105,6 @@ class Target:
         name = "sm_90" if str(self) == "cuda" else self._row("quantized")
         return {kind: 1e9 * rate for kind, rate in _TABLE["quantized"].get(name, {}).items()}
 
-    def scaled_rates(self) -> dict[torch.dtype, float]:  # SHIM
-        return {formats.BY_NAME[name].dtype: r for name, r in self.quantized_rates().items()}
-
     def _row(self, table: str) -> str:
         if self.generation:
             known = [int(name[3:]) for name in _TABLE[table] if name.startswith("sm_")]

@@ -8,7 +8,6 @@ from amp_fx.passes.gpu import (
     low_inputs,
     quantized_linears,
     saturated_rows,
-    stored_ops,  # noqa: F401  (defines its ops)
     triton_ops,
     weight_casts,
     weight_gradients,

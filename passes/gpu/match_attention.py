@@ -8,7 +8,9 @@ from torch import fx
 
 from amp_fx.passes.apply import masks
 from amp_fx.passes.gpu.reading import ATTENTION, Match, Reader
+from amp_fx.passes.graph import nodes
 from amp_fx.passes.graph.examples import tensor
+from amp_fx.passes.graph.nodes import first_input
 from amp_fx.policy import Role, formats, ops
 
 
@@ -21,7 +23,7 @@ def match(node: fx.Node, reader: Reader) -> Match | None:
     found = Match(ATTENTION, arguments, [node], [node], node, [])
     names = {"q": "query", "k": "key", "v": "value"}
     for position, name in enumerate(list(arguments)[:8]):
-        arguments[name] = reader.argument(node, position, names.get(name, name), arguments[name])
+        arguments[name] = nodes.argument(node, position, names.get(name, name), arguments[name])
     if reader.plan[node].mask is not None:  # our kernel takes the float32 mask as it is
         for name, fitting in (("attn_mask", masks.STEPS), ("q", (operator.sub,))):
             while arguments[name] not in reader.infos and arguments[name].target in fitting:
@@ -46,15 +48,15 @@ def _choose_dtypes(found: Match, reader: Reader) -> None:
         return
     arguments["compute_dtype"] = compute
     for name in "qkv":
-        given = reader.past_widening(arguments[name], found.absorbed)
+        given = reader.past_upcasts(arguments[name], found.absorbed)
         # Inductor fuses a cast into the pointwise op before it, which then writes half the bytes.
         if reader.is_cast(given) and tensor(given).dtype == compute and reader.can_bypass(given):
-            made_by = reader.base(reader.source(given))
+            made_by = reader.base(first_input(given))
             if not made_by.op.startswith("call") or reader.op(made_by) in ops.MATRIX:
                 found.absorbed.append(given)
-                given = reader.source(given)
+                given = first_input(given)
         arguments[name] = given
-    users = reader.readers(found.result)
+    users = nodes.readers(found.result)
     if len(users) == 1 and reader.is_cast(users[0]) and reader.can_bypass(users[0]):
         is_returned = all(user.op == "output" for user in reader.final_readers(users[0]))
         if is_returned and tensor(users[0]).dtype == torch.float32:

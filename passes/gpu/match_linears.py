@@ -9,9 +9,9 @@ from torch import fx
 from amp_fx import compat
 from amp_fx.passes.gpu import match_norms, triton_ops
 from amp_fx.passes.gpu.reading import Match, Reader
-from amp_fx.passes.graph import matmuls
+from amp_fx.passes.graph import matmuls, nodes
 from amp_fx.passes.graph.examples import tensor
-from amp_fx.passes.graph.nodes import ITEM
+from amp_fx.passes.graph.nodes import ITEM, first_input
 from amp_fx.policy import ops
 from amp_fx.triton_kernels import limits
 
@@ -106,13 +106,13 @@ def take_gate(block: Block, later: Sequence[Block], reader: Reader) -> None:
         activated = reader.past_casts(factor, passed)
         if (activation := _activation(activated, reader)) is None:
             continue
-        pair = [reader.past_casts(node, passed) for node in (reader.source(activated), other)]
+        pair = [reader.past_casts(node, passed) for node in (first_input(activated), other)]
         order = _halves(pair, block.projections, reader, passed)
         passed.append(activated)
         own = {*passed, last}
         if (
             order is not None
-            and all(own.issuperset(reader.readers(node)) for node in (*block.projections, *passed))
+            and all(own.issuperset(nodes.readers(node)) for node in (*block.projections, *passed))
             and not any(map(reader.why_kept, (gated, activated)))
             and _can_run_at(block.anchor, [*block.projections, last], reader, passed)
         ):
@@ -121,7 +121,7 @@ def take_gate(block: Block, later: Sequence[Block], reader: Reader) -> None:
 
 def _activation(node: Any, reader: Reader) -> str | None:
     name = reader.op(node)
-    if name == "gelu" and reader.argument(node, 1, "approximate") == "tanh":
+    if name == "gelu" and nodes.argument(node, 1, "approximate") == "tanh":
         name = "gelu_tanh"
     return name if name in limits.ACTIVATIONS else None
 
@@ -136,12 +136,12 @@ def _halves(
         return None
     if set(pair) == set(layers):
         return layers.index(pair[0])
-    split = reader.source(pair[0]) if reader.op(pair[0]) == ITEM else None
+    split = first_input(pair[0]) if reader.op(pair[0]) == ITEM else None
     if reader.op(split) not in ("chunk", "split", "split_with_sizes", "tensor_split"):
         return None
     assert split is not None
-    is_same = reader.op(pair[1]) == ITEM and reader.source(pair[1]) is split
-    if not is_same or [reader.past_casts(reader.source(split), passed)] != layers:
+    is_same = reader.op(pair[1]) == ITEM and first_input(pair[1]) is split
+    if not is_same or [reader.past_casts(first_input(split), passed)] != layers:
         return None
     if not compat.known_equal(2 * tensor(pair[0]).shape[-1], tensor(layers[0]).shape[-1]):
         return None
@@ -160,7 +160,7 @@ def take_norm(block: Block, reader: Reader) -> None:
             continue
         # The kernel writes fp8, whatever the casts after the norm are.
         found = dataclasses.replace(found, casts=[], views=[])
-        readers = {user for node in (result, *casts) for user in reader.readers(node)}
+        readers = {user for node in (result, *casts) for user in nodes.readers(node)}
         if (
             {user for user in readers if reader.op(user) not in SIZES}
             <= {*casts, *block.projections}

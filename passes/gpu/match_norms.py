@@ -6,9 +6,10 @@ import torch
 from torch import fx
 
 from amp_fx import compat
-from amp_fx.passes.gpu.reading import LAYER_NORM, RMS_NORM, Match, Reader, is_number
-from amp_fx.passes.graph import strides
-from amp_fx.passes.graph.examples import is_float, tensor
+from amp_fx.passes.gpu.reading import LAYER_NORM, RMS_NORM, Match, Reader
+from amp_fx.passes.graph import nodes, strides
+from amp_fx.passes.graph.examples import is_float, is_number, tensor
+from amp_fx.passes.graph.nodes import first_input
 from amp_fx.policy import formats, ops
 
 _MOST_READERS = 4  # of one 16-bit output, whose gradients are then summed in 16 bits
@@ -20,7 +21,7 @@ def match(node: fx.Node, reader: Reader) -> Match | None:
     found = _fused(node, reader) if op in (LAYER_NORM, RMS_NORM) else _manual_rms_norm(node, reader)
     if found is not None:
         for name in ("x", "weight", "bias"):
-            found.arguments[name] = reader.past_widening(found.arguments[name], found.absorbed)
+            found.arguments[name] = reader.past_upcasts(found.arguments[name], found.absorbed)
         _take_casts(found, reader)
         _take_residual(found, reader)
     return found
@@ -32,14 +33,14 @@ def _arguments(x: Any, weight: Any, bias: Any, dims: int, eps: Any) -> dict[str,
 
 
 def _fused(node: fx.Node, reader: Reader) -> Match | None:
-    op, x = str(reader.op(node)), reader.source(node)
-    shape, weight = reader.argument(node, 1, "normalized_shape"), reader.argument(node, 2, "weight")
+    op, x = str(reader.op(node)), first_input(node)
+    shape, weight = nodes.argument(node, 1, "normalized_shape"), nodes.argument(node, 2, "weight")
     if tensor(x) is None or not isinstance(shape, list | tuple):
         return None
     if op == LAYER_NORM:
-        bias, eps = reader.argument(node, 3, "bias"), reader.argument(node, 4, "eps", 1e-5)
+        bias, eps = nodes.argument(node, 3, "bias"), nodes.argument(node, 4, "eps", 1e-5)
     else:
-        bias, eps = None, reader.argument(node, 3, "eps")
+        bias, eps = None, nodes.argument(node, 3, "eps")
         eps = torch.finfo(torch.float32).eps if eps is None else eps
     return Match(op, _arguments(x, weight, bias, len(shape), eps), [node], [node], node, [])
 
@@ -50,23 +51,23 @@ def _manual_rms_norm(last: fx.Node, reader: Reader) -> Match | None:
     for x, factor in either_way(last, reader, ("mul", "div")):
         root = reader.past_casts(factor, inside)
         if reader.op(root) == ("rsqrt" if op == "mul" else "sqrt"):
-            x = reader.past_widening(x, absorbed)
+            x = reader.past_upcasts(x, absorbed)
             break
         del inside[1:]
     else:
         return None
-    padded = reader.past_casts(reader.source(root), inside)
+    padded = reader.past_casts(first_input(root), inside)
     pairs = [(a, b) for a, b in either_way(padded, reader, ("add",)) if is_number(b)]
     if not pairs or not is_float(x) or tensor(x).dim() == 0:
         return None
     mean, eps = reader.past_casts(pairs[0][0], inside), pairs[0][1]
-    if reader.op(mean) != "mean" or reader.argument(mean, 2, "keepdim") is not True:
+    if reader.op(mean) != "mean" or nodes.argument(mean, 2, "keepdim") is not True:
         return None
-    dim = reader.argument(mean, 1, "dim")
+    dim = nodes.argument(mean, 1, "dim")
     if (list(dim) if isinstance(dim, list | tuple) else [dim]) not in ([-1], [tensor(x).dim() - 1]):
         return None
-    square = reader.past_casts(reader.source(mean), inside)
-    squared = [reader.past_widening(each, absorbed) for each in _squared(square, reader)]
+    square = reader.past_casts(first_input(mean), inside)
+    squared = [reader.past_upcasts(each, absorbed) for each in _squared(square, reader)]
     if set(squared) != {x}:
         return None
     inside += [root, padded, mean, square]
@@ -87,14 +88,14 @@ def either_way(node: Any, reader: Reader, names: tuple[str, ...]) -> list[tuple[
 
 def _squared(node: Any, reader: Reader) -> list[Any]:
     op = reader.op(node)
-    if op == "square" or (op == "pow" and reader.argument(node, 1, "exponent") == 2):
-        return [reader.source(node)]
+    if op == "square" or (op == "pow" and nodes.argument(node, 1, "exponent") == 2):
+        return [first_input(node)]
     return [a for a, _ in either_way(node, reader, ("mul",))]
 
 
 def _take_weight(found: Match, reader: Reader) -> None:
     node, passed = found.result, []
-    while len(users := reader.readers(node)) == 1 and reader.is_cast(users[0]):
+    while len(users := nodes.readers(node)) == 1 and reader.is_cast(users[0]):
         node = users[0]
         passed.append(node)
     if len(users) != 1 or users[0] not in reader.infos or reader.infos[users[0]].in_place:
@@ -110,7 +111,7 @@ def _take_weight(found: Match, reader: Reader) -> None:
 def _take_casts(found: Match, reader: Reader) -> None:
     """Fuse the casts if every user downcasts the result, or a whole view of it."""
     chain = [found.result]
-    while len(users := reader.readers(chain[-1])) == 1 and _is_whole_view(users[0], reader):
+    while len(users := nodes.readers(chain[-1])) == 1 and _is_whole_view(users[0], reader):
         chain += users
     wanted = {tensor(user).dtype if reader.is_cast(user) else None for user in users}
     found.arguments["out_dtype"] = tensor(chain[0]).dtype
@@ -128,7 +129,7 @@ def _take_casts(found: Match, reader: Reader) -> None:
 def _is_whole_view(node: fx.Node, reader: Reader) -> bool:
     if reader.op(node) not in ops.ANY_VIEW - {"detach"} or not is_float(node):
         return False
-    view, base = tensor(node), tensor(reader.source(node))
+    view, base = tensor(node), tensor(first_input(node))
     is_dense = strides.dense_order(view) is not None
     return is_dense and view.dtype == base.dtype and compat.known_equal(view.numel(), base.numel())
 
@@ -147,13 +148,13 @@ def _take_residual(found: Match, reader: Reader) -> None:
     own = {*found.inside, *found.absorbed}
     # The sum is going to be made where the norm ends, so nothing else may need it before.
     copies = [cast for cast in found.absorbed if reader.past_casts(cast, []) is total]
-    others = set(reader.readers(total)) - own
-    if any(not own.issuperset(reader.readers(cast)) for cast in copies):
+    others = set(nodes.readers(total)) - own
+    if any(not own.issuperset(nodes.readers(cast)) for cast in copies):
         return
     if any(reader.position[user] < reader.position[found.result] for user in others):
         return
     passed: list[fx.Node] = []
-    x, residual = (reader.past_widening(operand, passed) for operand in operands)
+    x, residual = (reader.past_upcasts(operand, passed) for operand in operands)
     if torch.promote_types(tensor(x).dtype, tensor(residual).dtype) != value.dtype:
         (x, residual), passed = operands, []
     if reader.is_undisturbed([total, *passed, *own]):

@@ -128,11 +128,11 @@ def _replace(gm: fx.GraphModule, block: Block, op: Any, reader: Reader) -> None:
                 user.replace_input_with(node, x)
         spare += [*norm.inside, *norm.absorbed]
     if total:
-        replacing.drop_checks(gm.graph, [total], reader)
+        editing.erase_export_checks([total])
         total.replace_all_uses_with(summed)
         spare.append(total)
-    replacing.drop_checks(gm.graph, spare, reader)
-    replacing.erase_unread(gm.graph, spare, reader)
+    editing.erase_export_checks(spare)
+    replacing.erase_replaced(spare, reader)
 
 
 def _is_int8(format: Format) -> bool:

@@ -9,14 +9,13 @@ import torch
 from torch import fx
 
 from amp_fx import compat
-from amp_fx.passes.graph import aliasing, examples, walks
+from amp_fx.passes.graph import aliasing, examples, nodes, walks
 from amp_fx.passes.graph.examples import is_float, tensor
-from amp_fx.passes.graph.nodes import ITEM, NodeInfos
+from amp_fx.passes.graph.nodes import NodeInfos, first_input
 from amp_fx.passes.plan import Decision, Plan
 from amp_fx.policy import ops
 
 ATTENTION, LAYER_NORM, RMS_NORM = "attention", "layer_norm", "rms_norm"
-_EXPORT_CHECK = "_assert_tensor_metadata"
 
 
 @dataclasses.dataclass
@@ -37,24 +36,19 @@ class Match:
 
     def example(self, name: str) -> Any:
         """The value that an argument had while tracing."""
-        found = self.arguments[name]
-        value = examples.value_of(found) if isinstance(found, fx.Node) else found
-        return compat.hint(value)
+        return compat.hint(examples.value_of(self.arguments[name]))
 
 
 class Reader:
+    """Looks up traced and added nodes alike, with their decisions and their order."""
+
     def __init__(self, gm: fx.GraphModule, infos: NodeInfos, plan: Plan) -> None:
         self.infos = infos
         self.plan: dict[fx.Node, Decision] = dict(zip(infos, plan.decisions, strict=True))
         self.position = {node: index for index, node in enumerate(gm.graph.nodes)}
-        segment, current = aliasing.segments(infos), 0
-        self._barriers = []  # no read may move across these: they write, or change grad mode
-        for node in gm.graph.nodes:
-            if node not in infos or node.target is getattr:  # symbolic_trace records `x.dtype`
-                continue
-            if infos[node].written or segment[node] != current:
-                current = segment[node]
-                self._barriers.append(node)
+        # No read may move across these, because they write memory or change grad mode.
+        barriers = aliasing.barriers(infos) & self.position.keys()
+        self._barriers = sorted(barriers, key=self.position.__getitem__)
 
     def op(self, node: Any) -> str | None:
         """A traced node's op, or the method that an added node calls."""
@@ -65,26 +59,16 @@ class Reader:
             return None if is_other else self.infos[node].op
         return str(node.target) if node.op == "call_method" else None
 
-    def argument(self, node: fx.Node, position: int, name: str, default: Any = None) -> Any:
-        return node.args[position] if position < len(node.args) else node.kwargs.get(name, default)
-
-    def source(self, node: fx.Node) -> Any:
-        return self.argument(node, 0, "input")
-
-    def readers(self, node: fx.Node) -> list[fx.Node]:
-        """Its users, without the checks that torch.export puts before each cast."""
-        return [user for user in node.users if self.op(user) != _EXPORT_CHECK]
-
     def is_cast(self, node: Any) -> bool:
-        if self.op(node) not in ops.CAST or not is_float(self.source(node)):
+        if self.op(node) not in ops.CAST or not is_float(first_input(node)):
             return False
-        return is_float(node) and tensor(node).device == tensor(self.source(node)).device
+        return is_float(node) and tensor(node).device == tensor(first_input(node)).device
 
     def past_casts(self, node: Any, passed: list[fx.Node]) -> Any:
         """The value behind casts and changes of layout, which are added to `passed`."""
         while copy := [node] if self.is_cast(node) else self._relayout(node):
             passed += copy
-            node = self.source(copy[-1])
+            node = first_input(copy[-1])
         return node
 
     def _relayout(self, node: Any) -> list[fx.Node]:
@@ -96,48 +80,41 @@ class Reader:
             if self.op(node) != op or node in self.infos:
                 return []
             found.append(node)
-            node = self.source(node)
+            node = first_input(node)
         return found
 
-    def past_widening(self, node: Any, passed: list[fx.Node]) -> Any:
+    def past_upcasts(self, node: Any, passed: list[fx.Node]) -> Any:
         """What `node` is an exact copy of, where a kernel could read that instead."""
         while self.is_cast(node) and self.can_bypass(node):
-            if tensor(node).dtype not in (torch.float32, tensor(self.source(node)).dtype):
+            if tensor(node).dtype not in (torch.float32, tensor(first_input(node)).dtype):
                 break
             passed.append(node)
-            node = self.source(node)
+            node = first_input(node)
         return node
 
     def can_bypass(self, node: fx.Node) -> bool:
-        """No hook watches it, and nothing writes to it."""
+        """Whether no hook watches this value, and nothing writes to it."""
         observed = any(user in self.infos and self.infos[user].observes for user in node.users)
         return not observed and not (node in self.plan and self.plan[node].mutable)
 
     def base(self, node: fx.Node) -> fx.Node:
         """The node whose memory this one is a view of."""
-        while self.op(node) in ops.ANY_VIEW | {ITEM} and isinstance(self.source(node), fx.Node):
-            node = self.source(node)
-        return node
+        return walks.back(node, lambda each: self.op(each) in nodes.VIEWS)[-1]
 
     def final_readers(self, node: fx.Node) -> list[fx.Node]:
         """The nodes that read its memory, directly or through views."""
-        ends = walks.ends(node, lambda user: self.op(user) in ops.ANY_VIEW | {ITEM})
-        return [end for end in ends if self.op(end) not in ops.METADATA | {_EXPORT_CHECK}]
+        ends = walks.ends(node, lambda user: self.op(user) in nodes.VIEWS)
+        readers = (end for end in ends if not nodes.is_export_check(end))
+        return [end for end in readers if self.op(end) not in ops.METADATA]
 
-    def is_undisturbed(self, nodes: Collection[fx.Node]) -> bool:
+    def is_undisturbed(self, group: Collection[fx.Node]) -> bool:
         """Whether no other node between these writes memory or changes grad mode."""
-        places = [self.position[node] for node in nodes]
+        places = [self.position[node] for node in group]
         start, end = (
             bisect.bisect(self._barriers, place, key=self.position.__getitem__)
             for place in (min(places), max(places))
         )
-        return all(barrier in nodes for barrier in self._barriers[start:end])
+        return all(barrier in group for barrier in self._barriers[start:end])
 
     def why_kept(self, node: fx.Node) -> str | None:
         return f"it runs as traced: {self.plan[node].reason}" if self.plan[node].is_fixed else None
-
-
-def is_number(value: Any) -> bool:
-    """A Python number, or a node that gives one."""
-    value = examples.value_of(value) if isinstance(value, fx.Node) else value
-    return isinstance(value, int | float | torch.SymInt | torch.SymFloat)

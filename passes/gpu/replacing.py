@@ -1,7 +1,7 @@
 """Put one of our ops in the place of a match."""
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Collection
 
 import torch
 from torch import fx
@@ -10,6 +10,7 @@ from amp_fx import compat, sources, triton_kernels
 from amp_fx.passes.gpu.reading import ATTENTION, Match, Reader
 from amp_fx.passes.graph import editing, examples, strides
 from amp_fx.passes.graph.examples import tensor
+from amp_fx.passes.graph.nodes import first_input
 
 
 def replace(gm: fx.GraphModule, found: Match, reader: Reader) -> None:
@@ -39,7 +40,7 @@ def replace(gm: fx.GraphModule, found: Match, reader: Reader) -> None:
                 new[old] = (item if is_plain else strides.restore(item, value)).node
 
     reader.position |= dict.fromkeys(added.nodes, reader.position[anchor])
-    _retire(graph, found, reader, new)
+    _retire(found, reader, new)
     for view in found.views:  # the plan knows each by its former dtype
         with graph.inserting_before(view):
             half_view = graph.node_copy(view)
@@ -48,30 +49,18 @@ def replace(gm: fx.GraphModule, found: Match, reader: Reader) -> None:
         graph.erase_node(view)
 
 
-def _retire(graph: fx.Graph, found: Match, reader: Reader, new: dict[fx.Node, fx.Node]) -> None:
+def _retire(found: Match, reader: Reader, new: dict[fx.Node, fx.Node]) -> None:
     spare = {*found.inside, *found.absorbed, *found.casts, *new}
-    drop_checks(graph, [*spare, *found.views], reader)
+    editing.erase_export_checks([*spare, *found.views])
     for cast in found.casts:
-        cast.replace_all_uses_with(reader.source(cast))
+        cast.replace_all_uses_with(first_input(cast))
     for old, stand_in in new.items():
         old.replace_all_uses_with(stand_in)
-    erase_unread(graph, spare, reader)
+    erase_replaced(spare, reader)
 
 
-def drop_checks(graph: fx.Graph, nodes: Iterable[fx.Node], reader: Reader) -> None:
-    """Erase the dtype assertions that torch.export puts on these nodes."""
-    for node in nodes:
-        for check in set(node.users) - set(reader.readers(node)):
-            graph.erase_node(check)
-
-
-def erase_unread(graph: fx.Graph, nodes: Iterable[fx.Node], reader: Reader) -> None:
-    """Erase those of `nodes` that are unused, and the casts that were added for them."""
-    spare = set(nodes)
-    while unread := [node for node in spare if not node.users]:
-        for node in unread:
-            spare |= {
-                n for n in node.all_input_nodes if n not in reader.infos and n.op != "get_attr"
-            }
-            spare.remove(node)
-            graph.erase_node(node)
+def erase_replaced(replaced: Collection[fx.Node], reader: Reader) -> None:
+    """Erase those of `replaced` that are unused, and the casts that were added for them."""
+    editing.erase_unused(
+        replaced, lambda n: n in replaced or (n not in reader.infos and n.op != "get_attr")
+    )

@@ -18,6 +18,7 @@ from amp_fx.autotune import OURS, STOCK, Benchmark, Verdict
 from amp_fx.compat import gpu
 from amp_fx.passes.gpu.reading import ATTENTION, LAYER_NORM, Match, Reader
 from amp_fx.passes.graph import aten_graph as g
+from amp_fx.passes.graph import nodes
 from amp_fx.passes.graph.examples import tensor
 from amp_fx.policy import ops
 
@@ -79,7 +80,7 @@ def _why_not_benchmarked(found: Match, reader: Reader) -> str | None:
 def _is_stored(node: fx.Node, reader: Reader) -> bool:
     """Whether this value is materialized in memory, whichever kernel reads it."""
     is_ours = isinstance(node.target, compat.OpOverload) and node.target.namespace == "amp_fx"
-    shared = len(reader.readers(node)) > 1
+    shared = len(nodes.readers(node)) > 1
     return not node.op.startswith("call") or reader.op(node) in ops.MATRIX or is_ours or shared
 
 

@@ -14,6 +14,7 @@ from amp_fx.passes.device import Kernel
 from amp_fx.passes.gpu import match_attention, match_norms, timing
 from amp_fx.passes.gpu.reading import ATTENTION, Match, Reader
 from amp_fx.passes.gpu.replacing import replace
+from amp_fx.passes.graph import nodes
 from amp_fx.passes.graph.examples import tensor, value_of
 from amp_fx.passes.graph.nodes import NodeInfos
 from amp_fx.passes.plan import Plan
@@ -92,7 +93,7 @@ def why_unsupported(found: Match, reader: Reader) -> str | None:
     ):
         return "a size or a number in it depends on data"
     for node in found.inside:
-        if node is not found.result and not set(reader.readers(node)) <= set(found.inside):
+        if node is not found.result and not set(nodes.readers(node)) <= set(found.inside):
             return f"its intermediate value {node.name} is also read elsewhere"
     if not reader.is_undisturbed([*found.inside, *found.absorbed, *filter(None, [found.total])]):
         return "a tensor is written in place, or grad mode changes, in the middle of it"

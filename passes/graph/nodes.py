@@ -82,8 +82,8 @@ def argument(node: fx.Node, position: int, name: str, default: Any = None) -> An
     return node.args[position] if position < len(node.args) else node.kwargs.get(name, default)
 
 
-def first_input(node: fx.Node) -> fx.Node | None:
-    """The node that a method, a view, a cast or a norm acts on."""
+def first_input(node: fx.Node) -> Any:
+    """The node that a method, a view, a cast or a norm acts on, or None."""
     first = argument(node, 0, "input") or node.kwargs.get("self")
     return first if isinstance(first, fx.Node) else None
 

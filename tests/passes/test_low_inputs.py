@@ -169,14 +169,6 @@ def test_a_small_residual_write_is_no_worse_than_under_autocast():
     assert 1e-5 < error(got, block(*args)) < error(theirs, block(*args))
 
 
-@pytest.mark.parametrize("bias", [None, torch.ones(4)])
-def test_the_ops_that_stored_graphs_name_still_run(bias):
-    a, b = torch.randn(5, 8).half(), torch.randn(8, 4).half()
-    product, shift = a.float() @ b.float(), 0 if bias is None else bias
-    assert error(torch.ops.amp_fx.scaled_matmul(a, b, False, "", bias), product + shift) < 1e-5
-    assert error(torch.ops.amp_fx.shrunk_matmul(a, b, bias), product / 32 + shift) < 1e-3
-
-
 @pytest.mark.parametrize("trace", [torch.fx.symbolic_trace, None], ids=["symbolic", "export"])
 def test_rewrite_uses_the_op_too(trace):
     model, x = nn.Sequential(nn.Linear(8, 4)), torch.randn(5, 8)

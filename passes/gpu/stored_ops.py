@@ -1,1 +1,0 @@
-"""Empty: `amp_fx.migrations` defines the ops that only stored files call."""

@@ -83,8 +83,8 @@ _GROUPED = {
 }
 ARCHITECTURES: dict[str, Callable[[], Built]] = {
     "gpt": _gpt,
-    "written_out": functools.partial(_blocks, _manual_attention),
-    "written_out_masked": functools.partial(_blocks, _manual_attention_masked),
+    "manual_attention": functools.partial(_blocks, _manual_attention),
+    "manual_attention_masked": functools.partial(_blocks, _manual_attention_masked),
     "float_mask": functools.partial(_blocks, F.scaled_dot_product_attention),
     "gpt2": functools.partial(_decoder, "gpt2"),
     "gpt2_eager": functools.partial(_decoder, "gpt2", attn_implementation="eager"),

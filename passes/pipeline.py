@@ -10,7 +10,7 @@ from amp_fx.options import Options
 from amp_fx.passes.apply import autocast_switches, casts, sliced_casts
 from amp_fx.passes.apply.subgraphs import Subgraphs
 from amp_fx.passes.apply.verify import verify
-from amp_fx.passes.canonical import fusing
+from amp_fx.passes.canonical import fuse_attention
 from amp_fx.passes.canonical.inline import inline
 from amp_fx.passes.context import Context
 from amp_fx.passes.devices import DEVICES
@@ -45,7 +45,7 @@ def rewrite(subgraphs: Subgraphs, gm: fx.GraphModule, context: Context) -> Plan:
     context = context.for_graph(infos)
     if not context.is_subgraph:
         surroundings.note_rules(gm, context.caller.exit)
-    changed, unfused = fusing.fuse(gm, infos, context)
+    changed, unfused = fuse_attention.fuse(gm, infos, context)
     infos = inline(gm, context) if changed else infos
     # Plan. No later step changes a precision.
     scopes = autocast.track(gm.graph, context.scope)

@@ -37,7 +37,12 @@ MUTATIONS = [
         "passes/test_cost_model.py",
     ),
     ("passes/plan/groups.py", "if not controlled:", "if False:", "test_contract.py"),
-    ("passes/canonical/fusing.py", "= found.scale", "= 1.0", "passes/test_written_attention.py"),
+    (
+        "passes/canonical/fuse_attention.py",
+        "= found.scale",
+        "= 1.0",
+        "passes/test_manual_attention.py",
+    ),
     (
         "amp_fx/autotune/benchmarking.py",
         "not distance <= tolerance",

@@ -63,7 +63,7 @@ def test_an_fp8_step_is_right_with_inductors_kernels_and_with_ours(tmp_path):
         # the first layer's input has no gradient.
         assert report["launches"].count("_scaled_mm") == 10
     names = {name.rstrip("_0123456789") for name in ours["interpreted"]}
-    assert {"norm_forward", "norm_backward", "gated_to_fp", "gradients_to_fp", "turn"} <= names
+    assert {"norm_forward", "norm_backward", "gated_to_fp", "gradients_to_fp", "transpose"} <= names
 
 
 @pytest.mark.long

@@ -62,7 +62,7 @@ def test_the_triton_ops_keep_their_schemas():
     ],
 )
 def test_a_pickled_graph_runs(name, evidence, tolerance):
-    if name == "cpu_int8" and not library.available(whole=False):
+    if name == "cpu_int8" and not library.available(full=False):
         pytest.skip("needs the CPU kernels")
     gm, args, want = load("graphs.pt")[name]
     assert evidence in gm.code

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.skipif(
 @pytest.mark.parametrize(
     ("name", "dtype", "use"),
     [
-        ("written_out", "bf16", "training"),
+        ("manual_attention", "bf16", "training"),
         ("float_mask", "bf16", "inference"),
         long("gpt", "bf16", "training"),
         long("gpt2_eager", "fp16", "training"),

@@ -11,7 +11,7 @@ __all__ = ["attention", "layer_norm", "rms_norm"]
 
 
 def __getattr__(name: str) -> Any:
-    if name not in ops.HOMES:
+    if name not in ops.MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    globals()[name] = getattr(ops.home_of(name), name)
+    globals()[name] = getattr(ops.module_of(name), name)
     return globals()[name]

@@ -225,7 +225,7 @@ class _Call:
         self._inputs = (*_strided(q), *_strided(k), *_strided(v), *masking, seed)
 
         widths = q.shape[3], v.shape[3]
-        blocks = [block_for(width, 16, limits.WIDEST_HEAD) for width in widths]
+        blocks = [block_for(width, 16, limits.MAX_HEAD_SIZE) for width in widths]
         group = q.shape[1] // k.shape[1] if k.shape[1] else 1
         keep_scale = 1 / (1 - dropout_p) if dropout_p < 1 else 0.0
         sizes = (q.shape[1], group, q.shape[2], k.shape[2], *widths)

@@ -44,7 +44,7 @@ class _Normalized(torch.autograd.Function):
         return norms.differentiate(ctx, gradients[0], gradients[3])
 
 
-def round_normalized(
+def quantize_normalized(
     x: Tensor,
     residual: Tensor | None,
     weight: Tensor | None,
@@ -67,7 +67,7 @@ def _activation_code(activation: str | None) -> int:
 
 
 @triton_op("amp_fx::fp8_round_gated", mutates_args=())
-def round_gated(gate: Tensor, other: Tensor, activation: str, keeps: bool) -> list[Tensor]:
+def quantize_gated(gate: Tensor, other: Tensor, activation: str, keeps: bool) -> list[Tensor]:
     """Return values and scales of ``activation(gate) * other``, and if `keeps`, of both inputs."""
     rows, width = gate.shape
     kinds = [(width, FP8), (1, torch.float32)] * (3 if keeps else 1)
@@ -83,7 +83,7 @@ def round_gated(gate: Tensor, other: Tensor, activation: str, keeps: bool) -> li
             *(*strided(gate), *strided(other), *[*results, *[None] * 4][:6], rows, width),
             ACTIVATION=_activation_code(activation),
             KEEPS=keeps,
-            WHOLE=whole,
+            FULL=whole,
             ROWS=stacked,
             BLOCK=block,
         )
@@ -91,13 +91,13 @@ def round_gated(gate: Tensor, other: Tensor, activation: str, keeps: bool) -> li
 
 
 @triton_op("amp_fx::fp8_turn", mutates_args=())
-def turned(values: Tensor, padded_rows: int) -> Tensor:
+def transpose(values: Tensor, padded_rows: int) -> Tensor:
     """Transpose a contiguous matrix, padded with rows of zeros. Inductor's kernel is not tiled."""
     rows, width = values.shape
     result, across = values.new_empty(width, padded_rows), blocks_in(int(width), _TRANSPOSE_TILE)
     if padded_rows != 0:
         launch(
-            kernels.turn,
+            kernels.transpose,
             [Config(warps=8)],
             lambda meta: blocks_in(padded_rows, _TRANSPOSE_TILE) * across,
             *(values, result, rows, padded_rows, width),
@@ -108,7 +108,7 @@ def turned(values: Tensor, padded_rows: int) -> Tensor:
 
 
 @triton_op("amp_fx::fp8_round_gradients", mutates_args=())
-def round_gradients(
+def quantize_gradients(
     parts: list[Tensor],
     of_weights: Tensor | None,
     of_x: Tensor | None,
@@ -119,8 +119,8 @@ def round_gradients(
     """Quantize ``g * of_weights.T``, and ``(g * of_x).T`` with padded rows, to values and scales.
 
     `g` is the concatenation of up to three `parts`. With an `activation`, the parts are the
-    gradient of `round_gated` and the inputs that it kept, and `g` is the gradients of those inputs,
-    with the gate's in this `half`. The results for an absent factor are empty.
+    gradient of `quantize_gated` and the inputs that it kept, and `g` is the gradients of those
+    inputs, with the gate's in this `half`. The results for an absent factor are empty.
     """
     first, rows = parts[0], parts[0].shape[0]
     widths = [int(part.shape[1]) for part in (parts[:1] if activation else parts)]
@@ -136,9 +136,9 @@ def round_gradients(
     given: list[Any]
     kept_scales: list[Any]
     if activation:
-        given, kept_scales = [gpu.stored(first), *parts[1::2]], parts[2::2]
+        given, kept_scales = [gpu.realized(first), *parts[1::2]], parts[2::2]
     else:
-        given, kept_scales = [*map(gpu.stored, parts), None, None][:3], [None, None]
+        given, kept_scales = [*map(gpu.realized, parts), None, None][:3], [None, None]
     factors = (of_weights, of_weights, of_x, of_x)
     written = [None if by is None else result for by, result in zip(factors, results, strict=True)]
     for finds_amax in (True, False):

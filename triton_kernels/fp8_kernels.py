@@ -72,11 +72,11 @@ def gated_to_fp8(
     GATE, gate_row, OTHER, other_row, OUT, SCALE, GATE_OUT, GATE_SCALE, OTHER_OUT, OTHER_SCALE,
     rows, width,
     ACTIVATION: tl.constexpr, KEEPS: tl.constexpr,
-    WHOLE: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    FULL: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):
     """A row that fits one block is read once, and a wider one twice."""
     row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
-    if WHOLE:
+    if FULL:
         column = tl.arange(0, BLOCK)[None, :]
         inside = (row < rows) & (column < width)
         x, g, o = load_gated(GATE, gate_row, OTHER, other_row, row, column, inside, ACTIVATION)
@@ -115,7 +115,7 @@ def gated_to_fp8(
 
 
 @triton.jit
-def turn(X, OUT, rows, padded_rows, width, ACROSS: tl.constexpr, BLOCK: tl.constexpr):
+def transpose(X, OUT, rows, padded_rows, width, ACROSS: tl.constexpr, BLOCK: tl.constexpr):
     row = ((tl.program_id(0) // ACROSS).to(tl.int64) * BLOCK + tl.arange(0, BLOCK))[:, None]
     column = ((tl.program_id(0) % ACROSS).to(tl.int64) * BLOCK + tl.arange(0, BLOCK))[None, :]
     x = tl.load(X + row * width + column, (row < rows) & (column < width), 0.0)

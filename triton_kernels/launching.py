@@ -33,7 +33,7 @@ def launch(
 ) -> None:
     """Run `kernel` with the fastest of `configs`, or with the first where nothing may be timed."""
     device = args[0].device
-    if device.type != "cuda" and gpu.has_data(args[0]) and not gpu.triton_is_interpreted():
+    if device.type != "cuda" and gpu.is_real(args[0]) and not gpu.triton_is_interpreted():
         raise AmpFxError(
             f"amp_fx's Triton kernels need tensors on a GPU, and these are on {device}. Without a "
             "GPU they run only in a Triton interpreter, which is not installed in this process."
@@ -43,7 +43,7 @@ def launch(
     if device.type != "cuda" or torch.are_deterministic_algorithms_enabled():
         configs = configs[:1]
     run = wrap_triton(_tuned(kernel, tuple(configs)))[lambda meta: (programs(meta),)]
-    on_gpu = device.type == "cuda" and gpu.has_data(args[0])
+    on_gpu = device.type == "cuda" and gpu.is_real(args[0])
     with torch.cuda.device(device if on_gpu else -1):  # Triton launches on the current device
         run(*args, **constants)
 

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from amp_fx.policy import formats
 
-WIDEST_HEAD = 256
-WIDEST_WHOLE_NORM = 8192  # the backward pass holds five values of this size in registers
+MAX_HEAD_SIZE = 256
+MAX_SINGLE_BLOCK_NORM = 8192  # the backward pass holds five values of this size in registers
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh")  # of a gate, in the order of their numbers
-MOST_SIBLINGS = 3  # projections of one input whose gradients one launch quantizes
+MAX_PROJECTIONS = 3  # projections of one input whose gradients one launch quantizes
 _FLOATS = "float32, bfloat16 or float16"
 
 
@@ -38,8 +38,8 @@ def attention(
     if k.shape[-2] != v.shape[-2]:
         return f"k and v differ in length: {k.shape[-2]} and {v.shape[-2]}"
     for size in (q.shape[-1], v.shape[-1]):
-        if not 0 < size <= WIDEST_HEAD:
-            return f"the head size must be between 1 and {WIDEST_HEAD}, not {size}"
+        if not 0 < size <= MAX_HEAD_SIZE:
+            return f"the head size must be between 1 and {MAX_HEAD_SIZE}, not {size}"
     if enable_gqa and any(t.shape[-3] == 0 or q.shape[-3] % t.shape[-3] for t in (k, v)):
         return (
             f"the {q.shape[-3]} query heads are no multiple of the {k.shape[-3]} key heads "

@@ -39,13 +39,13 @@ def norm_forward(
     X, x_row, RESIDUAL, residual_row, WEIGHT, BIAS, OUT, SUM, MEAN, RSTD, ROW_SCALE,
     rows, width, eps,
     CENTERS: tl.constexpr, ADDS: tl.constexpr, SCALES: tl.constexpr, SHIFTS: tl.constexpr,
-    QUANTIZES: tl.constexpr, WHOLE: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    QUANTIZES: tl.constexpr, FULL: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):
     eps = tl.cast(eps, tl.float32)  # Inductor passes Python floats as float64
     count = tl.cast(width, tl.float32)
     row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     mean = tl.zeros([ROWS, 1], tl.float32)
-    if WHOLE:
+    if FULL:
         column = tl.arange(0, BLOCK)[None, :]
         inside = (row < rows) & (column < width)
         x = load_input(X, x_row, RESIDUAL, residual_row, SUM, row, column, inside, ADDS)
@@ -126,13 +126,13 @@ def norm_backward(
     DX, DX_COPY, DWEIGHT, DBIAS, rows, width, shares,
     CENTERS: tl.constexpr, ADDS: tl.constexpr, SCALES: tl.constexpr, COPIES: tl.constexpr,
     SUMS_WEIGHT: tl.constexpr, SUMS_BIAS: tl.constexpr,
-    WHOLE: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    FULL: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):
     """Each program takes a share of the rows, and writes its part of the weights' gradients."""
     count = tl.cast(width, tl.float32)
     share = (tl.program_id(0) % shares).to(tl.int64)
     column = tl.arange(0, BLOCK)[None, :]
-    if not WHOLE:
+    if not FULL:
         column += (tl.program_id(0) // shares).to(tl.int64) * BLOCK
     if SCALES:
         weight = tl.load(WEIGHT + column, column < width, 0.0).to(tl.float32)
@@ -146,7 +146,7 @@ def norm_backward(
         dbias += grad
         if SCALES:
             grad *= weight
-        if WHOLE:
+        if FULL:
             grad_dot, grad_sum = tl.sum(grad * x_hat, 1)[:, None], tl.sum(grad, 1)[:, None]
         else:
             grad_dot = tl.load(SUMS + row * 2, row < rows, 0.0)

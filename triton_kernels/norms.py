@@ -132,11 +132,11 @@ BODIES = {  # of the ops in ops.py
 
 def tiling(width: int) -> tuple[dict[str, Any], list[Config]]:
     """Return the block that a program works on, and the configs to autotune, the default first."""
-    whole = bool(width <= limits.WIDEST_WHOLE_NORM)
-    block = block_for(width, 16, limits.WIDEST_WHOLE_NORM) if whole else _LOOP_BLOCK
+    whole = bool(width <= limits.MAX_SINGLE_BLOCK_NORM)
+    block = block_for(width, 16, limits.MAX_SINGLE_BLOCK_NORM) if whole else _LOOP_BLOCK
     rows = max(1, _MIN_TILE // block)
     warps = min(16, rows * block // 256)
-    return {"WHOLE": whole, "ROWS": rows, "BLOCK": block}, [Config(warps), Config(warps // 2)]
+    return {"FULL": whole, "ROWS": rows, "BLOCK": block}, [Config(warps), Config(warps // 2)]
 
 
 @triton_op("amp_fx::norm_forward", mutates_args=())
@@ -202,7 +202,7 @@ def _backward(
     if x.numel() != 0:
         inputs = (*strided(x), *strided(with_adjacent_columns(grad)))
         flags = {"CENTERS": mean is not None, "SCALES": weight is not None}
-        sums = None if tile["WHOLE"] else rstd.new_empty(rows, 2)
+        sums = None if tile["FULL"] else rstd.new_empty(rows, 2)
         if sums is not None:
             launch(
                 kernels.norm_backward_sums,
@@ -215,7 +215,7 @@ def _backward(
         launch(
             kernels.norm_backward,
             configs,
-            lambda meta: shares * (1 if tile["WHOLE"] else blocks_in(width, tile["BLOCK"])),
+            lambda meta: shares * (1 if tile["FULL"] else blocks_in(width, tile["BLOCK"])),
             *inputs,
             *strided(None if sum_grad is None else with_adjacent_columns(sum_grad)),
             *(weight, mean, rstd, sums, dx, copy if copy_dtype else None),

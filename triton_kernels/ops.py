@@ -11,7 +11,7 @@ import torch
 
 from amp_fx.errors import AmpFxError
 
-HOMES = {"attention": "flash", "layer_norm": "norms", "rms_norm": "norms"}
+MODULES = {"attention": "flash", "layer_norm": "norms", "rms_norm": "norms"}
 
 _NORM = (
     "(Tensor x, Tensor? residual, Tensor? weight, Tensor? bias, int dims, float eps, "
@@ -26,17 +26,17 @@ _LIBRARY = torch.library.Library("amp_fx", "FRAGMENT")
 
 
 @functools.cache
-def home_of(name: str) -> ModuleType:
+def module_of(name: str) -> ModuleType:
     """Import the module that implements the op `name`, or else the module called `name`."""
     if importlib.util.find_spec("triton") is None:
         raise AmpFxError(f"{__package__}.{name} needs Triton, which is not installed.")
-    return importlib.import_module(f"{__package__}.{HOMES.get(name, name)}")
+    return importlib.import_module(f"{__package__}.{MODULES.get(name, name)}")
 
 
 def _body(name: str) -> Callable[..., Any]:
-    return lambda *args: home_of(name).BODIES[name](*args)
+    return lambda *args: module_of(name).BODIES[name](*args)
 
 
-for _name in HOMES:
+for _name in MODULES:
     _LIBRARY.define(_name + (_ATTENTION if _name == "attention" else _NORM))
     _LIBRARY.impl(_name, _body(_name), "CompositeImplicitAutograd")

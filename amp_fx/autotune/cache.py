@@ -53,9 +53,7 @@ def _hardware(device: torch.device) -> str:
         return torch.cuda.get_device_name(device)
 
     cap = os.environ.get("ONEDNN_MAX_CPU_ISA") or os.environ.get("DNNL_MAX_CPU_ISA")
-    return (
-        f"{_cpu()}, cap {cap}, {torch.get_num_threads()} threads, rounds {compat.rounds_float32()}"
-    )
+    return f"{_cpu()}, cap {cap}, {torch.get_num_threads()} threads {compat.downcasts_float32()}"
 
 
 @functools.cache

@@ -98,7 +98,7 @@ def _cpu_kernels() -> str:
         return "no C++ compiler"
     if library.available():
         return "yes"
-    if library.available(whole=False):
+    if library.available(full=False):
         return "only those for quantized and upcast weights; the rest need AVX-512 with bf16"
     return "no; they need Linux and oneDNN"
 

@@ -12,7 +12,7 @@ import torch
 from torch import fx
 
 
-def standing_for(wrapper: Any, compiled: Callable[..., Any]) -> Callable[..., Any]:
+def copy_backend_attributes(wrapper: Any, compiled: Callable[..., Any]) -> Callable[..., Any]:
     """Give `wrapper` the attributes by which Dynamo learns how to call and to save `compiled`."""
     for name in ("_boxed_call", "serialize"):
         if hasattr(compiled, name):

@@ -15,14 +15,14 @@ from amp_fx.compat.inductor import real_tensors
 SCALED_MM = torch.ops.aten._scaled_mm.default
 
 
-def has_data(tensor: torch.Tensor) -> bool:
+def is_real(tensor: torch.Tensor) -> bool:
     """Whether `tensor` is real, and not a fake or meta tensor of a trace."""
     return not (tensor.is_meta or is_fake(tensor))
 
 
-def stored(matrix: torch.Tensor) -> torch.Tensor:
+def realized(matrix: torch.Tensor) -> torch.Tensor:
     """Return `matrix` contiguous and realized, or Inductor recomputes it for each extern kernel."""
-    if has_data(matrix):
+    if is_real(matrix):
         return matrix.contiguous()
     from torch._inductor.inductor_prims import force_stride_order
 
@@ -50,11 +50,11 @@ def scaled_mm(
     column_scales: torch.Tensor,
     bias: torch.Tensor | None,
     dtype: torch.dtype,
-    sums_fast: bool,
+    use_fast_accum: bool,
 ) -> torch.Tensor:
     """Multiply fp8 matrices with row-wise scales. `a` is row-major and `b` is column-major."""
     if a.device.type != "cpu":
-        return SCALED_MM(a, b, row_scales, column_scales, bias, None, dtype, sums_fast)
+        return SCALED_MM(a, b, row_scales, column_scales, bias, None, dtype, use_fast_accum)
     # A GPU scales the sum. The CPU scales the operands, where an infinite scale would give NaN,
     # and in torch 2.11 it takes no row scales.
     one = row_scales.new_ones(())

@@ -11,7 +11,7 @@ from amp_fx.compat.autograd import without_saved_tensor_hooks
 from amp_fx.compat.version import TORCH_VERSION
 
 # Before 2.13, Inductor removes a downcast that an upcast follows, as in low_inputs on a CPU.
-KEEPS_ROUNDINGS = TORCH_VERSION >= (2, 13)
+KEEPS_CAST_PAIRS = TORCH_VERSION >= (2, 13)
 
 
 def inductor_setting(name: str, options: Mapping[str, Any] | None = None) -> Any:
@@ -105,7 +105,7 @@ def current_fake_mode() -> Any:
     return torch._guards.detect_fake_mode()
 
 
-def rounds_float32() -> bool:
+def downcasts_float32() -> bool:
     """Whether ``set_float32_matmul_precision`` or its like lets oneDNN downcast float32."""
     settings = (torch._C._get_fp32_precision_getter("mkldnn", op) for op in ("matmul", "conv"))
     return any(setting not in ("none", "ieee") for setting in settings)

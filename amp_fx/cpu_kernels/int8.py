@@ -6,7 +6,7 @@ from torch import Tensor
 from amp_fx.cpu_kernels import library
 from amp_fx.cpu_kernels.matmul import PANEL
 
-MOST_DEPTH = 1 << 17  # a larger K could overflow 32 bits
+MAX_K = 1 << 17  # a larger K could overflow 32 bits
 _HADAMARD_BLOCK = 64
 
 library.define("cpu_int8_pack(Tensor weight) -> Tensor")

@@ -19,7 +19,7 @@ ABSENT = (0,) * 6
 OPS = torch.library.Library("amp_fx", "FRAGMENT")
 
 # The full build is for AVX512-BF16, and the basic one for any CPU. A file uses those before it.
-WHOLE = (
+FULL = (
     *("runtime", "vectors", "packing", "epilogue", "panels", "blocked", "few_rows", "matmul"),
     *("int8", "attention", "convolution", "pooling", "ops"),
 )
@@ -41,7 +41,7 @@ def _load() -> ctypes.CDLL | None:
         return None
     arch = hardware.instruction_set()
     try:
-        built = cpu.build(source(WHOLE if arch in ARCHS else BASIC), arch == "avx2")
+        built = cpu.build(source(FULL if arch in ARCHS else BASIC), arch == "avx2")
     except cpu.BUILD_ERRORS as error:
         cause = next((line for line in str(error).splitlines() if "error:" in line), error)
         message = f"amp_fx: the stock CPU kernels are used, because ours did not build: {cause}"
@@ -57,11 +57,11 @@ def whole_tiles(built: ctypes.CDLL) -> ctypes.c_int:
     return ctypes.c_int.in_dll(built, "amp_fx_whole_tiles")
 
 
-def available(*, whole: bool = True) -> bool:
+def available(*, full: bool = True) -> bool:
     """Whether the full build, or else the basic one, can run now. The first call builds it."""
     if not torch.backends.mkldnn.enabled or (built := _load()) is None:
         return False
-    return not whole or hasattr(built, "amp_fx_full_build")
+    return not full or hasattr(built, "amp_fx_full_build")
 
 
 def _unavailable() -> AmpFxError:
@@ -79,12 +79,12 @@ def define(schema: str) -> None:
     OPS.define(schema, tags=(torch.Tag.flexible_layout,))
 
 
-def native(name: str, fake: Callable[..., Any], *, whole: bool = False) -> compat.OpOverload:
+def native(name: str, fake: Callable[..., Any], *, full: bool = False) -> compat.OpOverload:
     """Register an op of `OPS` that ops.h implements. Its first call builds and loads the C++."""
     op = getattr(torch.ops.amp_fx, name).default
 
     def first_call(*args: Any) -> Any:
-        if not (args[0].is_cpu and available(whole=whole)):
+        if not (args[0].is_cpu and available(full=full)):
             raise _unavailable()
         return op(*args)
 

@@ -9,7 +9,7 @@ from amp_fx.cpu_kernels import library
 from amp_fx.cpu_kernels.convolution import Axis, channels_last, pixels
 from amp_fx.cpu_kernels.library import describe
 
-MAX_TAPS = 127
+MAX_KERNEL_AREA = 127
 _LAYOUT = struct.Struct("32q")
 
 library.define(

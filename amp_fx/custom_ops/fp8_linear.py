@@ -62,7 +62,7 @@ def _matmul(
 
 
 def _unscaled(values: Tensor) -> Quantized:
-    ones = gpu.stored(values.new_ones(1, values.shape[0], dtype=torch.float32))
+    ones = gpu.realized(values.new_ones(1, values.shape[0], dtype=torch.float32))
     return Quantized(values, ones.T)
 
 
@@ -86,7 +86,7 @@ class _Layers(torch.autograd.Function):
             halves = results if len(results) == 2 else results[0].chunk(2, 1)
             gate, other = halves[settings.half], halves[1 - settings.half]
             saves = settings.trains and any(ctx.needs_input_grad)
-            made = settings.quantizer.round_gated(gate, other, settings.activation, saves)
+            made = settings.quantizer.quantize_gated(gate, other, settings.activation, saves)
             stand_in = gate.new_empty(()).expand(gate.shape)
             results, gate_inputs = [stand_in, *made[:2]], made[2:]
             ctx.mark_non_differentiable(*results[1:])
@@ -117,7 +117,7 @@ class _Layers(torch.autograd.Function):
             ]
         rows = padded_size(ctx.rows, MULTIPLE)
         weight_scales = torch.cat(weights[1::2]) if weights else None
-        both = settings.quantizer.round_gradients(
+        both = settings.quantizer.quantize_gradients(
             parts, weight_scales, scales, rows, settings.activation, settings.half
         )
         # Tensor cores read both operands along K, so each needs a transposed copy.
@@ -126,7 +126,7 @@ class _Layers(torch.autograd.Function):
             right = _unscaled(fp8_quantize.transpose(weights[::2]))
             of_x = _matmul(Quantized(*both[:2]), right, settings.dtype)
         if values is not None and settings.from_kernel:
-            transposed = _unscaled(settings.quantizer.turned(values, rows))
+            transposed = _unscaled(settings.quantizer.transpose(values, rows))
         elif values is not None:
             transposed = _unscaled(fp8_quantize.transpose([values]))
         of_parameters, start = list[Tensor | None]([None] * len(wanted)), 0
@@ -149,7 +149,7 @@ def _run(
 ) -> list[Tensor]:
     parameters = list(itertools.chain(*zip(weights, biases, strict=True)))
     if len(weights) > 1 + bool(settings.activation):  # the layers share one quantized copy
-        x = x[0], gpu.stored(x[1]), x[2]
+        x = x[0], gpu.realized(x[1]), x[2]
     if settings.activation:
         x, parameters = _Layers.apply(settings, *x, *parameters[:-2]), parameters[-2:]
         from_kernel = not isinstance(settings.quantizer, Quantizer)
@@ -205,7 +205,7 @@ def fused_linear(
 
     With a `norm` they read that of ``x + residual``, and the sum is one more result.
     """
-    kernels, width, total = ops.home_of("fp8"), weights[0].shape[1], []
+    kernels, width, total = ops.module_of("fp8"), weights[0].shape[1], []
     settings = _Settings(
         dtype, kernels, torch.is_grad_enabled(), norm is not None, activation, half
     )
@@ -214,7 +214,7 @@ def fused_linear(
     else:
         summands = (each if each is None else each.reshape(-1, width) for each in (x, residual))
         centers = norm == "layer_norm"
-        made = kernels.round_normalized(*summands, norm_weight, norm_bias, eps, centers, dtype)
+        made = kernels.quantize_normalized(*summands, norm_weight, norm_bias, eps, centers, dtype)
         rows, total = made[:3], [] if residual is None else [made[3]]
     return _shaped([*_run(settings, rows, weights, biases), *total], x)
 

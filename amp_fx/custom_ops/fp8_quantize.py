@@ -35,16 +35,16 @@ def _activation_backward(gradient: Tensor, gate: Tensor, activation: str) -> Ten
 class Quantizer:
     dtype: torch.dtype = FP8
 
-    def round_gated(
+    def quantize_gated(
         self, gate: Tensor, other: Tensor, activation: str, saves: bool
     ) -> list[Tensor]:
         """The values and scales of ``activation(gate) * other``, and if `saves`, of both inputs."""
         matrices = [_activate(gate.float(), activation) * other, *((gate, other) if saves else ())]
         # Unless they are materialized, the partitioner prefers to save the 16-bit inputs.
         pairs = (quantize_rows(matrix, self.dtype) for matrix in matrices)
-        return [each for values, scales in pairs for each in (gpu.stored(values), scales)]
+        return [each for values, scales in pairs for each in (gpu.realized(values), scales)]
 
-    def round_gradients(
+    def quantize_gradients(
         self,
         parts: list[Tensor],
         weight_scales: Tensor | None,
@@ -56,8 +56,8 @@ class Quantizer:
         """The values and scales of ``g * weight_scales.T``, and of ``(g * input_scales).T``.
 
         `g` is the concatenation of `parts`. With an `activation`, `parts` are the gradient of
-        `round_gated` and what it saved, and `g` is the gradients of its two inputs, with the gate's
-        in this `half`.
+        `quantize_gated` and what it saved, and `g` is the gradients of its two inputs, with the
+        gate's in this `half`.
         """
         if activation is not None:
             gradient, *saved = parts
@@ -79,4 +79,4 @@ def transpose(parts: Sequence[Tensor]) -> Tensor:
     """Stack fp8 matrices with padded rows, and return a contiguous transpose."""
     # Not every backend pads fp8. The detour through bfloat16 is exact.
     columns = [pad_rows(part.bfloat16(), MULTIPLE).T.to(part.dtype) for part in parts]
-    return gpu.stored(torch.cat(columns, 1) if len(columns) > 1 else columns[0])
+    return gpu.realized(torch.cat(columns, 1) if len(columns) > 1 else columns[0])

@@ -42,7 +42,7 @@ def _quantize(matrix: Tensor, hadamard: Tensor) -> Quantized:
 def _matmuls(x: Tensor, weights: Sequence[Tensor]) -> list[Tensor]:
     """``x @ weight.T`` for each weight, in float32."""
     rows, block = x.shape[0], math.gcd(int(x.shape[1]), ROTATION)
-    hadamard = (_cached_hadamard_matrix if gpu.has_data(x) else _hadamard_matrix)(block, x.device)
+    hadamard = (_cached_hadamard_matrix if gpu.is_real(x) else _hadamard_matrix)(block, x.device)
     with torch.autocast(x.device.type, enabled=False):
         left, *rights = (_quantize(each, hadamard) for each in (pad_rows(x, _ROWS), *weights))
     return [

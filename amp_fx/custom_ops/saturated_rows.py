@@ -29,7 +29,7 @@ class _WithSaturatedRows(torch.autograd.Function):
 
 def backward_kernel(like: Tensor) -> Any:
     if like.is_cuda and importlib.util.find_spec("triton"):
-        return ops.home_of("lost_rows").key_gradient
+        return ops.module_of("saturated_rows").key_gradient
     return torch.ops.amp_fx.saturated_rows_backward
 
 

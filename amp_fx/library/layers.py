@@ -21,7 +21,7 @@ from amp_fx.autotune import size_class
 from amp_fx.compat import checkpoints, frames
 from amp_fx.library.settings import Settings
 from amp_fx.library.subclasses import named_like
-from amp_fx.passes import alone
+from amp_fx.passes import eager_layers
 from amp_fx.passes.graph import autocast
 from amp_fx.passes.plan import Decision
 from amp_fx.policy import Role, formats, ops
@@ -121,7 +121,7 @@ class _Call:
         state = torch.is_grad_enabled(), torch.get_autocast_dtype(x.device.type)
         if (key := (name, function, x.dtype, x.device, *state, *shapes)) not in layers.decisions:
             options = layers.settings.options
-            decision, warnings = alone.decide(function, args, self.model, name, options)
+            decision, warnings = eager_layers.decide(function, args, self.model, name, options)
             backend.amp_fx.warn_once(warnings)
             layers.decisions[key] = decision
         return layers.decisions[key]
@@ -146,7 +146,7 @@ class _LoweringMode(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
-        is_layer = name == "linear" or name in ops.CONVOLUTION or name in alone.RECURRENT
+        is_layer = name == "linear" or name in ops.CONVOLUTION or name in eager_layers.RECURRENT
         if kwargs or not is_layer or not _is_ours_to_lower(_floats(args)):
             return func(*args, **(kwargs or {}))
         decision, x = self._call.decide(self._layer, func, args), args[0]
@@ -156,7 +156,7 @@ class _LoweringMode(TorchFunctionMode):
         assert dtype is not None
         if decision.role is Role.LOW_INPUTS:
             return func(*_cast(args, dtype, x.dtype))
-        if name in alone.RECURRENT and dtype in formats.HALF:
+        if name in eager_layers.RECURRENT and dtype in formats.HALF:
             # It packs the weights as each library wants them, and keeps the state in float32.
             with torch.autocast(x.device.type, dtype, cache_enabled=False):
                 return _cast(func(x.to(dtype), *args[1:]), x.dtype)

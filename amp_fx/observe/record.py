@@ -63,7 +63,7 @@ def observable(compiled: Callable[..., Any], record: Record) -> Callable[..., An
         with compat.without_eager_modes():
             return inner(*args)
 
-    return compat.standing_for(run_graph, compiled)
+    return compat.copy_backend_attributes(run_graph, compiled)
 
 
 @contextlib.contextmanager

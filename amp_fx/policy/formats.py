@@ -40,7 +40,7 @@ class Format:
 
 
 # Where several rows have one storage dtype, that dtype stands for the first of them.
-BY_NAME = {
+FORMATS = {
     row.name: row
     for row in (
         Format("bf16", torch.bfloat16),
@@ -51,7 +51,7 @@ BY_NAME = {
     )
 }
 # The dtypes that a plan may give to a value in the graph.
-MANAGED = tuple(row.dtype for row in BY_NAME.values() if not row.is_quantized)
+MANAGED = tuple(row.dtype for row in FORMATS.values() if not row.is_quantized)
 HALF = tuple(dtype for dtype in MANAGED if dtype.itemsize == 2)
 
 
@@ -62,7 +62,7 @@ def name_of(dtype: torch.dtype | None) -> str:
 def find(value: object) -> Format | None:
     """The format that a `torch.dtype`, a name or any usual spelling stands for."""
     spelling = str(value).strip().lower().removeprefix("torch.")
-    return next((row for row in BY_NAME.values() if spelling in row.spellings), None)
+    return next((row for row in FORMATS.values() if spelling in row.spellings), None)
 
 
 def short_name(value: object) -> str:
@@ -72,7 +72,7 @@ def short_name(value: object) -> str:
 
 def low() -> list[Format]:
     """The 16-bit and the quantized formats, which the `dtype` option and a rule may name."""
-    return [row for row in BY_NAME.values() if row.dtype != torch.float32]
+    return [row for row in FORMATS.values() if row.dtype != torch.float32]
 
 
 def is_low(value: object) -> bool:

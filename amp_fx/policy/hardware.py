@@ -80,7 +80,7 @@ class Target:
             names = [name for name, sm in _TABLE["nvidia_since"].items() if self.generation >= sm]
         else:
             names = _TABLE["exceptions"].get(self.arch or self.device, ["bf16", "fp16"])
-        return [formats.BY_NAME[name].dtype for name in names]
+        return [formats.FORMATS[name].dtype for name in names]
 
     def named_dtype(self, autocast_dtype: torch.dtype) -> torch.dtype | None:
         """`autocast_dtype`, if ``torch.set_autocast_dtype`` has changed it from PyTorch's own."""

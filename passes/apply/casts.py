@@ -9,7 +9,7 @@ from torch import fx
 
 from amp_fx import compat
 from amp_fx.passes.apply import masks
-from amp_fx.passes.graph import aliasing, editing, examples, mask_sizes, strides
+from amp_fx.passes.graph import aliasing, editing, examples, saturation, strides
 from amp_fx.passes.graph.nodes import NodeInfo, NodeInfos, is_pure_cast
 from amp_fx.passes.plan import Decision, Plan, dataflow
 from amp_fx.policy import Role, formats
@@ -66,7 +66,7 @@ class _Rewriter:
             if decision.role is Role.LOW_INPUTS and wanted[arg.name] != torch.float32:
                 given[arg] = self._upcast(given[arg], arg, node)
         node.args, node.kwargs = fx.map_arg((node.args, node.kwargs), given.__getitem__)
-        if node.meta.pop(mask_sizes.REPLACES_KEY, False):
+        if node.meta.pop(saturation.REPLACES_KEY, False):
             self._stop_leaks(info)
         if decision.mask is not None:
             self._fit_mask(info, decision.mask, decision.averages)
@@ -157,7 +157,7 @@ class _Rewriter:
         editing.set_argument(node, 3, "attn_mask", fitted)
         if lost is not None:
             query = info.argument(0, "query")
-            zeroed = self._emit(masks.without_scores, query, lost, source=node, before=node)
+            zeroed = self._emit(masks.zero_queries, query, lost, source=node, before=node)
             self._dtype[zeroed] = dtype
             editing.set_argument(node, 0, "query", zeroed)
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from amp_fx.passes.graph import mask_sizes
+from amp_fx.passes.graph import saturation
 from amp_fx.policy import formats
 
 STEPS = ("to", operator.add, operator.sub)  # along first arguments, from a result to its input
@@ -23,24 +23,24 @@ def fit(mask: Any, dtype: torch.dtype, by_query: bool) -> tuple[Any, Any]:
 
     Softmax ignores a shift of a whole row, so each row is cast with its maximum at zero.
     """
-    shifted, saturated = mask_sizes.shifted(mask, torch.float32)
-    fitted = shifted if by_query else mask_sizes.swallowing(shifted, saturated)
+    shifted, saturated = saturation.shifted(mask, torch.float32)
+    fitted = shifted if by_query else saturation.saturating(shifted, saturated)
     return fitted if dtype == torch.float32 else fitted.to(dtype), saturated if by_query else None
 
 
-def without_scores(query: Any, saturated: Any) -> Any:
+def zero_queries(query: Any, saturated: Any) -> Any:
     """Zero the queries of saturated rows. A score that a mask absorbs still has a gradient."""
     return query - query.detach() * saturated
 
 
-def before_losing_scores(query: fx.Node) -> tuple[Any, Any]:
-    """The arguments of the `without_scores` that made this node."""
+def zero_queries_arguments(query: fx.Node) -> tuple[Any, Any]:
+    """The arguments of the `zero_queries` that made this node."""
     return query.args[0], query.all_input_nodes[1].args[1]
 
 
 def visible(mask: Any, dtype: torch.dtype) -> Any:
     """One where a mask lets a query see a key, and zero where it does not."""
-    return (mask.detach() > -mask_sizes.LOWEST_FILL).to(dtype)
+    return (mask.detach() > -saturation.LOWEST_FILL).to(dtype)
 
 
 def without_leaks(query: Any, key: Any, sees: Any, dtype: torch.dtype) -> tuple[Any, Any]:

@@ -21,7 +21,7 @@ from amp_fx.passes.graph.aten_graph import CONVERT, RESHAPES, aten, value
 from amp_fx.policy import formats, ops
 
 FEWEST = 8  # slices. Fewer are more likely the queries, keys and values of one projection.
-MOST_BYTES = 64 << 20  # of 16-bit slices that are made before they are needed
+MAX_BYTES = 64 << 20  # of 16-bit slices that are made before they are needed
 
 _RESHAPES = (*RESHAPES, aten.squeeze.dim, aten.squeeze.dims, aten.unsqueeze.default)
 _SPLITS = (aten.split.Tensor, aten.split_with_sizes.default)
@@ -103,7 +103,7 @@ def _slice(cast: fx.Node) -> tuple[fx.Node, int, int, int] | None:
 def _runs(family: _Family, starts: Sequence[int]) -> Iterator[list[int]]:
     """The starts of slices that follow one another with no gap, within the bounds."""
     base = value(family.base)
-    most = MOST_BYTES // (2 * base.numel() // base.shape[family.dim] * family.length)
+    most = MAX_BYTES // (2 * base.numel() // base.shape[family.dim] * family.length)
     if most < FEWEST:
         return
     for _, pairs in itertools.groupby(enumerate(starts), lambda p: p[1] - p[0] * family.length):

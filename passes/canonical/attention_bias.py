@@ -10,7 +10,7 @@ import torch
 
 from amp_fx import compat
 from amp_fx.passes.canonical.manual_attention import ManualAttention, Mask
-from amp_fx.passes.graph import mask_sizes
+from amp_fx.passes.graph import saturation
 from amp_fx.passes.graph.examples import tensor
 
 _MINIMUM = torch.finfo(torch.float32).min
@@ -57,13 +57,13 @@ def build(
 
     # A row of -inf must give NaN, as softmax does, where SDPA would give zeros.
     top = added.detach().amax(-1, True)
-    large = [m for m in found.masks if m.fill is None and mask_sizes.may_swallow(m.node)]
+    large = [m for m in found.masks if m.fill is None and saturation.may_saturate(m.node)]
     if not large:
         added = (added - top).contiguous()
-        added.node.meta[mask_sizes.SHIFTED_KEY] = True
+        added.node.meta[saturation.SHIFTED_KEY] = True
         return Bias(added if dtype == torch.float32 else added.to(dtype), rows, keys)
     if large[0].dtype != torch.float32:
-        added = mask_sizes.swallowing(*mask_sizes.shifted(added, large[0].dtype))
+        added = saturation.saturating(*saturation.shifted(added, large[0].dtype))
     return Bias(added.masked_fill(top == -math.inf, math.nan).contiguous(), rows, keys, not on_cpu)
 
 

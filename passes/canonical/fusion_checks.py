@@ -10,7 +10,7 @@ from amp_fx import compat
 from amp_fx.passes.canonical.manual_attention import ManualAttention
 from amp_fx.passes.context import Context
 from amp_fx.passes.device import Feature
-from amp_fx.passes.graph import aliasing, autocast, examples, mask_sizes, nodes, strides
+from amp_fx.passes.graph import aliasing, autocast, examples, nodes, saturation, strides
 from amp_fx.passes.graph.examples import tensor
 from amp_fx.passes.graph.nodes import NodeInfos
 from amp_fx.passes.plan import dataflow, roles
@@ -75,7 +75,7 @@ class FusionChecks:
         for mask in found.masks:
             if not mask.is_by_row or mask.fill is None or mask.fill == -math.inf:
                 continue
-            is_alone, is_huge = len(found.masks) == 1, mask.fill <= -mask_sizes.LOWEST_FILL
+            is_alone, is_huge = len(found.masks) == 1, mask.fill <= -saturation.LOWEST_FILL
             if not (is_huge or (is_alone and mask.fill <= torch.finfo(mask.dtype).min)):
                 return "a large score could outweigh its fill. A fill of -inf would be fused"
             if not is_alone and self._infos[found.last].differentiable:

@@ -32,9 +32,9 @@ def _refusal(info: NodeInfo, format: Format, context: Context) -> str | None:
             "Call it under torch.no_grad()."
         )
         return "it needs a gradient, and int8 on a CPU is for inference"
-    if tensor(found.left).shape[-1] > int8.MOST_DEPTH:
+    if tensor(found.left).shape[-1] > int8.MAX_K:
         return "its sums could overflow 32 bits"
-    if not (tensor(info.node).is_cpu and library.available(whole=False)):
+    if not (tensor(info.node).is_cpu and library.available(full=False)):
         context.warn(
             "int8 needs amp_fx's CPU kernels, which need Linux, oneDNN and a C++ compiler."
         )

@@ -167,7 +167,7 @@ def _benchmark(p: Problem, setup: Setup) -> Benchmark:
     if is_linear and not p.frozen and p.transposed == (False, True) and p.result == p.compute:
         kernels["onednn"] = by_onednn
     upcasts = p.stored[1] == BF16 and p.compute == FP32 and not (p.batched or p.frozen)
-    if setup.has_kernels or (upcasts and p.transposed[1] and library.available(whole=False)):
+    if setup.has_kernels or (upcasts and p.transposed[1] and library.available(full=False)):
         kernels[OURS] = ours
 
     def right_operand(*batch: int) -> tuple[Tensor | None, ...]:
@@ -217,7 +217,7 @@ def _sample_sizes(p: Problem, setup: Setup) -> tuple[int, ...]:
 
 
 def _writes_float32(info: NodeInfo, context: Context) -> bool:
-    return info.op in ops.MATMUL and machine.has_kernels(info, context) and compat.KEEPS_ROUNDINGS
+    return info.op in ops.MATMUL and machine.has_kernels(info, context) and compat.KEEPS_CAST_PAIRS
 
 
 def _downcasts_weights(info: NodeInfo, context: Context) -> bool:

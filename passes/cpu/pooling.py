@@ -8,7 +8,7 @@ from torch import Tensor, fx
 
 from amp_fx import compat
 from amp_fx.autotune import OURS, STOCK, Benchmark, Replacement, size_class
-from amp_fx.cpu_kernels.pooling import MAX_TAPS, unpool
+from amp_fx.cpu_kernels.pooling import MAX_KERNEL_AREA, unpool
 from amp_fx.passes.cpu import layouts, machine, samples
 from amp_fx.passes.cpu.machine import Setup
 from amp_fx.passes.cpu.operands import is_supported
@@ -29,7 +29,7 @@ def match(node: fx.Node, setup: Setup) -> Replacement | None:
     chosen, window, size, stride, padding, dilation = arguments = tuple[Any, ...](indices.args)
     if not all(isinstance(n, int) for numbers in arguments[1:] for n in numbers):
         return None
-    if set(dilation) != {1} or len(window) != 2 or window[0] * window[1] > MAX_TAPS:
+    if set(dilation) != {1} or len(window) != 2 or window[0] * window[1] > MAX_KERNEL_AREA:
         return None
     if not (g.is_zeros(zeros) and dim == 1 and is_supported(gradient) and len(node.users) == 1):
         return None

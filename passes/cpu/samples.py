@@ -23,5 +23,5 @@ def matrix(shape: Sequence[int], dtype: torch.dtype, transposed: bool = False) -
 
 def tolerance(*dtypes: torch.dtype) -> float:
     """How far two sound kernels may differ. A user can let the stock ones round float32."""
-    exact = set(dtypes) == {torch.float32} and not compat.rounds_float32()
+    exact = set(dtypes) == {torch.float32} and not compat.downcasts_float32()
     return 1e-4 if exact else 3e-2

@@ -57,7 +57,7 @@ def projections(layers: Sequence[fx.Node], reader: Reader) -> Iterator[Block]:
     group: list[fx.Node] = []
     chosen = set(layers)
     for node in [node for node, info in reader.infos.items() if info.op in ops.MATRIX]:
-        joins = node in chosen and 0 < len(group) < limits.MOST_SIBLINGS
+        joins = node in chosen and 0 < len(group) < limits.MAX_PROJECTIONS
         joins = joins and operands(node, reader).left is operands(group[0], reader).left
         if group and not (joins and _can_run_at(group[0], [*group, node], reader)):
             yield Block(group)
@@ -164,7 +164,7 @@ def take_norm(block: Block, reader: Reader) -> None:
         if (
             {user for user in readers if reader.op(user) not in SIZES}
             <= {*casts, *block.projections}
-            and compat.known_true(tensor(result).shape[-1] <= limits.WIDEST_WHOLE_NORM)
+            and compat.known_true(tensor(result).shape[-1] <= limits.MAX_SINGLE_BLOCK_NORM)
             and triton_ops.why_unsupported(found, reader) is None
             and _can_run_at(result, block.layers, reader, block.gate.inside if block.gate else ())
         ):

@@ -12,7 +12,7 @@ from amp_fx.passes.graph.examples import is_float, is_number, tensor
 from amp_fx.passes.graph.nodes import first_input
 from amp_fx.policy import formats, ops
 
-_MOST_READERS = 4  # of one 16-bit output, whose gradients are then summed in 16 bits
+_MAX_READERS = 4  # of one 16-bit output, whose gradients are then summed in 16 bits
 
 
 def match(node: fx.Node, reader: Reader) -> Match | None:
@@ -118,7 +118,7 @@ def _take_casts(found: Match, reader: Reader) -> None:
     if len(wanted) != 1 or not wanted <= set(formats.HALF):
         return
     # The program's own casts are separate tensors, which it may return or write to.
-    shareable = len(users) <= _MOST_READERS and reader.infos.keys().isdisjoint(users)
+    shareable = len(users) <= _MAX_READERS and reader.infos.keys().isdisjoint(users)
     alone = len(users) == 1 and reader.can_bypass(users[0])
     is_free = all(map(reader.can_bypass, chain)) and reader.is_undisturbed([*chain, *users])
     if (shareable or alone) and is_free:

@@ -88,7 +88,7 @@ def _replace(gm: fx.GraphModule, block: Block, op: Any, reader: Reader) -> None:
     """A layer whose result is still read stays, as an item of the op's, and the plan names it."""
     anchor, norm, gate = block.anchor, block.norm, block.gate
     if op is fp8_linear.FUSED_OP:
-        triton_kernels.ops.home_of("fp8")  # imports Triton now, outside any trace
+        triton_kernels.ops.module_of("fp8")  # imports Triton now, outside any trace
     for node in match_linears.late_inputs(anchor, block.layers, reader):
         anchor.prepend(node)
         reader.position[node] = reader.position[anchor] - 1

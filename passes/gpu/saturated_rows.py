@@ -9,7 +9,7 @@ from amp_fx.custom_ops.saturated_rows import OP, backward_kernel
 from amp_fx.passes.apply import masks
 from amp_fx.passes.context import Context
 from amp_fx.passes.device import Kernel
-from amp_fx.passes.graph import editing, mask_sizes
+from amp_fx.passes.graph import editing, saturation
 from amp_fx.passes.graph.examples import tensor
 from amp_fx.passes.graph.nodes import NodeInfos
 from amp_fx.passes.plan import Plan
@@ -19,13 +19,13 @@ def _install(gm: fx.GraphModule, infos: NodeInfos, plan: Plan, context: Context)
     """Nodes that already run on our Triton attention are skipped, since it gets such rows right."""
     shares: dict[fx.Node, Any] = {}
     for (node, info), decision in zip(infos.items(), plan.decisions, strict=True):
-        if not node.meta.pop(mask_sizes.SWALLOWS_KEY, False) or decision.kernel:
+        if not node.meta.pop(saturation.SATURATES_KEY, False) or decision.kernel:
             continue
         zeroed, key, value, mask = tuple[Any, ...](node.args[:4])
         if not (decision.averages and info.differentiable and tensor(key).requires_grad):
             continue
         backward_kernel(tensor(node))  # imports Triton now, outside any trace
-        (query, rows), readers = masks.before_losing_scores(zeroed), list(node.users)
+        (query, rows), readers = masks.zero_queries_arguments(zeroed), list(node.users)
         with editing.inserting(gm, node.next, node) as new:
             if mask not in shares:
                 shares[mask] = (new.proxy(rows) / new.proxy(mask).float().exp().sum(-1, True)).node

@@ -23,7 +23,7 @@ from amp_fx.passes.graph.examples import tensor
 from amp_fx.policy import ops
 
 # Below these, launches from Python take longer than the kernels, so a timing would be noise.
-LEAST_FLOPS, LEAST_ELEMENTS = 1 << 33, 1 << 25
+MIN_FLOPS, MIN_ELEMENTS = 1 << 33, 1 << 25
 _TOLERANCE = 2e-2  # two correct bf16 kernels differ by about a quarter of this
 
 
@@ -65,9 +65,9 @@ def _why_not_benchmarked(found: Match, reader: Reader) -> str | None:
     if found.op == ATTENTION:
         if found.example("dropout_p"):
             return "with dropout, its result cannot be checked against the stock kernel's"
-        too_small = 4 * size * g.hints(found.example("k").shape)[-2] < LEAST_FLOPS
+        too_small = 4 * size * g.hints(found.example("k").shape)[-2] < MIN_FLOPS
     else:
-        too_small = size < LEAST_ELEMENTS
+        too_small = size < MIN_ELEMENTS
         inputs = [found.arguments[name] for name in ("x", "residual") if found.arguments[name]]
         after = [user for n in found.casts or [found.result] for user in reader.final_readers(n)]
         if not all(_is_stored(reader.base(node), reader) for node in inputs) or any(

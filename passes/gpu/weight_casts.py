@@ -16,8 +16,8 @@ from amp_fx.passes.gpu.casts import empty_like, is_backward, is_gpu_cast, is_onl
 from amp_fx.passes.graph.aten_graph import is_library_call, is_static, past_views, readers, value
 from amp_fx.policy import formats
 
-MOST_BYTES = 64 << 20  # of 16-bit tensors that a batch makes early, or keeps late
-MOST_TENSORS = 64  # two arguments each, of the 250 that Inductor allows a kernel
+MAX_BYTES = 64 << 20  # of 16-bit tensors that a batch makes early, or keeps late
+MAX_TENSORS = 64  # two arguments each, of the 250 that Inductor allows a kernel
 
 
 def batch(graph: fx.Graph, _: AtenPassContext) -> None:
@@ -57,9 +57,9 @@ def _groups(casts: Sequence[fx.Node]) -> Iterator[list[fx.Node]]:
         used = 0
         for cast in casts:
             size = 2 * value(cast).numel()
-            if value(cast).device != device or size > MOST_BYTES:
+            if value(cast).device != device or size > MAX_BYTES:
                 continue
-            if used + size > MOST_BYTES or len(groups[-1]) == MOST_TENSORS:
+            if used + size > MAX_BYTES or len(groups[-1]) == MAX_TENSORS:
                 groups.append([])
                 used = 0
             groups[-1].append(cast)

@@ -4,7 +4,7 @@ import torch
 from torch import fx
 
 from amp_fx.passes.context import Context
-from amp_fx.passes.graph import aliasing, mask_sizes
+from amp_fx.passes.graph import aliasing, saturation
 from amp_fx.passes.graph.autocast import AutocastScope
 from amp_fx.passes.graph.nodes import ITEM, NodeInfo, NodeInfos, is_pure_cast, source_line
 from amp_fx.passes.plan import cost_model, dtypes, groups, layouts, quantization, roles
@@ -57,7 +57,7 @@ class _Planner:
         choice, types, group = self._choices[node], self._types[node], self._groups[node]
         inputs, mask = self._inputs(info, choice, types)
         # No float16 mask can saturate a row, and no GPU kernel can differentiate such a row.
-        if is_manual := node.meta.get(mask_sizes.SWALLOWS_KEY, False):
+        if is_manual := node.meta.get(saturation.SATURATES_KEY, False):
             inputs, mask = inputs | {info.argument(3, "attn_mask"): FP32}, types.result
         recast = [arg for arg in inputs if self._types[arg].stored != types.compute]
         if types.compute and not choice.kernel and layouts.may_change(info, recast, context):
@@ -130,7 +130,7 @@ class _Planner:
             return inputs | {mask: compute}, None
         if types.result == FP32 or self._context.runs_on_cpu(info.device):
             return inputs | {mask: FP32}, None
-        if not mask_sizes.may_swallow(mask):
+        if not saturation.may_saturate(mask):
             return inputs | {mask: compute}, None
         return inputs | {mask: FP32}, compute
 

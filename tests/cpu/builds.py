@@ -9,7 +9,7 @@ from amp_fx.compat import cpu
 from amp_fx.cpu_kernels import library
 
 _SOURCES = {
-    "portable": (Path(__file__).with_name("portable.h").read_text(), library.WHOLE),
+    "portable": (Path(__file__).with_name("portable.h").read_text(), library.FULL),
     "plain": ("#define AMP_FX_PORTABLE\n", library.BASIC),
     "avx2": ("", library.BASIC),
 }

@@ -16,7 +16,7 @@ from tests.support.slices import long
 
 @pytest.mark.parametrize("compiler", ["g++-11", long("clang++")])
 @pytest.mark.parametrize(
-    ("files", "cpu_name"), [(library.BASIC, "haswell"), long(library.WHOLE, "cooperlake")]
+    ("files", "cpu_name"), [(library.BASIC, "haswell"), long(library.FULL, "cooperlake")]
 )
 def test_other_compilers_take_them(compiler, files, cpu_name):
     if not shutil.which(compiler):
@@ -31,7 +31,7 @@ def test_the_full_build_is_recognised_and_the_basic_one_is_not(kernels, monkeypa
     """If the full build went unrecognised, the bf16 kernels would be off without an error."""
     assert library.available()
     monkeypatch.setattr(library, "_load", lambda: builds.built("plain"))
-    assert library.available(whole=False) and not library.available()
+    assert library.available(full=False) and not library.available()
 
 
 @pytest.mark.skipif(hardware.instruction_set() not in library.ARCHS, reason="needs AVX512-BF16")

@@ -106,7 +106,7 @@ def test_only_an_exact_activation_is_fused(winner):
     assert [args[5] for args in seen.args("cpu_matmul")] == ["gelu_tanh", *["none"] * 3, "relu"]
 
 
-@pytest.mark.skipif(not compat.KEEPS_ROUNDINGS, reason="this Inductor drops the rounding")
+@pytest.mark.skipif(not compat.KEEPS_CAST_PAIRS, reason="this Inductor drops the rounding")
 def test_low_inputs_multiplies_in_16_bits_and_does_not_round(winner):
     winner("amp_fx")
     layer, x = nn.Linear(256, 512), torch.randn(64, 256)

@@ -37,9 +37,9 @@ def rounded(rows, limit=127):
     for _ in range(6):
         hadamard = torch.kron(torch.tensor([[1.0, 1], [1, -1]]).double(), hadamard)
     padded = F.pad(rows.double(), (0, -rows.shape[1] % 64))
-    turned = (padded.unflatten(1, (-1, 64)) @ hadamard / 8).flatten(1)
-    scale = turned.abs().amax(1, True) / limit
-    return (turned / scale).round() * scale
+    rotated = (padded.unflatten(1, (-1, 64)) @ hadamard / 8).flatten(1)
+    scale = rotated.abs().amax(1, True) / limit
+    return (rotated / scale).round() * scale
 
 
 @pytest.mark.parametrize("name", BUILDS)

@@ -12,8 +12,8 @@ from tests.support import assert_rounded, rewritten
 @pytest.fixture(autouse=True)
 def every_match_is_timed(monkeypatch, tmp_path):
     monkeypatch.setenv("AMP_FX_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(timing, "LEAST_FLOPS", 4096)
-    monkeypatch.setattr(timing, "LEAST_ELEMENTS", 64)
+    monkeypatch.setattr(timing, "MIN_FLOPS", 4096)
+    monkeypatch.setattr(timing, "MIN_ELEMENTS", 64)
     monkeypatch.setattr("amp_fx.autotune.benchmarking._recently_spent", lambda: 0)
     monkeypatch.setattr(
         triton_ops, "_judge", lambda found, read, _: timing.benchmark(found, read, None)

@@ -58,7 +58,7 @@ def build(card, program, *, every_config=False):
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(triton.runtime.driver, "_active", driver))
         stack.enter_context(mock.patch.object(gpu, "nvidia_shared_memory", lambda device: room))
-        for module in ("flash", "norms", "fp8", "lost_rows"):
+        for module in ("flash", "norms", "fp8", "saturated_rows"):
             stack.enter_context(mock.patch(f"amp_fx.triton_kernels.{module}.launch", compile_only))
         program()
     return built

@@ -46,7 +46,7 @@ def norm_contest():
 
     inputs = [torch.randn(shape, requires_grad=True) for shape in ((8, 32), (32, 32), (32,))]
     with (
-        mock.patch.object(timing, "LEAST_ELEMENTS", 1),
+        mock.patch.object(timing, "MIN_ELEMENTS", 1),
         mock.patch.object(
             triton_ops, "_judge", lambda m, reader, _: timing.benchmark(m, reader, None)
         ),

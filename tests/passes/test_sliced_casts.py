@@ -66,7 +66,7 @@ def test_other_slices_keep_their_own(cut):
 
 
 def test_no_more_than_the_bound_is_cast_early(monkeypatch):
-    monkeypatch.setattr(sliced_casts, "MOST_BYTES", 8 * STEPS * 16 * 2)
+    monkeypatch.setattr(sliced_casts, "MAX_BYTES", 8 * STEPS * 16 * 2)
     assert casts_left(lambda x: x.unbind(1)) == 2 + 2  # 8, 8, and the last two by themselves
 
 

@@ -19,7 +19,7 @@ H100 = {"target": "cuda:sm_90", "cost_model": False}
 
 @pytest.fixture
 def register(monkeypatch):
-    return lambda row: monkeypatch.setitem(formats.BY_NAME, row.name, row)
+    return lambda row: monkeypatch.setitem(formats.FORMATS, row.name, row)
 
 
 def in_e5m2(matrix):

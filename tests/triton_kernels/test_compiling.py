@@ -98,13 +98,13 @@ def fp8_steps(width, hidden, activation):
 
     def program():
         x, weight = torch.empty(64, width), torch.empty(width)
-        fp8.round_normalized(x.to(BF16), x, weight, weight, 1e-5, True, BF16)
+        fp8.quantize_normalized(x.to(BF16), x, weight, weight, 1e-5, True, BF16)
         gate, of_x = torch.empty(64, hidden, dtype=BF16), torch.empty(64, 1)
-        values, _, *kept = fp8.round_gated(gate, gate, activation, True)
-        fp8.turned(values, 64)
-        fp8.round_gradients([gate, *kept], torch.empty(2 * hidden, 1), of_x, 64, activation, 0)
+        values, _, *kept = fp8.quantize_gated(gate, gate, activation, True)
+        fp8.transpose(values, 64)
+        fp8.quantize_gradients([gate, *kept], torch.empty(2 * hidden, 1), of_x, 64, activation, 0)
         parts = [torch.empty(64, n, dtype=BF16) for n in (width, width // 4, width // 4)]
-        fp8.round_gradients(parts, torch.empty(width * 3 // 2, 1), of_x, 64, None, 0)
+        fp8.quantize_gradients(parts, torch.empty(width * 3 // 2, 1), of_x, 64, None, 0)
 
     return program
 
@@ -140,6 +140,6 @@ def test_the_gradient_of_saturated_rows_fits(arch, width, dtype):
             torch.empty(2, 1, 512, 512, dtype=dtype),
         )
         share = torch.empty(2, 1, 512, 1)
-        triton_kernels.ops.home_of("lost_rows").key_gradient(q, q, q, q, mask, share, 0.1)
+        triton_kernels.ops.module_of("saturated_rows").key_gradient(q, q, q, q, mask, share, 0.1)
 
     assert_fits(arch, compiler.build(arch, program))

@@ -52,7 +52,9 @@ def with_bad_rows(x):
 def test_a_norm_ends_in_fp8(device, rows, width, dtype, centers, adds):
     x, weight = random((rows, width), dtype, device), random((width,), torch.float32, device)
     residual, bias = x.flip(0).float() if adds else None, weight.flip(0) if centers else None
-    _, values, scales, total = fp8.round_normalized(x, residual, weight, bias, 1e-5, centers, BF16)
+    _, values, scales, total = fp8.quantize_normalized(
+        x, residual, weight, bias, 1e-5, centers, BF16
+    )
     summed = x + residual if adds else x.float()
     assert not adds or torch.equal(total, summed)
     if centers:
@@ -69,7 +71,7 @@ def test_a_gate_ends_in_fp8(device, rows, width, dtype, activation, keeps):
     )
     exact = [ACTIVATIONS[activation](gate.float()) * other, *((gate, other) if keeps else ())]
     for parts in (fp8, fp8_quantize.Quantizer()):
-        got = parts.round_gated(gate, other, activation, keeps)
+        got = parts.quantize_gated(gate, other, activation, keeps)
         for values, scales, matrix in zip(got[::2], got[1::2], exact, strict=True):
             assert_quantizes(values, scales, matrix)
 
@@ -78,7 +80,7 @@ def test_a_gate_ends_in_fp8(device, rows, width, dtype, activation, keeps):
 @given(st.integers(1, 200), widths)
 def test_a_transpose_is_exact_and_padded_with_zeros(device, rows, width):
     values = random((rows, width), FP8, device)
-    got, want = fp8.turned(values, padded_size(rows, 16)), fp8_quantize.transpose([values])
+    got, want = fp8.transpose(values, padded_size(rows, 16)), fp8_quantize.transpose([values])
     assert got.is_contiguous() and torch.equal(got.float(), want.float())
 
 
@@ -88,7 +90,7 @@ def assert_rounds_gradients(parts, exact, activation=None, gate=0, wanted=(True,
         torch.rand(size, 1, device=exact.device).mul(8).exp() if is_wanted else None
         for size, is_wanted in zip((width, rows), wanted, strict=True)
     )
-    got = fp8.round_gradients(parts, of_weights, of_x, padded_size(rows, 16), activation, gate)
+    got = fp8.quantize_gradients(parts, of_weights, of_x, padded_size(rows, 16), activation, gate)
     if of_weights is not None:
         assert_quantizes(*got[:2], exact * of_weights.T)
     if of_x is not None:
@@ -121,9 +123,9 @@ def test_a_gates_gradients_end_in_fp8(device, rows, width, dtype, activation, ha
 
 def test_the_scales_carry_nan_and_infinity_and_a_row_of_zeros_stays_zero(device):
     x, gate = with_bad_rows(torch.randn(6, 48, device=device)), torch.ones(6, 48, device=device)
-    assert_quantizes(*fp8.round_gated(gate, x, "silu", False), F.silu(gate) * x)
+    assert_quantizes(*fp8.quantize_gated(gate, x, "silu", False), F.silu(gate) * x)
     assert_rounds_gradients([x], x)
-    _, values, scales, _ = fp8.round_normalized(x, None, None, None, 1e-5, False, BF16)
+    _, values, scales, _ = fp8.quantize_normalized(x, None, None, None, 1e-5, False, BF16)
     assert_quantizes(values, scales, F.rms_norm(x, [48], eps=1e-5))
 
 

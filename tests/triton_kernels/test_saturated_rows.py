@@ -30,7 +30,7 @@ def test_the_kernel_and_its_plain_version_agree_with_autograd(seed, device):
     share = saturated / mask.exp().sum(-1, True)
     given = [t.to(device) for t in (grad, out.detach().to(dtype), q, v, mask.to(dtype), share)]
     for function in (
-        ops.home_of("lost_rows").key_gradient,
+        ops.module_of("saturated_rows").key_gradient,
         torch.ops.amp_fx.saturated_rows_backward,
     ):
         got = function(*given, 0.3)

@@ -58,7 +58,7 @@ def saturated_rows_backward(  # type: ignore[no-untyped-def]
 # fmt: on
 
 
-@triton_op("amp_fx::lost_rows_key_gradient", mutates_args=())
+@triton_op("amp_fx::saturated_rows_key_gradient", mutates_args=())
 def key_gradient(
     grad: Tensor, out: Tensor, q: Tensor, v: Tensor, mask: Tensor, share: Tensor, scale: float
 ) -> Tensor:
@@ -79,7 +79,7 @@ def key_gradient(
             for each in (t, *(0 if t.shape[d] == 1 else t.stride(d) for d in range(3)))
         ),
         *(heads, queries, keys, width, v_width, float(scale)),
-        BLOCK_D=block_for(width, 16, limits.WIDEST_HEAD),
-        BLOCK_V=block_for(v_width, 16, limits.WIDEST_HEAD),
+        BLOCK_D=block_for(width, 16, limits.MAX_HEAD_SIZE),
+        BLOCK_V=block_for(v_width, 16, limits.MAX_HEAD_SIZE),
     )
     return result

@@ -19,7 +19,7 @@ from amp_fx.passes.canonical.attention_bias import Bias
 from amp_fx.passes.canonical.fusion_checks import SDPA, FusionChecks
 from amp_fx.passes.canonical.manual_attention import ManualAttention, Matcher
 from amp_fx.passes.context import Context
-from amp_fx.passes.graph import aliasing, editing, examples, mask_sizes, nodes, strides
+from amp_fx.passes.graph import aliasing, editing, examples, nodes, saturation, strides
 from amp_fx.passes.graph.examples import tensor
 from amp_fx.passes.graph.nodes import ORIGINS_KEY, NodeInfos
 
@@ -125,8 +125,8 @@ class _Fuser:
         ]
         dropout = self._proxy(found.dropout)
         result = self._new.call(F.scaled_dot_product_attention, *arguments, dropout, scale=scale)
-        result.node.meta[mask_sizes.SWALLOWS_KEY] = bias.may_saturate
-        result.node.meta[mask_sizes.REPLACES_KEY] = any(mask.is_by_row for mask in found.masks)
+        result.node.meta[saturation.SATURATES_KEY] = bias.may_saturate
+        result.node.meta[saturation.REPLACES_KEY] = any(mask.is_by_row for mask in found.masks)
         if len(batch) > 2:
             return result.unflatten(0, sizes()[:-1])
         return result if len(batch) == 2 else result.flatten(0, 2 - len(batch))

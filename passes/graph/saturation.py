@@ -12,7 +12,7 @@ from amp_fx.policy import ops
 
 SHIFTED_KEY = "amp_fx_shifted"  # on a mask whose rows have their maximum at zero
 # On fused manual attention: its mask may absorb scores, or replace some of a key's.
-SWALLOWS_KEY, REPLACES_KEY = "amp_fx_swallows", "amp_fx_replaces"
+SATURATES_KEY, REPLACES_KEY = "amp_fx_saturates", "amp_fx_replaces"
 LOWEST_FILL = 1e38  # the size of the minimum of float32 and of bfloat16, roughly
 _HUGE = 1e30  # it absorbs a score, and a GPU kernel can still multiply it by log2(e)
 _SCORE = 8  # where numbers are this far apart, a score changes none
@@ -29,12 +29,12 @@ def shifted(mask: Any, dtype: torch.dtype) -> tuple[Any, Any]:
     return mask - shift, shift.abs() >= _SCORE / torch.finfo(dtype).eps
 
 
-def swallowing(shifted: Any, saturated: Any) -> Any:
+def saturating(shifted: Any, saturated: Any) -> Any:
     """A `shifted` mask whose `saturated` rows absorb scores in float32, also after a downcast."""
     return shifted + torch.where(saturated, torch.where(shifted == 0, -_HUGE, -math.inf), 0.0)
 
 
-def may_swallow(mask: fx.Node) -> bool:
+def may_saturate(mask: fx.Node) -> bool:
     """Whether a mask may saturate. One made of learned weights, small constants and -inf cannot."""
     pending, seen = [mask], set()
     while pending:

@@ -33,6 +33,7 @@ INTERNAL = {
     "Rule.format",
     "Rule.matches_name",
     "Rule.matches_source",
+    "Stats.worst",
 }
 SECTIONS = ("Args", "Attributes", "Returns", "Yields", "Raises")
 PROPERTIES = (property, functools.cached_property)

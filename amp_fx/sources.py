@@ -1,7 +1,8 @@
-"""Where amp_fx keeps what it caches, and the hash of its own code that goes into the keys."""
+"""Where amp_fx keeps what it caches, and the versions and the hash of code in the keys."""
 
 import functools
 import hashlib
+import importlib.metadata
 import importlib.util
 import os
 from pathlib import Path
@@ -15,6 +16,13 @@ def cache_folder() -> Path:
     import platformdirs
 
     return platformdirs.user_cache_path("amp_fx")
+
+
+def version_of(package: str) -> str:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return "not installed"
 
 
 @functools.cache

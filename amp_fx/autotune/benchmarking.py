@@ -4,6 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import functools
+import logging
 import math
 import threading
 import time
@@ -17,7 +18,8 @@ from amp_fx import compat, timing
 from amp_fx.autotune import cache
 from amp_fx.errors import AmpFxWarning
 
-STOCK = "stock"
+STOCK, OURS = "stock", "amp_fx"
+log = logging.getLogger("amp_fx.kernels")
 Candidate = Callable[..., Any]
 
 _CLOSE = 0.93  # another kernel must take less than this share of the favoured one's time
@@ -35,6 +37,43 @@ class Verdict:
 
     name: str
     reason: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Benchmark:
+    """The arguments of `fastest`. The stock candidate is the reference."""
+
+    shape_class: str
+    candidates: Mapping[str, Candidate]
+    samples: Callable[[], Sequence[Any]]
+    tolerance: float
+    favoured: str = STOCK
+    device: torch.device = dataclasses.field(default_factory=lambda: torch.device("cpu"))
+
+
+@dataclasses.dataclass(frozen=True)
+class Replacement:
+    """What a matcher returns for a node that its kernel can run."""
+
+    name: str  # the kernel's, as plans report it
+    install: Callable[[str], None]  # puts the candidate of this name into the graph
+    test: Benchmark | Verdict  # a verdict if nothing needs to be timed
+
+    def choose(self, forced_by: str | None = None) -> tuple[str, str]:
+        """Install the fastest candidate. Return its name, or "" for the stock one, and why."""
+        if isinstance(test := self.test, Verdict):
+            verdict = test
+        elif forced_by and OURS in test.candidates:
+            verdict = Verdict(OURS, f"kernels={forced_by!r} asks for it")
+        elif forced_by:
+            verdict = Verdict(STOCK, "amp_fx's kernel cannot run")
+        else:
+            given = (self.name, test.shape_class, test.device, test.candidates, test.samples)
+            verdict = fastest(*given, tolerance=test.tolerance, favoured=test.favoured)
+        log.debug("%s: the %s kernel runs: %s", self.name, verdict.name, verdict.reason)
+        if verdict.name != STOCK:
+            self.install(verdict.name)
+        return {STOCK: "", OURS: self.name}.get(verdict.name, verdict.name), verdict.reason
 
 
 def size_class(size: int, limit: int | None = None) -> int:

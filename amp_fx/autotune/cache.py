@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import hashlib
-import importlib.metadata
 import json
 import os
 import platform
@@ -51,7 +50,6 @@ def _path(key: str) -> Path:
 def _hardware(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
-
     cap = os.environ.get("ONEDNN_MAX_CPU_ISA") or os.environ.get("DNNL_MAX_CPU_ISA")
     return f"{_cpu()}, cap {cap}, {torch.get_num_threads()} threads {compat.downcasts_float32()}"
 
@@ -66,8 +64,5 @@ def _cpu() -> str:
 
 @functools.cache
 def _versions() -> str:
-    try:
-        triton = importlib.metadata.version("triton")
-    except importlib.metadata.PackageNotFoundError:
-        triton = "none"
+    triton = sources.version_of("triton")
     return f"torch {torch.__version__}, triton {triton}, amp_fx {sources.digest()}"

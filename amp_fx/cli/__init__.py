@@ -1,12 +1,16 @@
 """The command line."""
 
 import argparse
-from collections.abc import Sequence
+import os
+import sys
+from collections.abc import Callable, Sequence
 from typing import NoReturn
 
-from amp_fx.cli import compare, doctor, policies, script
-from amp_fx.cli.status import status_of
-from amp_fx.errors import OptionError
+from amp_fx import sources
+from amp_fx.cli import doctor, policies, script
+from amp_fx.errors import AmpFxError, CoverageError, OptionError
+
+FAILED, MISTAKE, INTERRUPTED = 1, 2, 130
 
 
 class _Parser(argparse.ArgumentParser):
@@ -16,12 +20,13 @@ class _Parser(argparse.ArgumentParser):
 
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="amp-fx", description="Inspect amp_fx's decisions, policies and set-up.")
-    parser.add_argument("--version", action="version", version=doctor.version_of("amp_fx"))
+    parser.add_argument("--version", action="version", version=sources.version_of("amp_fx"))
     commands = parser.add_subparsers(required=True, metavar="{compare,explain,policy,doctor}")
-    compare.add_to(commands.add_parser("compare", help="time, error and memory beside autocast"))
-    script.add_to(commands.add_parser("explain", help="run a script and report on its compiles"))
+    script.add_compare(commands.add_parser("compare", help="time, error, memory beside autocast"))
+    script.add_explain(commands.add_parser("explain", help="run a script, report on its compiles"))
     policies.add_to(commands.add_parser("policy", help="show, compare or check policies"))
-    doctor.add_to(commands.add_parser("doctor", help="versions, 16-bit support, what is missing"))
+    check_up = commands.add_parser("doctor", help="versions, 16-bit support, what is missing")
+    check_up.set_defaults(run=doctor.run)
     return parser
 
 
@@ -33,3 +38,19 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return parsed.run(parsed)
 
     return status_of(run)
+
+
+def status_of(command: Callable[[], int]) -> int:
+    """Run `command`. An error of amp_fx's becomes one line."""
+    try:
+        status = command()
+        sys.stdout.flush()
+        return status
+    except AmpFxError as error:
+        print(f"amp-fx: {' '.join(str(error).splitlines())}", file=sys.stderr)
+        return FAILED if isinstance(error, CoverageError) else MISTAKE
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except BrokenPipeError:  # as under `| head`; Python would fail again when it flushes at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return FAILED

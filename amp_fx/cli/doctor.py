@@ -1,7 +1,6 @@
 """``amp-fx doctor``: versions, 16-bit support, kernels, and what is missing."""
 
 import argparse
-import importlib.metadata
 import importlib.util
 import os
 import platform
@@ -16,12 +15,6 @@ from amp_fx import compat, sources, triton_kernels
 from amp_fx.policy import formats
 from amp_fx.policy.hardware import Target
 
-_OLDEST_TORCH = (2, 11)
-
-
-def add_to(parser: argparse.ArgumentParser) -> None:
-    parser.set_defaults(run=run)
-
 
 def run(given: argparse.Namespace) -> int:
     sections = {
@@ -34,24 +27,17 @@ def run(given: argparse.Namespace) -> int:
     return 0
 
 
-def version_of(package: str) -> str:
-    try:
-        return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
-        return "not installed"
-
-
 def _has_triton() -> bool:
     return importlib.util.find_spec("triton") is not None
 
 
 def _versions() -> Iterator[str]:
-    yield f"amp_fx {version_of('amp_fx')}"
+    yield f"amp_fx {sources.version_of('amp_fx')}"
     yield f"Python {platform.python_version()} on {platform.system()} {platform.machine()}"
     runtimes = {"CUDA": torch.version.cuda, "ROCm": torch.version.hip}
     built = "".join(f", built for {name} {number}" for name, number in runtimes.items() if number)
     yield f"torch {torch.__version__}{built}"
-    yield f"Triton {version_of('triton') if _has_triton() else 'not installed'}"
+    yield f"Triton {sources.version_of('triton') if _has_triton() else 'not installed'}"
 
 
 def _devices() -> Iterator[torch.device]:
@@ -85,7 +71,7 @@ def _kernels() -> Iterator[str]:
     yield f"Inductor on the CPU: {f'yes, with {compiler}' if compiler else 'no C++ compiler'}"
     yield f"amp_fx's CPU kernels (matmul, attention): {_cpu_kernels()}"
     state = "yes" if torch.cuda.is_available() else "no GPU to run on"
-    names = ", ".join(getattr(triton_kernels, "__all__", ()))
+    names = ", ".join(triton_kernels.__all__)
     yield f"amp_fx's Triton kernels ({names}): {state if _has_triton() else 'no Triton'}"
     yield f"Timings are cached in {sources.cache_folder()}"
 
@@ -104,8 +90,6 @@ def _cpu_kernels() -> str:
 
 
 def _missing() -> Iterator[str]:
-    if compat.TORCH_VERSION < _OLDEST_TORCH:
-        yield f"torch {'.'.join(map(str, _OLDEST_TORCH))} or later"
     if "amp_fx" not in compat.backend_names():
         yield 'The entry point behind backend="amp_fx". Install the package with pip.'
     if _compiler() is None:

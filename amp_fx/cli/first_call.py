@@ -22,13 +22,10 @@ import torch
 from torch import nn
 
 from amp_fx import compat
-from amp_fx.cli import script
-from amp_fx.cli.status import FAILED, status_of
+from amp_fx.cli import FAILED, script, status_of
 from amp_fx.comparison import compare
 from amp_fx.errors import OptionError
 from amp_fx.options import Options
-
-Stop = Callable[[Any, Any, Any], NoReturn]
 
 
 def main(file: str, args: list[str], options: dict[str, Any]) -> int:
@@ -75,7 +72,7 @@ def _compare_and_exit(
             os._exit(status)
 
 
-def _watch(watching: contextlib.ExitStack, stop: Stop) -> None:
+def _watch(watching: contextlib.ExitStack, stop: Callable[[Any, Any, Any], NoReturn]) -> None:
     """Call `stop` at the first module with weights, or after a compiled function that calls none.
 
     It wraps two public functions, in this process only. PyTorch has no hook for ``torch.compile``,

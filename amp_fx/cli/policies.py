@@ -10,7 +10,7 @@ from amp_fx.options import Options
 from amp_fx.policy import Policy, Role, Rule, formats, tables
 from amp_fx.policy.hardware import Target
 from amp_fx.policy.tables import LOW_ROLES
-from amp_fx.report.render.text import WIDTH
+from amp_fx.report.render.text import WIDTH, plural
 
 _NAME_OR_FILE = f"a TOML file, or one of {', '.join(tables.BUILT_IN)}"
 
@@ -94,8 +94,7 @@ def _diff(given: argparse.Namespace) -> int:
 def _check(given: argparse.Namespace) -> int:
     for file in given.files:
         policy = Policy.load(file)
-        count = len(policy.rules)
-        print(f"{file}: valid, with {count} rule{'s' * (count != 1)} on top of {policy.base}")
+        print(f"{file}: valid, with {plural(len(policy.rules), 'rule')} on top of {policy.base}")
         last: dict[tuple[str | None, ...], int] = {}
         for number, rule in enumerate(policy.rules, 1):
             nodes = (rule.op, rule.module, rule.module_type, rule.source, rule.device)

@@ -1,9 +1,11 @@
-"""``amp-fx explain``: run a script, and report on its compiles."""
+"""``amp-fx explain`` and ``amp-fx compare``, the commands that run a user's script."""
 
 import argparse
 import contextlib
+import json
 import os
 import runpy
+import subprocess
 import sys
 import traceback
 from pathlib import Path
@@ -15,13 +17,19 @@ from amp_fx import atomic, backend
 from amp_fx.errors import AmpFxError, OptionError
 from amp_fx.observe.calls import BACKEND_NAME
 from amp_fx.options import Options
-from amp_fx.report import Report, collect
-from amp_fx.report.collector import check_share
+from amp_fx.policy import formats
+from amp_fx.report.watch import check_share, collect
 
 _OPTIONS = ("policy", "dtype", "target")
+_CHILD = """
+import json, sys
+sys.path[:], *arguments = json.loads(sys.argv[1])
+from amp_fx.cli import first_call
+sys.exit(first_call.main(*arguments))
+"""
 
 
-def add_to(parser: argparse.ArgumentParser) -> None:
+def add_explain(parser: argparse.ArgumentParser) -> None:
     parser.description = "Run a script and report on its compiles. Options go before the script."
     parser.add_argument("--html", type=Path, metavar="FILE", help="also write the report as a page")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the report as JSON")
@@ -37,16 +45,58 @@ def add_to(parser: argparse.ArgumentParser) -> None:
     for name in _OPTIONS:
         forced.add_argument(f"--{name}", help=f"the backend's {name} option")
     forced.add_argument("--no-cost-model", action="store_true", help="lower wherever allowed")
+    _add_script(parser, _explain)
+
+
+def add_compare(parser: argparse.ArgumentParser) -> None:
+    parser.description = (
+        "Run a script up to the first call of its model, and give that call's time, error and "
+        "memory in float32, under autocast and under amp_fx. Options go before the script."
+    )
+    names = ", ".join(map(str, formats.low()))
+    parser.add_argument("--train", action="store_true", help="forward and backward, not inference")
+    parser.add_argument("--dtype", help=f"one of {names}; a quantized one adds a row")
+    parser.add_argument("--policy", help="the backend's policy option")
+    parser.add_argument("--no-cost-model", action="store_true", help="lower wherever allowed")
+    parser.add_argument("--rounds", type=int, help="timing rounds; by default, ten seconds' worth")
+    _add_script(parser, _compare)
+
+
+def _add_script(parser: argparse.ArgumentParser, run: Any) -> None:
     parser.add_argument("script", type=Path)
     rest = parser.add_argument("args", nargs=argparse.REMAINDER, help="the script's own")
     rest.required = False
     parser.set_defaults(run=run)
 
 
-def run(given: argparse.Namespace) -> int:
+def _options(given: argparse.Namespace) -> dict[str, Any]:
+    options = {name: value for name in _OPTIONS if (value := vars(given).get(name))}
+    return options | {"cost_model": False} if given.no_cost_model else options
+
+
+def _compare(given: argparse.Namespace) -> int:
+    _check(given.script)
+    Options.parse(_options(given))
+    if given.rounds is not None and given.rounds < 2:
+        raise OptionError(f"--rounds must be 2 or more, not {given.rounds}.")
+    options = _options(given) | {"train": given.train, "rounds": given.rounds}
+    arguments = json.dumps([sys.path, str(given.script), given.args, options])
+    is_redirected = sys.stdout is not sys.__stdout__  # as in a notebook
+    done = subprocess.run(
+        [sys.executable, "-P", "-c", _CHILD, arguments],
+        capture_output=is_redirected,
+        text=True,
+        errors="replace",
+    )
+    sys.stdout.write(done.stdout or "")
+    sys.stderr.write(done.stderr or "")
+    return done.returncode if done.returncode >= 0 else 128 - done.returncode
+
+
+def _explain(given: argparse.Namespace) -> int:
     # Every mistake is found before the script runs, and the script may change the folder.
     folder = Path.cwd()
-    check(given.script)
+    _check(given.script)
     page = given.html and _writable(given.html, ".html", ".htm")
     data = given.json and _writable(given.json, ".json")
     if given.min_coverage is not None:
@@ -61,7 +111,8 @@ def run(given: argparse.Namespace) -> int:
             f'{given.script} ran nothing that was compiled with backend="amp_fx". '
             "Pass --force before the script to use amp_fx for its other torch.compile calls."
         )
-    _print(report, given.summary)
+    text, encoding = report.to_text(table=not given.summary), sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "replace").decode(encoding))
     if page:
         atomic.write(page, report.to_html(), OptionError)
     if data:
@@ -71,12 +122,7 @@ def run(given: argparse.Namespace) -> int:
     return status
 
 
-def _print(report: Report, summary_only: bool) -> None:
-    text, encoding = report.to_text(table=not summary_only), sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "replace").decode(encoding))
-
-
-def check(script: Path) -> None:
+def _check(script: Path) -> None:
     try:
         compile(script.read_bytes(), str(script), "exec", dont_inherit=True)
     except OSError as error:
@@ -97,9 +143,7 @@ def _writable(path: Path, *suffixes: str) -> Path:
 
 
 def _backend(given: argparse.Namespace) -> contextlib.AbstractContextManager[Any]:
-    options = {name: value for name in _OPTIONS if (value := getattr(given, name))}
-    if given.no_cost_model:
-        options["cost_model"] = False
+    options = _options(given)
     if not options and not given.force:
         return contextlib.nullcontext()
     options["policy"] = Options.parse(options).policy

@@ -31,9 +31,7 @@ def backward_without_autocast() -> contextlib.AbstractContextManager[Any]:
 
 def without_saved_tensor_hooks() -> contextlib.AbstractContextManager[Any]:
     """Hide what a compile runs from the caller's hooks. ``checkpoint`` would count those saves."""
-    from torch._dynamo.utils import _disable_saved_tensors_hooks_during_tracing
-
-    return _disable_saved_tensors_hooks_during_tracing()
+    return torch._dynamo.utils._disable_saved_tensors_hooks_during_tracing()
 
 
 def in_compiled_autograd() -> bool:

@@ -22,9 +22,7 @@ def copy_backend_attributes(wrapper: Any, compiled: Callable[..., Any]) -> Calla
 
 def undisabled(compiled: Callable[..., Any]) -> Callable[..., Any]:
     """Remove the ``disable`` wrapper of `compiled`. Dynamo adds one, and two slow each call."""
-    from torch._dynamo.eval_frame import innermost_fn
-
-    return innermost_fn(compiled)
+    return torch._dynamo.eval_frame.innermost_fn(compiled)
 
 
 def _backend_of(context: Any) -> tuple[Any, dict[str, Any]]:
@@ -36,9 +34,7 @@ def _backend_of(context: Any) -> tuple[Any, dict[str, Any]]:
 
 def compiled_with(model: object) -> tuple[Any, dict[str, Any]]:
     """Return the backend and its keywords, if `model` is a result of ``torch.compile``."""
-    from torch._dynamo.eval_frame import OptimizedModule
-
-    if isinstance(model, OptimizedModule):
+    if isinstance(model, torch._dynamo.eval_frame.OptimizedModule):
         return _backend_of(model.dynamo_ctx)
     function = getattr(model, "_compiled_call_impl", None) or model
     if inspect.isfunction(function) and function.__code__.co_name == "compile_wrapper":
@@ -69,9 +65,7 @@ def disables_dynamo(frame: FrameType) -> bool:
 
 def is_generated(code: CodeType) -> bool:
     """Whether Dynamo wrote this bytecode."""
-    from torch._dynamo.utils import orig_code_map
-
-    return code in orig_code_map
+    return code in torch._dynamo.utils.orig_code_map
 
 
 def resumes(code: CodeType) -> bool:
@@ -94,9 +88,7 @@ def in_resumed_frame() -> bool:
 
 def names_ahead() -> set[str]:
     """Return the globals and attributes that the frame being compiled reads after its graph."""
-    from torch._dynamo.symbolic_convert import tls
-
-    tx: Any = tls.current_tx  # type: ignore[attr-defined]
+    tx: Any = torch._dynamo.symbolic_convert.tls.current_tx  # type: ignore[attr-defined]
     ahead = tx.instructions[max((tx.instruction_pointer or 0) - 1, 0) :]
     return {each.argval for each in ahead if each.opcode in dis.hasname}
 
@@ -143,13 +135,11 @@ def _skip(metrics: Any) -> Stop:
 def why_skipped(code: CodeType) -> Stop | None:
     """Return why Dynamo skipped a function, if it is among the last that Dynamo tried."""
     from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list
-    from torch._dynamo import config
-    from torch._dynamo.utils import get_compilation_metrics
 
     where = (code.co_filename, code.co_firstlineno)
-    if len(_debug_get_cache_entry_list(code)) >= config.recompile_limit:
+    if len(_debug_get_cache_entry_list(code)) >= torch._dynamo.config.recompile_limit:
         return Stop("it reached Dynamo's recompile limit", (where,), code.co_name)
-    for metrics in reversed(get_compilation_metrics()):
+    for metrics in reversed(torch._dynamo.utils.get_compilation_metrics()):
         if metrics.fail_reason and (metrics.co_filename, metrics.co_firstlineno) == where:
             return _skip(metrics)
     return None
@@ -165,8 +155,7 @@ class Stops:
         self._earlier = {id(entry): entry for entry in self._entries()}
 
     def _entries(self) -> list[Any]:
-        from torch._dynamo import utils
-
+        utils = torch._dynamo.utils
         failed = [metrics for metrics in utils.get_compilation_metrics() if metrics.fail_reason]
         return [*utils.graph_break_reasons, *failed]
 
@@ -191,9 +180,7 @@ def source_name(placeholder: fx.Node) -> str | None:
 
 def frame_being_compiled() -> tuple[CodeType, Mapping[str, Any], Mapping[str, Any]] | None:
     """Return the code, locals and globals of the frame whose graph the backend is compiling."""
-    from torch._dynamo.symbolic_convert import tls
-
-    tx = getattr(tls, "current_tx", None)
+    tx = getattr(torch._dynamo.symbolic_convert.tls, "current_tx", None)
     return None if tx is None else (tx.f_code, tx.output.local_scope, tx.output.global_scope)
 
 
@@ -218,9 +205,7 @@ def backend_names() -> list[str]:
 
 
 def lookup_backend(backend: str | Compiler) -> Compiler:
-    from torch._dynamo.backends.registry import lookup_backend as lookup
-
-    return lookup(backend)
+    return torch._dynamo.backends.registry.lookup_backend(backend)
 
 
 def uncompiled(model: Any) -> Any:

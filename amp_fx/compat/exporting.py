@@ -7,14 +7,12 @@ import torch
 
 
 def freezing() -> contextlib.AbstractContextManager[Any]:
-    from torch._inductor import config
-
-    return config.patch(freezing=True)
+    return torch._inductor.config.patch(freezing=True)
 
 
 def write_package(
     program: torch.export.ExportedProgram, path: str, settings: dict[str, Any]
 ) -> str:
-    from torch._inductor import aoti_compile_and_package
-
-    return aoti_compile_and_package(program, package_path=path, inductor_configs=settings)
+    return torch._inductor.aoti_compile_and_package(
+        program, package_path=path, inductor_configs=settings
+    )

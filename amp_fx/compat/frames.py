@@ -22,10 +22,8 @@ _LENGTHS = r".*\.cumulative_length(_int)?$,.*\.max_cache_len$"
 
 def skip_frames_of(*functions: Callable[..., Any]) -> None:
     """Make Dynamo start no graph at `functions`. It still inlines them and traces callees."""
-    from torch._dynamo.eval_frame import skip_code
-
     for function in functions:
-        skip_code(function.__code__)
+        torch._dynamo.eval_frame.skip_code(function.__code__)
 
 
 def renamed(function: Callable[..., Any], name: str) -> Callable[..., Any]:
@@ -52,11 +50,9 @@ def is_break(error: Exception) -> bool:
 
 def is_compile_off() -> bool:
     """Whether the user has switched ``torch.compile`` off, or another tracer is at work."""
-    from torch._dynamo import config, eval_frame
-
     return (
-        eval_frame._stance.stance == "force_eager"
-        or bool(config.disable)
+        torch._dynamo.eval_frame._stance.stance == "force_eager"
+        or bool(torch._dynamo.config.disable)
         or os.environ.get("TORCHDYNAMO_DISABLE") == "1"
         or torch.compiler.is_exporting()
         or torch._C._is_tracing()
@@ -90,25 +86,19 @@ def _patch(dynamic_lengths: bool) -> Callable[[], None]:
         changes["recompile_limit"] = _RECOMPILES
     if hint := getattr(logging.Logger, "warning_once", None):  # transformers adds this method
         changes["ignore_logging_functions"] = {hint, *config.ignore_logging_functions}
-    undo = [config._make_closure_patcher(**changes)()]
+    undo = contextlib.ExitStack()
+    undo.callback(config._make_closure_patcher(**changes)())
     if dynamic_lengths:
         public: Any = torch.compiler.config
         sources = f"{public.dynamic_sources},{_LENGTHS}"
-        undo.append(public._make_closure_patcher(dynamic_sources=sources)())
-
-    def undo_all() -> None:
-        for each in undo:
-            each()
-
-    return undo_all
+        undo.callback(public._make_closure_patcher(dynamic_sources=sources)())
+    return undo.close
 
 
 @functools.cache
 def _settings_are_shared() -> bool:
     """Whether Dynamo's settings belong to the process (torch 2.11), not to a thread (2.14)."""
-    from torch._dynamo import config
-
-    entry = config._config["recompile_limit"]  # type: ignore[attr-defined]
+    entry = torch._dynamo.config._config["recompile_limit"]  # type: ignore[attr-defined]
     return not isinstance(entry.user_override, contextvars.ContextVar)
 
 
@@ -119,19 +109,13 @@ _SHARERS: list[Callable[[], None]] = []  # the first call's undo, once for each 
 @contextlib.contextmanager
 def library_settings(dynamic_lengths: bool) -> Iterator[None]:
     """Apply the settings with which Dynamo captures a library's model as one graph."""
-    if not _settings_are_shared():
-        undo = _patch(dynamic_lengths)
-        try:
-            yield
-        finally:
-            undo()
-        return
+    sharers = _SHARERS if _settings_are_shared() else []
     with _LOCK:
-        _SHARERS.append(_SHARERS[0] if _SHARERS else _patch(dynamic_lengths))
+        sharers.append(sharers[0] if sharers else _patch(dynamic_lengths))
     try:
         yield
     finally:
         with _LOCK:
-            undo = _SHARERS.pop()
-            if not _SHARERS:
+            undo = sharers.pop()
+            if not sharers:
                 undo()

@@ -8,6 +8,7 @@ import torch
 from torch import fx
 
 from amp_fx.compat.autograd import without_saved_tensor_hooks
+from amp_fx.compat.dispatcher import without_modes
 from amp_fx.compat.version import TORCH_VERSION
 
 # Before 2.13, Inductor removes a downcast that an upcast follows, as in low_inputs on a CPU.
@@ -16,21 +17,15 @@ KEEPS_CAST_PAIRS = TORCH_VERSION >= (2, 13)
 
 def inductor_setting(name: str, options: Mapping[str, Any] | None = None) -> Any:
     """Return an Inductor setting from `options`, or else its global value."""
-    from torch._inductor import config
-
-    return (options or {}).get(name, getattr(config, name))
+    return (options or {}).get(name, getattr(torch._inductor.config, name))
 
 
 def inductor_option_names() -> list[str]:
-    from torch._inductor import list_options
-
-    return list_options()
+    return torch._inductor.list_options()
 
 
 def inductor_mode_names() -> list[str]:
-    from torch._inductor import list_mode_options
-
-    return list(list_mode_options())
+    return list(torch._inductor.list_mode_options())
 
 
 def inductor_backend(mode: str | None, options: Mapping[str, Any]) -> Any:
@@ -48,12 +43,11 @@ def real_tensors() -> Iterator[None]:
     """Leave the fake mode, the tracers, the dispatch modes and the hooks of a compile."""
     from torch._dispatch.python import no_python_dispatcher
     from torch._subclasses.fake_tensor import unset_fake_temporarily
-    from torch.utils._python_dispatch import _disable_current_modes
 
     with (
         torch._guards.tracing(None),
         unset_fake_temporarily(),
-        _disable_current_modes(),
+        without_modes(),
         no_python_dispatcher(),
         torch._C.DisableTorchFunction(),
         torch._C._DisableAutocast(),

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+_MAX_RECOMPILES = 128
 _ISOLATING = threading.RLock()  # the state that a block swaps belongs to the process
 
 
@@ -64,11 +65,6 @@ def _forget(code: CodeType, backend: Callable[..., Any], *, is_new: bool) -> Non
         entry.guard_manager.id_matched_objs = {"<isolated>": weakref.ref(_never_a_local)}
 
 
-_MAX_RECOMPILES = 128
-
-
 def capturing_everything() -> contextlib.AbstractContextManager[Any]:
     """Keep frames from falling back to eager, where float32 would hide the policy's error."""
-    from torch._dynamo import config
-
-    return config.patch(recompile_limit=_MAX_RECOMPILES, suppress_errors=False)
+    return torch._dynamo.config.patch(recompile_limit=_MAX_RECOMPILES, suppress_errors=False)

@@ -6,12 +6,7 @@ import operator
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import torch._functorch.config
-import torch._inductor.config
 from torch import fx
-from torch._inductor import debug
-from torch._inductor.graph import GraphLowering
-from torch._inductor.virtualized import V
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,48 +14,46 @@ class Program:
     """One forward or backward graph, as Inductor compiled it."""
 
     code: str
-    is_backward: bool
-    launches: tuple[tuple[str, frozenset[str]], ...]  # a kernel, and its nodes as ``/body/name``
+    phase: str  # "forward" or "backward"
+    launches: list[tuple[str, frozenset[str]]]  # a kernel, and its nodes as ``/body/name``
 
 
 @contextlib.contextmanager
 def generated(gm: fx.GraphModule) -> Iterator[list[Program]]:
     """Collect the code that a compile of `gm` generates in the block, backward included."""
+    from torch._functorch import config as functorch_config
+    from torch._inductor import config, debug
+    from torch._inductor.graph import GraphLowering
+    from torch._inductor.virtualized import V
+
     paths = {
         id(body.graph): f"/{name.replace('.', '/')}"
         for name, body in gm.named_modules()
         if name and isinstance(body, fx.GraphModule)
     }
     programs: list[Program] = []
-    known = debug._inductor_triton_kernel_to_post_grad_node_info
 
     def save(code: str) -> None:
         nodes = {node.name: node for node in V.graph.graph.nodes}
-        launches = tuple(
-            (
-                kernel.rpartition(":")[0] or kernel,
-                frozenset(
-                    s for name in names if name in nodes for s in _sources(nodes[name], paths)
-                ),
-            )
-            for kernel, names in debug._inductor_triton_kernel_to_post_grad_node_info.items()
-        )
-        programs.append(Program(code, V.graph.is_backward, launches))
+        launches = []
+        for kernel, names in debug._inductor_triton_kernel_to_post_grad_node_info.items():
+            sources = (s for name in names if name in nodes for s in _sources(nodes[name], paths))
+            launches.append((kernel.rpartition(":")[0] or kernel, frozenset(sources)))
+        programs.append(Program(code, "backward" if V.graph.is_backward else "forward", launches))
         debug._inductor_triton_kernel_to_post_grad_node_info.clear()
 
     settings = {"trace.provenance_tracking_level": 1, "fx_graph_cache": False}
     settings["fx_graph_remote_cache"] = False
     eager_backward = {"enable_autograd_cache": False, "force_non_lazy_backward_lowering": True}
-    before = GraphLowering.save_output_code, dict(known)
+    known = debug._inductor_triton_kernel_to_post_grad_node_info
     with contextlib.ExitStack() as stack:
-        stack.callback(setattr, GraphLowering, "save_output_code", before[0])
-        stack.callback(known.update, before[1])
+        stack.callback(setattr, GraphLowering, "save_output_code", GraphLowering.save_output_code)
+        stack.callback(known.update, dict(known))
         stack.callback(known.clear)
         known.clear()
         GraphLowering.save_output_code = save
-        stack.enter_context(torch._inductor.config.patch(settings))
-        stack.enter_context(torch._functorch.config.patch(eager_backward))
-        yield programs
+        with config.patch(settings), functorch_config.patch(eager_backward):
+            yield programs
 
 
 def _sources(node: Any, paths: Mapping[int, str]) -> set[str]:

@@ -1,9 +1,11 @@
 """transformers' KV caches: 16-bit storage, and one graph for all their lengths."""
 
+import collections
 import contextlib
 import functools
 import inspect
 import sys
+import threading
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -12,11 +14,10 @@ from torch import nn
 
 from amp_fx import backend
 from amp_fx.compat import frames
-from amp_fx.library.attention_dtypes import AttentionDtypes
 from amp_fx.library.parts import is_instance
 from amp_fx.observe import record
 from amp_fx.passes.graph import stack
-from amp_fx.policy import formats
+from amp_fx.policy import formats, ops
 
 _MODULE = "transformers.cache_utils"
 # These only store what they are given. Other layers quantize it, or hold a recurrent state.
@@ -25,6 +26,7 @@ _UNKNOWN = (
     "this version of transformers has no {missing}, so its KV cache keeps its dtype, and new "
     "lengths may be compiled again. Upgrade transformers."
 )
+_ATTENTION = ops.ATTENTION | {"matmul", "bmm", "baddbmm", "einsum"}
 # The dimension that counts tokens, for arguments with or without the prefix "decoder_".
 _TOKENS = {
     "input_ids": -1,
@@ -84,12 +86,28 @@ def store_as(
 @contextlib.contextmanager
 def _following_attention(cache: Any, model: nn.Module) -> Iterator[None]:
     """Cast the cache after the prefill, whose plan shows which layers downcast keys anyway."""
-    seen = AttentionDtypes(model)
-    with record.observed_by(seen):
+    thread, indices = threading.get_ident(), _layer_indices(model)
+    seen = collections.defaultdict[int, set[Any]](set)  # the dtypes of each layer's attention
+
+    def observe(made: record.Record) -> None:
+        decisions = [each for each in made.plan.walk() if each.op in _ATTENTION]
+        if not decisions or threading.get_ident() != thread:
+            return
+        # After a graph break, layers share a graph, which has the names of the first.
+        running = stack.modules_in(stack.frames())[:1]
+        inside = {index for module in running for index in _layer_indices(module).values()}
+        for decision in decisions:
+            names = decision.module.split(".")
+            ends = (".".join(names[start:]) for start in range(len(names)))
+            named = [indices[end] for end in ends if end in indices][:1]
+            for index in inside if len(inside) == 1 and named else named:
+                seen[index].add(decision.dtype)
+
+    with record.observed_by(observe):
         yield
-    dtypes = seen.of_16_bit_layers()
     for index, layer in _self_attention_layers(cache, model).items():
-        if (dtype := dtypes.get(index)) is None or type(layer).__name__ not in _PLAIN:
+        dtype = next((half for half in formats.HALF if seen[index] == {half}), None)
+        if dtype is None or type(layer).__name__ not in _PLAIN:
             continue
         casting = _casting_class(layer.__class__, dtype)
         stored = {getattr(each, "dtype", None) for each in (layer.keys, layer.values)}
@@ -99,6 +117,15 @@ def _following_attention(cache: Any, model: nn.Module) -> Iterator[None]:
                 each.to(dtype, memory_format=torch.contiguous_format)
                 for each in (layer.keys, layer.values)
             )
+
+
+def _layer_indices(model: nn.Module) -> dict[str, int]:
+    found: dict[str, int] = {}
+    for name, module in stack.named(model):
+        index = vars(module).get("layer_idx", found.get(name.rpartition(".")[0]))
+        if isinstance(index, int):
+            found[name] = index
+    return found
 
 
 def _is_generating() -> bool:
@@ -129,7 +156,7 @@ def _casting_class(base: Any, dtype: torch.dtype) -> Any:
             stored = base.update(self, keys.to(dtype), values.to(dtype), *args, **kwargs)
             return stored[0].to(keys.dtype), stored[1].to(values.dtype)
 
-    Casting.__name__ = Casting.__qualname__ = f"{base.__name__}_{str(dtype).removeprefix('torch.')}"
+    Casting.__name__ = Casting.__qualname__ = f"{base.__name__}_{formats.name_of(dtype)}"
     return Casting
 
 

@@ -51,7 +51,7 @@ class Part:
         self.takes_calls = takes_calls  # a ``forward`` on the instance hides ours
         self.arguments = compiler, overflows_fp16, takes_calls  # to give a copy its class
         self.options = compiler.settings.given  # `explain` and `tune` read them
-        self.layers = layers.Layers(compiler.settings)
+        self.decisions: dict[Any, Any] = {}  # for the layers that Dynamo does not capture
         self.broken: set[tuple[Any, ...]] = set()  # the kinds of call that are not one graph
         self._functions: dict[Callable[..., Any], Callable[..., Any]] = {}
 
@@ -70,10 +70,6 @@ class Part:
 
 def part_of(module: nn.Module) -> Part | None:
     return getattr(type(module), compat.PART, None)
-
-
-def is_class_of(part: Part, kind: object) -> bool:
-    return isinstance(kind, type) and vars(kind).get(compat.PART) is part
 
 
 def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -124,8 +120,7 @@ def _with_graph_breaks(self: Any, with_hooks: bool, args: Any, kwargs: Any) -> A
 
 
 def _call(module: nn.Module, with_hooks: bool, args: Any, kwargs: dict[str, Any]) -> Any:
-    part = part_of(module)
-    assert part is not None
+    part = getattr(type(module), compat.PART)
     settings, running = part.compiler.settings, _RUNNING.set(part.compiler.number)
     try:
         if frames.is_compile_off() or _would_overflow(part, module, args):
@@ -155,7 +150,8 @@ def _run_compiled(part: Part, module: nn.Module, *call: Any) -> Any:
         except Exception as error:  # a break is found while tracing, so nothing has run
             if not (breaks := frames.is_break(error)):
                 raise
-    with part.layers.lowered(module) if settings.autocast else contextlib.nullcontext():
+    lowering = layers.lowered(module, settings, part.decisions)
+    with lowering if settings.autocast else contextlib.nullcontext():
         output = part.compiled(_with_graph_breaks)(module, *call)
     if breaks:  # and not because the model rejects these arguments
         part.broken.add(_kind(module, *call))

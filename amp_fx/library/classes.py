@@ -15,7 +15,7 @@ from amp_fx import compat
 from amp_fx.compat import frames
 from amp_fx.library import calls
 from amp_fx.library.calls import Compiler, Part
-from amp_fx.library.subclasses import mixin, named_like
+from amp_fx.library.subclasses import Unregistered, named_like
 
 # Where accelerate and its like keep a module's method. Those must lead to ours.
 _KEPT_METHODS = ("forward", "_old_forward", "_original_forward")
@@ -36,6 +36,11 @@ def attach(module: nn.Module, compiler: Compiler, overflows_fp16: bool) -> None:
         state[name] = types.MethodType(type(module).forward, module)
 
 
+def _own_part(kind: object) -> Part | None:
+    """Return the part of a generated class, and None for a class that only derives from one."""
+    return vars(kind).get(compat.PART) if isinstance(kind, type) else None
+
+
 def _is_ours(function: Any) -> bool:
     return getattr(function, "__code__", None) is calls.forward.__code__
 
@@ -54,17 +59,15 @@ def _set_class(module: nn.Module, *arguments: Any) -> None:
 
 
 def _subclass(base: Any, compiler: Compiler, overflows_fp16: bool, takes_calls: bool) -> type:
-    if compat.PART in vars(base):
-        base = vars(base)[compat.PART].base
+    if earlier := _own_part(base):
+        base = earlier.base
     if (kind := compiler.classes.get(key := (base, overflows_fp16, takes_calls))) is not None:
         return kind
-    part, below = (
-        Part(compiler, base, overflows_fp16, takes_calls),
-        getattr(base, compat.PART, None),
-    )
+    part = Part(compiler, base, overflows_fp16, takes_calls)
+    below = getattr(base, compat.PART, None)
     members: dict[str, Any] = {compat.PART: part, "__reduce_ex__": _reduce}
     if below is None:
-        part.owner = mixin(_overrides(base, takes_calls))
+        part.owner = type("Compiled", (Unregistered,), _overrides(base, takes_calls))
     else:  # another generated class, such as FSDP's, derives from one of ours
         part.owner = below.owner
     if (later := getattr(base, "cls_to_become", None)) is not None:  # a lazy module's
@@ -97,9 +100,8 @@ def _as_base(name: str) -> Callable[..., Any]:
     """Wrap a method that reads ``type(self)`` to see the base class, and compile its copies."""
 
     def method(self: nn.Module, *args: Any) -> Any:
-        kind, part = type(self), calls.part_of(self)
-        assert part is not None
-        if compat.PART not in vars(kind):
+        kind, part = type(self), getattr(type(self), compat.PART)
+        if not _own_part(kind):
             return getattr(super(part.owner, self), name)(*args)
         object.__setattr__(self, "__class__", part.base)
         try:
@@ -114,10 +116,9 @@ def _as_base(name: str) -> Callable[..., Any]:
 
 
 def _reduce(self: nn.Module, protocol: int) -> Any:
-    part = calls.part_of(self)
-    assert part is not None
+    part = getattr(type(self), compat.PART)
     build, args, *rest = super(part.owner, self).__reduce_ex__(protocol)
-    build, *args = (part.base if calls.is_class_of(part, each) else each for each in (build, *args))
+    build, *args = (part.base if _own_part(each) is part else each for each in (build, *args))
     return rebuilt, (build, tuple(args), *part.arguments), *rest
 
 
@@ -129,9 +130,7 @@ def rebuilt(build: Callable[..., nn.Module], args: tuple[Any, ...], *arguments: 
 
 def _for_torchscript(self: nn.Module) -> nn.Module:
     """Return the plain model, which shares the weights."""
-    part = calls.part_of(self)
-    assert part is not None
-    plain = object.__new__(part.base)
+    plain = object.__new__(getattr(type(self), compat.PART).base)
     vars(plain).update(vars(self))
     return getattr(plain, "__prepare_scriptable__", lambda: plain)()
 
@@ -146,7 +145,7 @@ def _metaclass(meta: Any) -> type:
 
         def __call__(cls, *args: Any, **kwargs: Any) -> Any:
             """Build a plain model, as for ``type(model)(config)`` or a slice of a Sequential."""
-            part = vars(cls).get(compat.PART)
+            part = _own_part(cls)
             return (part.base if part else super().__call__)(*args, **kwargs)
 
         @property

@@ -7,6 +7,7 @@ convolution. The planner decides as for a graph of that op alone, and the result
 import collections
 import contextlib
 import contextvars
+import dataclasses
 import functools
 import threading
 from collections.abc import Callable, Iterator
@@ -37,39 +38,46 @@ _USERS = collections.Counter[int]()  # the calls in progress, by the id of a lay
 _OWN_CLASS = "amp_fx_own_class"
 
 
-class Layers:
-    """Lowers the uncaptured layers of one generated class, and caches its decisions."""
+@dataclasses.dataclass(frozen=True)
+class _Call:
+    model: nn.Module
+    settings: Settings
+    decisions: dict[Any, Decision]
+    names: dict[int, str]  # by the id of a layer
 
-    def __init__(self, settings: Settings) -> None:
-        self.settings, self.decisions = settings, dict[Any, Decision]()
+    def decide(self, layer: nn.Module, function: Any, args: Any) -> Decision:
+        x, name = args[0], self.names[id(layer)]
+        shapes = [(tuple(map(size_class, t.shape)), t.requires_grad) for t in _floats(args)]
+        state = torch.is_grad_enabled(), torch.get_autocast_dtype(x.device.type)
+        if (key := (name, function, x.dtype, x.device, *state, *shapes)) not in self.decisions:
+            options = self.settings.options
+            decision, warnings = eager_layers.decide(function, args, self.model, name, options)
+            backend.amp_fx.warn_once(warnings)
+            self.decisions[key] = decision
+        return self.decisions[key]
 
-    @contextlib.contextmanager
-    def lowered(self, model: nn.Module) -> Iterator[None]:
-        named = [(name, m) for name, m in model.named_modules() if isinstance(m, _LAYER_TYPES)]
-        token = _CALL.set(_Call(self, model, {id(layer): name for name, layer in named}))
+
+@contextlib.contextmanager
+def lowered(model: nn.Module, settings: Settings, decisions: dict[Any, Decision]) -> Iterator[None]:
+    """Lower the layers of `model` that run eagerly in the block. `decisions` is a cache."""
+    named = [(name, m) for name, m in model.named_modules() if isinstance(m, _LAYER_TYPES)]
+    token = _CALL.set(_Call(model, settings, decisions, {id(layer): name for name, layer in named}))
+    with _LOCK:
+        for _, layer in named:
+            _USERS[id(layer)] += 1
+            if not hasattr(type(layer), _OWN_CLASS):
+                object.__setattr__(layer, "__class__", _lowering_class(cast(Any, type(layer))))
+    try:
+        yield
+    finally:
+        _CALL.reset(token)
         with _LOCK:
             for _, layer in named:
-                _USERS[id(layer)] += 1
-                if not hasattr(type(layer), _OWN_CLASS):
-                    object.__setattr__(layer, "__class__", _lowering_class(cast(Any, type(layer))))
-        try:
-            yield
-        finally:
-            _CALL.reset(token)
-            with _LOCK:
-                for _, layer in named:
-                    _USERS[id(layer)] -= 1
-                    if not _USERS[id(layer)]:
-                        del _USERS[id(layer)]
-                        own = vars(type(layer)).get(_OWN_CLASS, type(layer))
-                        object.__setattr__(layer, "__class__", own)
-
-
-def keep_for_replays() -> None:
-    """Make each checkpoint around this call recompute its layers in their present dtypes."""
-    if (call := _CALL.get()) is not None:
-        block = functools.partial(call.layers.lowered, call.model)
-        checkpoints.on_replay(f"layers of {id(call.model)}", block)
+                _USERS[id(layer)] -= 1
+                if not _USERS[id(layer)]:
+                    del _USERS[id(layer)]
+                    own = vars(type(layer)).get(_OWN_CLASS, type(layer))
+                    object.__setattr__(layer, "__class__", own)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -106,25 +114,11 @@ def _run(forward: Callable[..., Any], layer: nn.Module, args: Any, kwargs: Any) 
     call = _CALL.get()
     if call is None or id(layer) not in call.names or frames.is_compile_off():
         return forward(layer, *args, **kwargs)
-    keep_for_replays()
+    # A checkpoint around this call must recompute its layers in their present dtypes.
+    block = functools.partial(lowered, call.model, call.settings, call.decisions)
+    checkpoints.on_replay(f"layers of {id(call.model)}", block)
     with _LoweringMode(call, layer):
         return forward(layer, *args, **kwargs)
-
-
-class _Call:
-    def __init__(self, layers: Layers, model: nn.Module, names: dict[int, str]) -> None:
-        self.layers, self.model, self.names = layers, model, names
-
-    def decide(self, layer: nn.Module, function: Any, args: Any) -> Decision:
-        x, name, layers = args[0], self.names[id(layer)], self.layers
-        shapes = [(tuple(map(size_class, t.shape)), t.requires_grad) for t in _floats(args)]
-        state = torch.is_grad_enabled(), torch.get_autocast_dtype(x.device.type)
-        if (key := (name, function, x.dtype, x.device, *state, *shapes)) not in layers.decisions:
-            options = layers.settings.options
-            decision, warnings = eager_layers.decide(function, args, self.model, name, options)
-            backend.amp_fx.warn_once(warnings)
-            layers.decisions[key] = decision
-        return layers.decisions[key]
 
 
 def _floats(args: Any) -> list[Tensor]:

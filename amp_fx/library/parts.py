@@ -10,16 +10,13 @@ from amp_fx import compat
 from amp_fx.errors import OptionError
 
 _WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+_PRETRAINED = ("transformers.modeling_utils", "PreTrainedModel")
 
 
 def is_instance(value: object, module: str, name: str) -> bool:
     """Like ``isinstance``, for a class of a library that may not have been imported."""
     kind = getattr(sys.modules.get(module), name, None)
     return kind is not None and isinstance(value, kind)
-
-
-def is_transformer(module: object) -> bool:
-    return is_instance(module, "transformers.modeling_utils", "PreTrainedModel")
 
 
 def roots(model: object) -> list[nn.Module]:
@@ -67,7 +64,7 @@ def of(root: nn.Module) -> Iterator[nn.Module]:
     """Yield `root` and the modules that `generate` calls directly: a PEFT base, an encoder."""
     yield root
     for module in root.modules():
-        if module is not root and is_transformer(module):
+        if module is not root and is_instance(module, *_PRETRAINED):
             yield module
         yield from halves_of_autoencoder(module)
 

@@ -13,12 +13,6 @@ from amp_fx.options import Options
 from amp_fx.policy import formats
 from amp_fx.policy.hardware import Target
 
-_CACHE_DTYPES = {
-    spelling: dtype
-    for dtype in formats.MANAGED
-    for spelling in (formats.short_name(dtype), formats.name_of(dtype))
-}
-
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
@@ -49,10 +43,10 @@ class Settings:
             if not isinstance(value, bool):
                 raise OptionError(unknown(name, value, ["True", "False"]))
         if cache_dtype is not None:
-            spelling = str(cache_dtype).strip().lower().removeprefix("torch.")
-            if spelling not in _CACHE_DTYPES:
-                raise OptionError(unknown("cache_dtype", cache_dtype, _CACHE_DTYPES))
-            cache_dtype = _CACHE_DTYPES[spelling]
+            if (found := formats.find(cache_dtype)) is None or found.is_quantized:
+                names = map(formats.short_name, formats.MANAGED)
+                raise OptionError(unknown("cache_dtype", cache_dtype, names))
+            cache_dtype = found.dtype
         given = {**given, "policy": options.policy}  # a file is read now, and only now
         return cls(given, dynamic, fullgraph, autocast, cache_dtype)
 

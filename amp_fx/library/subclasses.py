@@ -3,16 +3,11 @@
 from typing import Any
 
 
-class _Unregistered:
+class Unregistered:
     """Blocks a base's ``__init_subclass__``, which could register the subclass as a model."""
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         pass
-
-
-def mixin(members: dict[str, Any]) -> type:
-    """Return a class with `members`, to go first among the bases."""
-    return type("Compiled", (_Unregistered,), members)
 
 
 def named_like(
@@ -20,5 +15,5 @@ def named_like(
 ) -> type:
     """Return a class with the names of `like`, by which libraries save and look up models."""
     names = {name: getattr(like, name) for name in ("__module__", "__qualname__", "__doc__")}
-    first = () if any(issubclass(base, _Unregistered) for base in bases) else (_Unregistered,)
+    first = () if any(issubclass(base, Unregistered) for base in bases) else (Unregistered,)
     return (meta or type(like))(like.__name__, (*first, *bases), names | members)

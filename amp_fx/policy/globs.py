@@ -18,3 +18,9 @@ def needs(pattern: str) -> tuple[int, str]:
 def matches(name: str, pattern: str) -> bool:
     least, text = needs(pattern)
     return len(name) >= least and text in name and fnmatch.fnmatchcase(name, pattern)
+
+
+def ancestors(name: str) -> list[str]:
+    """The names from the top module, which is "", down to `name`."""
+    parts = name.split(".")
+    return [".".join(parts[:n]) for n in range(len(parts) + 1)]

@@ -138,8 +138,5 @@ def canonical(spelling: object) -> str:
             return op.name
     see = "ATen op names such as linear, matmul, conv2d or softmax, and 'namespace::custom_op'"
     message = unknown("op", first, sorted(known_names()), see=see)
-    raise PolicyError(
-        message.replace(
-            repr(first), reprlib.repr(spelling) if len(spelling) > 200 else repr(spelling), 1
-        )
-    )
+    quoted = reprlib.repr(spelling) if len(spelling) > 200 else repr(spelling)
+    raise PolicyError(message.replace(repr(first), quoted, 1))

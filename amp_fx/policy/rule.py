@@ -88,9 +88,7 @@ class Rule:
             return True
         if globs.needs(self.module)[1] not in name:
             return False
-        parts = name.split(".")
-        ancestors = (".".join(parts[:n]) for n in range(len(parts) + 1))
-        return any(globs.matches(ancestor, self.module) for ancestor in ancestors)
+        return any(globs.matches(ancestor, self.module) for ancestor in globs.ancestors(name))
 
     def matches_source(self, place: str) -> bool:
         """Whether `source` matches a line of code.

@@ -35,7 +35,9 @@ def graphs(
         nodes = tuple(map(builder.node, plan.decisions))
         casts = tuple(builder.casts())
         yield Graph(name, record.function, calls, tuple(served), nodes, casts, (before, after), own)
-        uses = collections.Counter(body for node in nodes for body in _forward_bodies(node))
+        uses: collections.Counter[str] = collections.Counter()
+        for node in nodes:  # the second body of an autograd.Function is its backward
+            uses.update(node.bodies[:1] if node.op == "autograd_function_apply" else node.bodies)
         for attribute, body in plan.subgraphs:
             traced = attribute if attribute in before.bodies else body.traced_as
             yield from walk(
@@ -48,10 +50,6 @@ def graphs(
             )
 
     return walk(name, record.plan, record.before, record.after, calls, modules)
-
-
-def _forward_bodies(node: Node) -> tuple[str, ...]:
-    return node.bodies[:1] if node.op == "autograd_function_apply" else node.bodies
 
 
 class _Builder:

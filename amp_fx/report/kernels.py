@@ -2,42 +2,38 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import fx
 
 from amp_fx import compat
+from amp_fx.compat import provenance
 from amp_fx.inner import Inner
 from amp_fx.options import Options
 from amp_fx.passes.plan import Plan
 from amp_fx.policy import formats
 from amp_fx.report.data import Cast, Graph, Kernel
 
-if TYPE_CHECKING:
-    from amp_fx.compat.provenance import Program
-
 
 def generate(
     gm: fx.GraphModule, inputs: Sequence[Any], options: Options, plan: Plan
-) -> tuple[list["Program"], Plan]:
+) -> tuple[list[provenance.Program], Plan]:
     """Compile a rewritten graph as the backend would, without running it."""
-    from amp_fx.compat import provenance
-
     clone = compat.clone_graph_module(gm)
     with provenance.generated(clone) as programs:
         return programs, Inner(clone, inputs, options, plan).compile()[1]
 
 
-def attach(graph: Graph, programs: Sequence["Program"]) -> Graph:
+def attach(graph: Graph, programs: Sequence[provenance.Program]) -> Graph:
     """Add the kernels to a graph. A subgraph gets only the kernels that name one of its nodes."""
     is_body, prefix = bool(graph.path), f"{graph.path}/"
     kernels = []
-    for program in sorted(programs, key=lambda program: program.is_backward):
+    for program in sorted(programs, key=lambda program: program.phase == "backward"):
         for name, sources in program.launches:
             nodes = tuple(node.name for node in graph.nodes if prefix + node.name in sources)
             casts = tuple(cast.name for cast in graph.casts if prefix + cast.name in sources)
             if nodes or casts or not is_body:
-                kernels.append(Kernel(name, _phase(program), nodes, casts))
+                kernels.append(Kernel(name, program.phase, nodes, casts))
     fused = {cast for kernel in kernels for cast in kernel.casts}
     others = [cast for cast in graph.casts if cast.name not in fused]
     kernels = [_with_own_casts(kernel, graph, others) for kernel in kernels]
@@ -47,7 +43,7 @@ def attach(graph: Graph, programs: Sequence["Program"]) -> Graph:
         )
         for cast in graph.casts
     ]
-    generated = {} if is_body else {_phase(program): program.code for program in programs}
+    generated = {} if is_body else {program.phase: program.code for program in programs}
     return dataclasses.replace(
         graph, kernels=tuple(kernels), casts=tuple(placed), generated=generated
     )
@@ -74,7 +70,3 @@ def _with_own_casts(kernel: Kernel, graph: Graph, casts: Sequence[Cast]) -> Kern
         if (names[0] in cast.readers if formats.is_low(cast.dtype_out) else cast.value in names)
     ]
     return Kernel(kernel.name, kernel.phase, names, (*kernel.casts, *own))
-
-
-def _phase(program: "Program") -> str:
-    return "backward" if program.is_backward else "forward"

@@ -2,7 +2,7 @@
 
 import dataclasses
 import difflib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from amp_fx.observe.record import Record
 from amp_fx.policy import Rule, globs
@@ -72,7 +72,7 @@ def _hint(
     if rule.module is not None and not any(map(rule.matches_name, modules)):
         if any(place.flops and rule.matches_name(place.module) for place in places):
             return "That module runs outside the graphs."
-        names = sorted({name for module in modules for name in _with_ancestors(module)})
+        names = sorted({name for module in modules for name in globs.ancestors(module)})
         nearest = [name for name in names if name.endswith(f".{rule.module}")]
         nearest = nearest or difflib.get_close_matches(rule.module[:200], names, n=1)
         return f"Did you mean {nearest[0]!r}?" if nearest else "No module that ran has this name."
@@ -80,9 +80,3 @@ def _hint(
         inside = sorted({n.op for n in nodes if n.flops and rule.matches_name(n.module)})
         return f"The matrix ops there are {', '.join(inside)}." if inside else "No such op ran."
     return "No module of this type ran there."
-
-
-def _with_ancestors(name: str) -> Iterator[str]:
-    while name:
-        yield name
-        name = name.rpartition(".")[0]

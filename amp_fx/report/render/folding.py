@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from amp_fx.report.data import Node
 
@@ -23,8 +23,8 @@ class Row:
         return (node.op, node.source, node.dtype, node.dtypes_in, node.dtypes_out, *decided)
 
 
-def fold(nodes: Sequence[Node]) -> list[Row]:
-    return list(_repeats(_blocks([Row(node.module, (node,)) for node in nodes], 0)))
+def folded(rows: list[Row]) -> list[Row]:
+    return list(_repeats(_blocks(rows, 0)))
 
 
 def _blocks(rows: list[Row], start: int) -> list[Row]:

@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING
 from amp_fx.policy import formats
 from amp_fx.report import uncaptured
 from amp_fx.report.data import Graph, Node
-from amp_fx.report.render import folding
-from amp_fx.report.render.folding import Row
+from amp_fx.report.render.folding import Row, folded
 from amp_fx.report.render.text import WIDTH, plural, printable, some, table, why, wrap
 
 if TYPE_CHECKING:
@@ -27,7 +26,8 @@ def render(report: "Report", *, fold: bool, plumbing: bool) -> str:
     for graph in report.graphs:
         kinds = ("compute", "plumbing") if plumbing else ("compute",)
         nodes = [node for node in graph.nodes if node.kind in kinds]
-        rows = folding.fold(nodes) if fold else [Row(node.module, (node,)) for node in nodes]
+        rows = [Row(node.module, (node,)) for node in nodes]
+        rows = folded(rows) if fold else rows
         lines = [*wrap(_title(graph)), *_table(rows, notes, report.has_numerics)]
         parts += ["\n".join(lines), "\n".join(_kernels(graph))]
     reasons = (line for note, number in notes.items() for line in wrap(note, f"{number:>4}  "))
@@ -71,9 +71,10 @@ def _cells(row: Row, notes: dict[str, int], has_numerics: bool) -> list[str]:
     """Return a row's cells after its name. `notes` gives each distinct reason a number."""
     node = row.nodes[0]
     note = why(node.rule, node.reason) + _kernel_note(node)
+    operands = [node.format] if node.format else node.dtypes_in  # no cast precedes a quantized op
     return [
         _clip(_OPS.get(node.op, node.op), _OP_WIDTH),
-        _clip(f"{_dtypes(_operands(node))}->{_dtypes(node.dtypes_out)}"),
+        _clip(f"{_dtypes(operands)}->{_dtypes(node.dtypes_out)}"),
         node.role,
         str(notes.setdefault(note, len(notes) + 1)),
         *(_measured(row) if has_numerics else [_clip(os.path.basename(node.source))]),
@@ -82,11 +83,6 @@ def _cells(row: Row, notes: dict[str, int], has_numerics: bool) -> list[str]:
 
 def _clip(cell: str, width: int = _CELL_WIDTH) -> str:
     return printable(cell if len(cell) <= width else ".." + cell[2 - width :])
-
-
-def _operands(node: Node) -> Sequence[str]:
-    """A quantized op quantizes its own inputs, whereas a 16-bit op has casts before it."""
-    return [node.format] if node.format else node.dtypes_in
 
 
 def _block(row: Row) -> tuple[str, int]:

@@ -4,20 +4,11 @@ import collections
 import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from amp_fx.report.data import Node
+from amp_fx.report.render import text
 from amp_fx.report.render.document import short_source
-from amp_fx.report.render.text import (
-    headline,
-    percent,
-    plural,
-    quantity,
-    some,
-    unmeasured,
-    why,
-    wrap,
-)
+from amp_fx.report.render.text import percent, plural, some
 
 if TYPE_CHECKING:
     from amp_fx.report.report import Report
@@ -29,22 +20,23 @@ def render(report: "Report") -> str:
     totals = report.summary
     count = sum("/" not in graph.name for graph in report.graphs)
     lines = [
-        f"amp_fx: {headline(report)}",
+        f"amp_fx: {text.headline(report)}",
         f"{plural(count, 'graph')}, with {plural(totals.casts, 'cast')} that read and write "
-        f"{quantity(totals.cast_bytes, 'B')} before fusion",
+        f"{text.quantity(totals.cast_bytes, 'B')} before fusion",
     ]
+    rules = [(idle.matched, f"[{idle.rule}] {idle.note}") for idle in report.idle_rules]
     sections = {
         "Numerics": _numerics(report),
-        "Culprits, the worst first": _culprits(report),
+        "Culprits, the worst first": map(_described, report.culprits[:_MOST_CULPRITS]),
         "Not captured by Dynamo": _uncaptured(report),
-        "Rules that matched nothing": _rules(report, matched=False),
-        "Rules that were overridden": _rules(report, matched=True),
+        "Rules that matched nothing": [note for matched, note in rules if not matched],
+        "Rules that were overridden": [note for matched, note in rules if matched],
         "Stays in float32": _kept(report),
         "Warnings": report.warnings,
     }
     for title, found in sections.items():
         if items := list(found):
-            lines += ["", title, *(line for item in items for line in wrap(item, "  - "))]
+            lines += ["", title, *(line for item in items for line in text.wrap(item, "  - "))]
     return "\n".join(lines)
 
 
@@ -58,17 +50,16 @@ def shortfall(report: "Report", required: float) -> str:
         f" {percent(flops / totals.flops)} in {some(places, 2) or 'the top module'}: {reason}."
         for flops, reason, places in largest
     )
-    return f"Coverage is below {percent(required)}: {headline(report)}.{details}"
+    return f"Coverage is below {percent(required)}: {text.headline(report)}.{details}"
 
 
 def _numerics(report: "Report") -> Iterator[str]:
     if not report.has_numerics:
         return
-    if warning := unmeasured(report):
+    if warning := text.unmeasured(report):
         yield warning
     if found := report.first_nonfinite:
-        shown = dataclasses.replace(found, source=_at(found.source))
-        yield f"First value that is not finite: {shown}"
+        yield f"First value that is not finite: {_described(found)}"
     if found or warning:
         return
     has_backward = any(node.gradient for node in report.nodes)
@@ -76,15 +67,11 @@ def _numerics(report: "Report") -> Iterator[str]:
     measured = [(n.numerics, n) for n in report.nodes if n.numerics and n.kind == "compute"]
     if measured:
         stats, node = max(measured, key=lambda pair: pair[0].error or 0)
-        yield f"The largest error against float32 is {stats.error or 0:.1e}, at {_named(node)}."
+        where = f"{node.name} in {node.module}" if node.module else node.name
+        yield f"The largest error against float32 is {stats.error or 0:.1e}, at {where}."
     if report.error is not None:
         gradient = f", and the worst gradient's {report.gradient_error or 0:.1e}" * has_backward
         yield f"The worst output's error is {report.error:.1e}{gradient}."
-
-
-def _culprits(report: "Report") -> Iterator[str]:
-    for culprit in report.culprits[:_MOST_CULPRITS]:
-        yield str(dataclasses.replace(culprit, source=_at(culprit.source)))
 
 
 def _uncaptured(report: "Report") -> Iterator[str]:
@@ -96,7 +83,7 @@ def _uncaptured(report: "Report") -> Iterator[str]:
     for (kind, source, cause, advice), found in places.items():
         modules = some([place.module for place in found if place.module], 3)
         item = kind.capitalize() + (f" in {modules}" if modules else "")
-        item += f"{f' at {_at(source)}' if source else ''}: {cause}."
+        item += f"{f' at {short_source(source, Path.cwd())}' if source else ''}: {cause}."
         flops, low = sum(place.flops for place in found), sum(place.low_flops for place in found)
         if flops:
             dtype = "16 bits" if low == flops else "float32"
@@ -108,10 +95,6 @@ def _uncaptured(report: "Report") -> Iterator[str]:
         yield item
 
 
-def _rules(report: "Report", *, matched: bool) -> Iterator[str]:
-    return (f"[{idle.rule}] {idle.note}" for idle in report.idle_rules if idle.matched == matched)
-
-
 def _kept(report: "Report") -> Iterator[str]:
     totals = report.summary
     for kept in totals.fp32[:_MOST_LISTED]:
@@ -119,14 +102,10 @@ def _kept(report: "Report") -> Iterator[str]:
         if kept.flops:
             item += f" in {some(kept.modules, 3)}" if kept.modules else ""
             item += f", {percent(kept.flops / totals.flops)} of the matrix work"
-        yield f"{item}: {why(kept.rule, kept.reason)}"
+        yield f"{item}: {text.why(kept.rule, kept.reason)}"
     if rest := totals.fp32[_MOST_LISTED:]:
         yield f"{plural(sum(kept.nodes for kept in rest), 'node')} for other reasons"
 
 
-def _named(node: Node) -> str:
-    return f"{node.name} in {node.module}" if node.module else node.name
-
-
-def _at(source: str) -> str:
-    return short_source(source, Path.cwd())
+def _described(finding: Any) -> str:
+    return str(dataclasses.replace(finding, source=short_source(finding.source, Path.cwd())))

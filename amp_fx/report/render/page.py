@@ -2,7 +2,6 @@
 
 import base64
 import hashlib
-import importlib.resources
 import json
 import linecache
 import os
@@ -24,11 +23,7 @@ _FOLDERS = re.compile(r"(?<![\w./<*~)\]])/(?:[\w.@+-]+/)+")
 
 
 def _asset(name: str) -> str:
-    return (
-        importlib.resources.files("amp_fx.report.render")
-        .joinpath("assets", name)
-        .read_text("utf-8")
-    )
+    return (Path(__file__).with_name("assets") / name).read_text("utf-8")
 
 
 def render(report: "Report") -> str:

@@ -36,7 +36,7 @@ def attach(module: nn.Module, compiler: Compiler, overflows_fp16: bool) -> None:
         state[name] = types.MethodType(type(module).forward, module)
 
 
-def _own_part(kind: object) -> Part | None:
+def _own_part(kind: object) -> Any:
     """Return the part of a generated class, and None for a class that only derives from one."""
     return vars(kind).get(compat.PART) if isinstance(kind, type) else None
 

@@ -1,4 +1,4 @@
-"""The backend that gets the rewritten graph, and how Inductor learns of the plan."""
+"""The backend that gets the rewritten graph, and the passes that Inductor runs for the plan."""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -29,10 +29,8 @@ class Inner:
         self._keys: list[str] = []
         self._context: AtenPassContext | None = None
         if options.inner != "inductor":
-            given = {
-                "mode": options.mode != "default" and options.mode,
-                "options": options.inductor,
-            }
+            mode = None if options.mode == "default" else options.mode
+            given = {"mode": mode, "options": options.inductor}
             self._keywords = {name: value for name, value in given.items() if value}
             self.compiler = compat.lookup_backend(options.inner)
             return
@@ -58,8 +56,8 @@ class Inner:
         flex = (d.op == "flex_attention" and d.role is not Role.KEEP for d in self._plan.walk())
         if any(flex) and all(device.type == "cpu" for device in context.devices):
             settings["epilogue_fusion"] = False
-        hooks = {"joint": pipeline.JOINT, "post_grad": pipeline.POST_GRAD}
-        for hook, passes in ((f"{name}_custom_post_pass", each) for name, each in hooks.items()):
+        for stage, passes in (("joint", pipeline.JOINT), ("post_grad", pipeline.POST_GRAD)):
+            hook = f"{stage}_custom_post_pass"
             keys = {each.run: key for each in passes if (key := each.key(context)) is not None}
             if keys:
                 theirs = settings.get(hook) or compat.inductor_setting(hook) or []

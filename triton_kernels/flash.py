@@ -18,6 +18,7 @@ from amp_fx.triton_kernels.launching import (
     block_for,
     blocks_in,
     launch,
+    strided,
     with_adjacent_columns,
 )
 
@@ -138,7 +139,7 @@ def _forward(
     log_sum = q.new_empty(q.shape[:3], dtype=torch.float32)
     top = log_sum.new_empty((0,) if mask is None else q.shape[:3])
     call = _Call(q, k, v, mask, seed, dropout_p, is_causal, scale, compute_dtype, [out])
-    tensors = (*_strided(out), log_sum, None if mask is None else top)
+    tensors = (*strided(out, 3), log_sum, None if mask is None else top)
     call.launch(kernels.attention_forward, flash_configs.FORWARD, tensors)
     return out, log_sum, top
 
@@ -169,12 +170,12 @@ def _backward(
     ds = allocate((*q.shape[:3], k.shape[2]) if for_mask else (0,))
     others = [grad, out, dq, dk, dv]
     call = _Call(q, k, v, mask, seed, dropout_p, is_causal, scale, compute_dtype, others)
-    shared = (*_strided(grad), log_sum, top, delta)
-    tensors = (*_strided(out), *shared, *_strided(dq), ds if for_mask else None)
+    shared = (*strided(grad, 3), log_sum, top, delta)
+    tensors = (*strided(out, 3), *shared, *strided(dq, 3), ds if for_mask else None)
     call.launch(
         kernels.attention_backward_queries, flash_configs.QUERIES, tensors, STORES_DS=for_mask
     )
-    tensors = (*shared, *_strided(dk), *_strided(dv))
+    tensors = (*shared, *strided(dk, 3), *strided(dv, 3))
     call.launch(kernels.attention_backward_keys, flash_configs.KEYS, tensors)
     return dq, dk, dv, ds
 
@@ -222,7 +223,7 @@ class _Call:
         if mask is not None:
             kind = kernels.BOOLEAN if mask.dtype == torch.bool else kernels.ADDITIVE
             masking = (mask, *(0 if mask.shape[d] == 1 else mask.stride(d) for d in range(4)))
-        self._inputs = (*_strided(q), *_strided(k), *_strided(v), *masking, seed)
+        self._inputs = (*strided(q, 3), *strided(k, 3), *strided(v, 3), *masking, seed)
 
         widths = q.shape[3], v.shape[3]
         blocks = [block_for(width, 16, limits.MAX_HEAD_SIZE) for width in widths]
@@ -258,10 +259,6 @@ class _Call:
             **self._constants,
             **constants,
         )
-
-
-def _strided(tensor: Tensor) -> tuple[Any, ...]:
-    return tensor, *tensor.stride()[:3]
 
 
 def _head_fits_32_bits(tensor: Tensor) -> bool:

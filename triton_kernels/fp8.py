@@ -16,7 +16,6 @@ from amp_fx.triton_kernels import fp8_kernels as kernels
 from amp_fx.triton_kernels import limits, norms
 from amp_fx.triton_kernels.launching import (
     Config,
-    block_for,
     blocks_in,
     launch,
     strided,
@@ -24,7 +23,7 @@ from amp_fx.triton_kernels.launching import (
 )
 
 FP8 = torch.float8_e4m3fn
-_MAX_BLOCK, _LOOP_BLOCK, _MIN_TILE = 16384, 4096, 1024
+_MAX_BLOCK = 16384
 _TILE = 64  # rows and columns of a gradient, which is stored both ways
 _TRANSPOSE_TILE = 128
 
@@ -72,20 +71,16 @@ def quantize_gated(gate: Tensor, other: Tensor, activation: str, keeps: bool) ->
     rows, width = gate.shape
     kinds = [(width, FP8), (1, torch.float32)] * (3 if keeps else 1)
     results = [gate.new_empty(rows, columns, dtype=dtype) for columns, dtype in kinds]
-    whole = bool(width <= _MAX_BLOCK)
-    block = block_for(width, 16, _MAX_BLOCK) if whole else _LOOP_BLOCK
-    stacked = max(1, _MIN_TILE // block)
+    tile, configs = norms.tiling(width, _MAX_BLOCK)
     if gate.numel() != 0:
         launch(
             kernels.gated_to_fp8,
-            [Config(min(16, stacked * block // 256))],
-            lambda meta: blocks_in(rows, stacked),
+            configs[:1],
+            lambda meta: blocks_in(rows, tile["ROWS"]),
             *(*strided(gate), *strided(other), *[*results, *[None] * 4][:6], rows, width),
             ACTIVATION=_activation_code(activation),
             KEEPS=keeps,
-            FULL=whole,
-            ROWS=stacked,
-            BLOCK=block,
+            **tile,
         )
     return results
 

@@ -75,5 +75,6 @@ def with_adjacent_columns(tensor: Tensor) -> Tensor:
     return tensor if tensor.shape[-1] == 1 or tensor.stride(-1) == 1 else tensor.contiguous()
 
 
-def strided(tensor: Tensor | None) -> tuple[Tensor | None, int]:
-    return tensor, 0 if tensor is None else tensor.stride(0)
+def strided(tensor: Tensor | None, dims: int = 1) -> tuple[Any, ...]:
+    """Return a tensor and its first `dims` strides, as the kernels take them."""
+    return tensor, *([0] * dims if tensor is None else tensor.stride()[:dims])

@@ -130,10 +130,10 @@ BODIES = {  # of the ops in ops.py
 }
 
 
-def tiling(width: int) -> tuple[dict[str, Any], list[Config]]:
+def tiling(width: int, max_block: int) -> tuple[dict[str, Any], list[Config]]:
     """Return the block that a program works on, and the configs to autotune, the default first."""
-    whole = bool(width <= limits.MAX_SINGLE_BLOCK_NORM)
-    block = block_for(width, 16, limits.MAX_SINGLE_BLOCK_NORM) if whole else _LOOP_BLOCK
+    whole = bool(width <= max_block)
+    block = block_for(width, 16, max_block) if whole else _LOOP_BLOCK
     rows = max(1, _MIN_TILE // block)
     warps = min(16, rows * block // 256)
     return {"FULL": whole, "ROWS": rows, "BLOCK": block}, [Config(warps), Config(warps // 2)]
@@ -161,7 +161,7 @@ def forward(
     rstd = x.new_empty(rows, dtype=torch.float32)
     scales = x.new_empty(rows if quantizes else 0, 1, dtype=torch.float32)
     if x.numel() != 0:
-        tile, configs = tiling(width)
+        tile, configs = tiling(width, limits.MAX_SINGLE_BLOCK_NORM)
         launch(
             kernels.norm_forward,
             configs,
@@ -194,7 +194,7 @@ def _backward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Return the input's gradient in one or two dtypes, and those of weight and bias in float32."""
     rows, width = x.shape
-    tile, configs = tiling(width)
+    tile, configs = tiling(width, limits.MAX_SINGLE_BLOCK_NORM)
     shares: Any = torch.sym_min(blocks_in(rows, tile["ROWS"]), _MAX_SHARES)
     dx = x.new_empty(x.shape, dtype=dtype)
     copy = x.new_empty(x.shape if copy_dtype else (0,), dtype=copy_dtype)

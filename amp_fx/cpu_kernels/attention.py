@@ -9,7 +9,7 @@ from torch import Tensor
 from amp_fx.cpu_kernels import library
 from amp_fx.cpu_kernels.library import OPS
 
-HEADS_INSIDE = (0, 2, 1, 3)  # the order in memory of [batch, head, position, width]
+HEADS_INSIDE = (0, 2, 1, 3)  # the order in memory of [batch, head, position, feature]
 _SETTINGS = "Tensor? mask, Tensor? seed, float dropout, bool causal, float? scale"
 
 # Only the first has a derivative, whose dispatch costs as much as a small attention.

@@ -52,17 +52,11 @@ _FLAT = Axis(1, 1, 1, 0, 1)  # the first axis of a 1-d convolution
 def axes_of(
     sizes: Sequence[int], kernel_size: Sequence[int], *geometry: Sequence[int]
 ) -> list[Axis]:
-    return [
-        Axis(
-            size,
-            (size + 2 * pad - dilation * (count - 1) - 1) // step + 1,
-            count,
-            -pad,
-            step,
-            dilation,
-        )
-        for size, count, step, pad, dilation in zip(sizes, kernel_size, *geometry, strict=True)
-    ]
+    axes = []
+    for size, count, step, pad, dilation in zip(sizes, kernel_size, *geometry, strict=True):
+        outputs = (size + 2 * pad - dilation * (count - 1) - 1) // step + 1
+        axes.append(Axis(size, outputs, count, -pad, step, dilation))
+    return axes
 
 
 def channels_last(like: Tensor, shape: Sequence[Any], dtype: torch.dtype) -> Tensor:

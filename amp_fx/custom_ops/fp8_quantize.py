@@ -8,20 +8,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from amp_fx.compat import gpu
+from amp_fx.cpu_kernels.matmul import ACTIVATIONS
 from amp_fx.custom_ops.quantize import pad_rows, quantize_rows
 
 FP8 = torch.float8_e4m3fn
 MULTIPLE = 16  # cuBLAS needs K and N to be multiples of this
-
-
-def _activate(gate: Tensor, activation: str) -> Tensor:
-    if activation == "silu":
-        return F.silu(gate)
-    return F.gelu(gate, approximate="tanh" if activation == "gelu_tanh" else "none")
 
 
 def _activation_backward(gradient: Tensor, gate: Tensor, activation: str) -> Tensor:
@@ -39,7 +33,8 @@ class Quantizer:
         self, gate: Tensor, other: Tensor, activation: str, saves: bool
     ) -> list[Tensor]:
         """The values and scales of ``activation(gate) * other``, and if `saves`, of both inputs."""
-        matrices = [_activate(gate.float(), activation) * other, *((gate, other) if saves else ())]
+        gated = ACTIVATIONS[activation](gate.float()) * other
+        matrices = [gated, gate, other] if saves else [gated]
         # Unless they are materialized, the partitioner prefers to save the 16-bit inputs.
         pairs = (quantize_rows(matrix, self.dtype) for matrix in matrices)
         return [each for values, scales in pairs for each in (gpu.realized(values), scales)]
@@ -63,7 +58,7 @@ class Quantizer:
             gradient, *saved = parts
             gate, other = saved[0].float() * saved[1], saved[2].float() * saved[3]
             of_gate = _activation_backward(gradient * other, gate, activation)
-            parts = [of_gate, gradient * _activate(gate, activation)][:: -1 if half else 1]
+            parts = [of_gate, gradient * ACTIVATIONS[activation](gate)][:: -1 if half else 1]
             parts = [part.to(gradient.dtype) for part in parts]
         whole = torch.cat(parts, 1)
         by_rows: Any = (None, None)

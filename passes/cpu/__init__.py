@@ -9,7 +9,6 @@ from amp_fx.passes.cpu import (
     byte_masks,
     concatenations,
     convolutions,
-    dropout,
     int8_linears,
     layouts,
     machine,
@@ -27,7 +26,7 @@ from amp_fx.policy import ops
 _KERNELS = (
     experts.KERNEL,
     int8_linears.KERNEL,
-    dropout.KERNEL,
+    attention.DROPOUT_KERNEL,
     matmuls.KERNEL,
     attention.KERNEL,
     convolutions.KERNEL,

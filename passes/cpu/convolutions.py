@@ -13,7 +13,6 @@ from amp_fx.autotune import OURS, STOCK, Benchmark, Replacement, size_class
 from amp_fx.compat import onednn
 from amp_fx.cpu_kernels.convolution import axes_of, convolution, input_gradient, weight_gradient
 from amp_fx.cpu_kernels.matmul import pack
-from amp_fx.passes.context import Context
 from amp_fx.passes.cpu import epilogues, layouts, machine, samples
 from amp_fx.passes.cpu.machine import Setup
 from amp_fx.passes.cpu.operands import Operand, absorbing, is_supported
@@ -21,7 +20,6 @@ from amp_fx.passes.device import Feature, Kernel
 from amp_fx.passes.graph import aten_graph as g
 from amp_fx.passes.graph import editing
 from amp_fx.passes.graph.aten_graph import CONVERT, aten, value
-from amp_fx.passes.graph.nodes import NodeInfo
 
 FORWARD, BACKWARD = aten.convolution.default, aten.convolution_backward.default
 _MIN_WORK, _SAMPLE_WORK = 1 << 20, 1 << 29  # multiply-adds
@@ -154,31 +152,27 @@ def _backward(node: fx.Node, given: dict[str, Any], p: Problem) -> Replacement |
             weight_gradient(gradient, x, window, *p.geometry, False) if wanted[1] else None,
         ]
 
-    test = p.benchmark(wanted, stock, ours, p.inputs)
-    return Replacement(KERNEL.name, lambda _: _install_backward(node, given, p), test)
+    def install(_: str) -> None:
+        gradient, x = given["grad_output"], given["input"]
+        weight = absorbing(given["weight"]) if wanted[0] else None
+        for item in list(node.users):
+            if not item.users:
+                node.graph.erase_node(item)
+            elif item.args[1] == 0:
+                size = list(value(x).shape[2:])
+                new = g.call(item, input_gradient, gradient, weight, size, stride, padding)
+                layouts.replace(item, new)
+            elif item.args[1] == 1:
+                is_last = g.hints(value(given["weight"]).stride())[1] == 1
+                new = g.call(item, weight_gradient, gradient, x, window, *p.geometry, is_last)
+                _replace_with_float32(item, new)
+            else:
+                dims = [0, *range(2, len(p.weight))]
+                new = g.call(item, aten.sum.dim_IntList, gradient, dims, dtype=torch.float32)
+                _replace_with_float32(item, new)
+        editing.erase_unused([node])
 
-
-def _install_backward(node: fx.Node, given: dict[str, Any], p: Problem) -> None:
-    (stride, padding, _), window = p.geometry, list(p.weight[2:])
-    gradient, x = given["grad_output"], given["input"]
-    weight = absorbing(given["weight"]) if given["output_mask"][0] else None
-    for item in list(node.users):
-        if not item.users:
-            node.graph.erase_node(item)
-        elif item.args[1] == 0:
-            size = list(value(x).shape[2:])
-            layouts.replace(
-                item, g.call(item, input_gradient, gradient, weight, size, stride, padding)
-            )
-        elif item.args[1] == 1:
-            is_last = g.hints(value(given["weight"]).stride())[1] == 1
-            float32 = g.call(item, weight_gradient, gradient, x, window, *p.geometry, is_last)
-            _replace_with_float32(item, float32)
-        else:
-            dims = [0, *range(2, len(p.weight))]
-            float32 = g.call(item, aten.sum.dim_IntList, gradient, dims, dtype=torch.float32)
-            _replace_with_float32(item, float32)
-    editing.erase_unused([node])
+    return Replacement(KERNEL.name, install, p.benchmark(wanted, stock, ours, p.inputs))
 
 
 def _replace_with_float32(item: fx.Node, float32: fx.Node) -> None:
@@ -192,14 +186,9 @@ def _replace_with_float32(item: fx.Node, float32: fx.Node) -> None:
         )
 
 
-def _downcasts_weights(info: NodeInfo, context: Context) -> bool:
-    is_ours = info.op in ("conv1d", "conv2d")
-    return is_ours and machine.has_kernels(info, context, context.options.planned)
-
-
 KERNEL = Kernel(
     "cpu_convolution",
     accepts=machine.accepts,
     matchers={FORWARD: match, BACKWARD: match},
-    features={Feature.DOWNCASTS_WEIGHTS: _downcasts_weights},
+    features={Feature.DOWNCASTS_WEIGHTS: machine.downcasts_weights_of("conv1d", "conv2d")},
 )

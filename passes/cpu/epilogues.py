@@ -42,7 +42,7 @@ def after(node: fx.Node, bias: fx.Node | None) -> Epilogue:
         (user,) = current.users
         if user.target not in (CONVERT, ADD, SUB, MUL) or user.kwargs or not is_supported(user):
             break
-        if user.target is not CONVERT and not _take(found, current, user):
+        if user.target is not CONVERT and not _fuse(found, current, user):
             break
         current = user
         if user.target is not CONVERT or value(user).dtype == torch.bfloat16:
@@ -53,7 +53,7 @@ def after(node: fx.Node, bias: fx.Node | None) -> Epilogue:
     return found
 
 
-def _take(found: Epilogue, current: fx.Node, user: fx.Node) -> bool:
+def _fuse(found: Epilogue, current: fx.Node, user: fx.Node) -> bool:
     other = user.args[user.args[0] is current]
     if not isinstance(other, fx.Node) or other is current or not is_supported(other):
         return False

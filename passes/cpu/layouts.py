@@ -1,5 +1,6 @@
 """Propagate channels-last layouts through the graph, up to any user that depends on strides."""
 
+import functools
 import operator
 from typing import Any
 
@@ -47,7 +48,7 @@ def propagate(graph: fx.Graph) -> None:
         key = (node, *order)
         if key not in copies:
             place = node.next if node.op != "placeholder" else reader
-            copies[key] = copy_in_order(node, order, place, like=node)
+            copies[key] = _copy_in_order(node, order, place)
         return copies[key]
 
     for node in list(graph.nodes):
@@ -67,21 +68,19 @@ def propagate(graph: fx.Graph) -> None:
         else:
             for arg in moved:
                 if isinstance(traced[arg], torch.Tensor):
-                    node.replace_input_with(arg, laid_out(arg, order_of(traced[arg]), node))
+                    node.replace_input_with(arg, laid_out(arg, _order_of(traced[arg]), node))
 
 
-def order_of(tensor: torch.Tensor) -> list[int]:
+def _order_of(tensor: torch.Tensor) -> list[int]:
     strides = g.hints(tensor.stride())
     return sorted(range(tensor.dim()), key=lambda dim: -strides[dim])
 
 
-def copy_in_order(node: fx.Node, order: list[int], before: fx.Node, like: fx.Node) -> fx.Node:
-    permuted = g.call(before, aten.permute.default, node, order, like=like)
-    dense = g.call(
-        before, aten.clone.default, permuted, memory_format=torch.contiguous_format, like=like
-    )
-    back = [order.index(dim) for dim in range(len(order))]
-    return g.call(before, aten.permute.default, dense, back, like=like)
+def _copy_in_order(node: fx.Node, order: list[int], before: fx.Node) -> fx.Node:
+    call = functools.partial(g.call, before, like=node)
+    permuted = call(aten.permute.default, node, order)
+    dense = call(aten.clone.default, permuted, memory_format=torch.contiguous_format)
+    return call(aten.permute.default, dense, [order.index(dim) for dim in range(len(order))])
 
 
 def _is_dense_in(tensor: torch.Tensor, order: list[int]) -> bool:

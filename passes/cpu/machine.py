@@ -1,6 +1,7 @@
 """Which CPU kernels are candidates on this machine, under these options."""
 
 import dataclasses
+from collections.abc import Callable
 
 import torch
 
@@ -61,6 +62,13 @@ def has_kernels(info: NodeInfo, context: Context, options: Options | None = None
         info.device == _CPU
         and chooses_kernels(options or context.options)
         and context.target(_CPU).arch in library.ARCHS
+    )
+
+
+def downcasts_weights_of(*names: str) -> Callable[[NodeInfo, Context], bool]:
+    """The test of `Feature.DOWNCASTS_WEIGHTS` for a kernel that runs these ops."""
+    return lambda info, context: (
+        info.op in names and has_kernels(info, context, context.options.planned)
     )
 
 

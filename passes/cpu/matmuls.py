@@ -26,6 +26,7 @@ from amp_fx.passes.graph.nodes import NodeInfo
 from amp_fx.policy import ops
 
 BF16, FP32 = torch.bfloat16, torch.float32
+_OPS = ("linear", "matmul", "mm", "addmm", "bmm")
 
 _MIN_WORK = 1 << 17  # multiply-adds and elements read: below this, the call is all that costs
 _SAMPLE_WORK = 1 << 29  # multiply-adds
@@ -220,11 +221,6 @@ def _writes_float32(info: NodeInfo, context: Context) -> bool:
     return info.op in ops.MATMUL and machine.has_kernels(info, context) and compat.KEEPS_CAST_PAIRS
 
 
-def _downcasts_weights(info: NodeInfo, context: Context) -> bool:
-    is_ours = info.op in ("linear", "matmul", "mm", "addmm", "bmm")
-    return is_ours and machine.has_kernels(info, context, context.options.planned)
-
-
 def _upcasts_weights(info: NodeInfo, context: Context) -> bool:
     is_ours = info.op == "linear" and info.dtype in library.DTYPES
     return is_ours and machine.chooses_kernels(context.options.planned)
@@ -236,7 +232,7 @@ KERNEL = Kernel(
     matchers=dict.fromkeys((aten.mm.default, aten.addmm.default, aten.bmm.default), match),
     features={
         Feature.FLOAT32_RESULT: _writes_float32,
-        Feature.DOWNCASTS_WEIGHTS: _downcasts_weights,
+        Feature.DOWNCASTS_WEIGHTS: machine.downcasts_weights_of(*_OPS),
         Feature.UPCASTS_WEIGHTS: _upcasts_weights,
     },
 )

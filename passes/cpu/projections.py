@@ -1,6 +1,6 @@
 """Merge projections of one input, such as query, key and value, into one matmul.
 
-That pays only with few rows, where a call costs about as much as its work, and only for frozen
+That is faster only with few rows, where a call costs about as much as its work, and only for frozen
 weights, which are joined once.
 """
 
@@ -14,20 +14,20 @@ from amp_fx.passes.cpu.matmuls import FEW_ROWS
 from amp_fx.passes.cpu.operands import Operand, is_supported
 from amp_fx.passes.device import AtenPassContext
 from amp_fx.passes.graph import aten_graph as g
-from amp_fx.passes.graph import weights
+from amp_fx.passes.graph import walks, weights
 from amp_fx.passes.graph.aten_graph import CONVERT, RESHAPES, aten, value
 
 MM, ADDMM = aten.mm.default, aten.addmm.default
 
 
 def merge_projections(graph: fx.Graph, context: AtenPassContext) -> None:
-    families: dict[tuple[Any, ...], list[fx.Node]] = {}
+    groups: dict[tuple[Any, ...], list[fx.Node]] = {}
     for node in graph.nodes:
         if node.target in (MM, ADDMM) and _may_merge(node) and not context.is_fixed(node):
-            families.setdefault((node.target, *_origin(node.args[-2])), []).append(node)
-    for family in families.values():
-        if len(family) > 1:
-            _merge(family)
+            groups.setdefault((node.target, *_origin(node.args[-2])), []).append(node)
+    for group in groups.values():
+        if len(group) > 1:
+            _merge(group)
 
 
 def _may_merge(node: fx.Node) -> bool:
@@ -41,25 +41,22 @@ def _may_merge(node: fx.Node) -> bool:
 
 
 def _origin(node: Any) -> tuple[Any, ...]:
-    """Equal for equal values. Each reader of a tensor has its own casts and reshapes of it."""
-    steps: list[Any] = [str(value(node).shape)]
-    while node.target in (CONVERT, *RESHAPES):
-        steps += [value(node).dtype] * (node.target is CONVERT)
-        node = g.source(node)
-    return node, *steps
+    """Return a key that equal inputs share, although each has its own casts and reshapes."""
+    *steps, origin = walks.back(node, lambda each: each.target in (CONVERT, *RESHAPES))
+    return origin, str(value(node).shape), *(value(s).dtype for s in steps if s.target is CONVERT)
 
 
-def _merge(family: list[fx.Node]) -> None:
-    first = family[0]
+def _merge(group: list[fx.Node]) -> None:
+    first = group[0]
     assert callable(first.target)
 
     def joined(position: int, dim: int) -> fx.Node:
-        parts = [_moved(node.args[position], first) for node in family]
+        parts = [_moved(node.args[position], first) for node in group]
         return weights.mark_frozen(g.call(first, aten.cat.default, parts, dim))
 
     bias = [joined(0, 0)] if first.target is ADDMM else []
     whole, start = g.call(first, first.target, *bias, first.args[-2], joined(-1, 1)), 0
-    for node in family:
+    for node in group:
         end = start + value(node).shape[1]
         part = g.call(node, aten.slice.Tensor, whole, 1, start, end)
         g.replace(

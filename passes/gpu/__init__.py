@@ -10,7 +10,6 @@ from amp_fx.passes.gpu import (
     saturated_rows,
     triton_ops,
     weight_casts,
-    weight_gradients,
 )
 from amp_fx.policy.hardware import Rates, Target
 from amp_fx.policy.tables import LOW_ROLES
@@ -37,7 +36,7 @@ def _key_of_gradients(context: AtenPassContext) -> str | None:
     oldest = min((gpu.generation or 0 for gpu in _gpus(context)), default=0)
     if oldest < _FLOAT32_RESULTS_SINCE or context.options.policy.mimics_autocast:
         return None
-    return str(weight_gradients.half_types())
+    return str(weight_casts.half_types())
 
 
 GPU = Device(
@@ -49,7 +48,7 @@ GPU = Device(
         saturated_rows.KERNEL,
     ),
     post_grad_passes=(
-        AtenPass(weight_gradients.write_float32, _key_of_gradients),
+        AtenPass(weight_casts.write_float32, _key_of_gradients),
         AtenPass(weight_casts.batch, lambda context: "" if _gpus(context) else None),
     ),
     float32_seconds=_float32_seconds,

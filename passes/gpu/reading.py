@@ -1,4 +1,4 @@
-"""Reading a graph in which the plan's casts already stand."""
+"""Look up the nodes of a graph after the plan's casts have been inserted."""
 
 import bisect
 import dataclasses
@@ -26,7 +26,7 @@ class Match:
     arguments: dict[str, Any]  # the op's, in order, with nodes in the place of tensors
     core: list[fx.Node]  # the nodes whose roles decide whether the op may run
     inside: list[fx.Node]  # all that it replaces, of which only the result may be read elsewhere
-    result: fx.Node  # what gives way to its output
+    result: fx.Node  # the node that its output replaces
     absorbed: list[fx.Node]  # nodes before it that it reads past, and that others may still read
     total: fx.Node | None = None  # the residual sum, which is a norm's second output
     # The casts after the result that the op makes needless, and the views that lead to them.
@@ -34,9 +34,9 @@ class Match:
     views: list[fx.Node] = dataclasses.field(default_factory=list)
     refusal: str | None = None
 
-    def example(self, name: str) -> Any:
-        """The value that an argument had while tracing."""
-        return compat.hint(examples.value_of(self.arguments[name]))
+    def traced(self) -> dict[str, Any]:
+        """The value that each argument had while tracing."""
+        return {name: compat.hint(examples.value_of(arg)) for name, arg in self.arguments.items()}
 
 
 class Reader:

@@ -40,23 +40,19 @@ def replace(gm: fx.GraphModule, found: Match, reader: Reader) -> None:
                 new[old] = (item if is_plain else strides.restore(item, value)).node
 
     reader.position |= dict.fromkeys(added.nodes, reader.position[anchor])
-    _retire(found, reader, new)
+    replaced = {*found.inside, *found.absorbed, *found.casts, *new}
+    editing.erase_export_checks([*replaced, *found.views])
+    for cast in found.casts:
+        cast.replace_all_uses_with(first_input(cast))
+    for old, replacement in new.items():
+        old.replace_all_uses_with(replacement)
+    erase_replaced(replaced, reader)
     for view in found.views:  # the plan knows each by its former dtype
         with graph.inserting_before(view):
             half_view = graph.node_copy(view)
         reader.position[half_view] = reader.position[view]
         view.replace_all_uses_with(half_view)
         graph.erase_node(view)
-
-
-def _retire(found: Match, reader: Reader, new: dict[fx.Node, fx.Node]) -> None:
-    spare = {*found.inside, *found.absorbed, *found.casts, *new}
-    editing.erase_export_checks([*spare, *found.views])
-    for cast in found.casts:
-        cast.replace_all_uses_with(first_input(cast))
-    for old, stand_in in new.items():
-        old.replace_all_uses_with(stand_in)
-    erase_replaced(spare, reader)
 
 
 def erase_replaced(replaced: Collection[fx.Node], reader: Reader) -> None:

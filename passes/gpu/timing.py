@@ -4,6 +4,7 @@ In doubt the stock kernel is chosen, because a benchmark in isolation cannot see
 have fused across the op.
 """
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -31,7 +32,7 @@ def benchmark(found: Match, reader: Reader, mode: str | None) -> Verdict | Bench
     if reason := _why_not_benchmarked(found, reader):
         return Verdict(STOCK, reason)
     getattr(triton_kernels, found.op)  # imported here, outside any trace
-    given = {name: found.example(name) for name in found.arguments}
+    given = found.traced()
     tensors = {name: value for name, value in given.items() if isinstance(value, Tensor)}
     settings = {name: value for name, value in given.items() if name not in tensors}
     if found.op == ATTENTION:
@@ -63,9 +64,9 @@ def benchmark(found: Match, reader: Reader, mode: str | None) -> Verdict | Bench
 def _why_not_benchmarked(found: Match, reader: Reader) -> str | None:
     size = math.prod(g.hints(tensor(found.result).shape))
     if found.op == ATTENTION:
-        if found.example("dropout_p"):
+        if found.traced()["dropout_p"]:
             return "with dropout, its result cannot be checked against the stock kernel's"
-        too_small = 4 * size * g.hints(found.example("k").shape)[-2] < MIN_FLOPS
+        too_small = 4 * size * g.hints(tensor(found.arguments["k"]).shape)[-2] < MIN_FLOPS
     else:
         too_small = size < MIN_ELEMENTS
         inputs = [found.arguments[name] for name in ("x", "residual") if found.arguments[name]]
@@ -94,37 +95,31 @@ def _random_like(value: Tensor) -> Tensor:
     return numbers > -2 if value.dtype == torch.bool else numbers.to(value.dtype)
 
 
+@dataclasses.dataclass
 class _Candidate:
     """Runs a kernel's forward pass, and its backward pass for the inputs that need gradients."""
 
-    def __init__(
-        self,
-        forward: Callable[..., list[Tensor]],
-        needs_grad: Sequence[bool],
-        *,
-        compiles: bool,
-        tunes: bool,
-    ) -> None:
-        self._forward, self._needs_grad = forward, needs_grad
-        self._compiles, self._tunes = compiles, tunes
-        self._grads: list[Tensor] = []
+    forward: Callable[..., list[Tensor]]
+    needs_grad: Sequence[bool]
+    compiles: bool
+    tunes: bool
+    grads: Sequence[Tensor] = ()
 
     def __call__(self, *inputs: Tensor) -> list[Tensor]:
-        leaves = [
-            t.detach().requires_grad_(on) for t, on in zip(inputs, self._needs_grad, strict=True)
-        ]
+        pairs = zip(inputs, self.needs_grad, strict=True)
+        leaves = [t.detach().requires_grad_(needs_grad) for t, needs_grad in pairs]
         # The backward pass stays on this thread, which holds the compiler's locks.
         with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
-            if self._compiles:
-                self._forward = gpu.compiled_alone(self._forward, leaves, self._tunes)
-                self._compiles = False
-            outputs = list(self._forward(*leaves))
-            if not any(self._needs_grad):
+            if self.compiles:
+                self.forward = gpu.compiled_alone(self.forward, leaves, self.tunes)
+                self.compiles = False
+            outputs = list(self.forward(*leaves))
+            if not any(self.needs_grad):
                 return outputs
             live = [out for out in outputs if out.requires_grad]
-            self._grads = self._grads or [_seeded_like(out) for out in live]
+            self.grads = self.grads or [_seeded_like(out) for out in live]
             wanted = [leaf for leaf in leaves if leaf.requires_grad]
-            grads = torch.autograd.grad(live, wanted, self._grads)
+            grads = torch.autograd.grad(live, wanted, self.grads)
         return [*(out.detach() for out in outputs), *grads]
 
 

@@ -15,7 +15,7 @@ from amp_fx.passes.gpu import match_attention, match_norms, timing
 from amp_fx.passes.gpu.reading import ATTENTION, Match, Reader
 from amp_fx.passes.gpu.replacing import replace
 from amp_fx.passes.graph import nodes
-from amp_fx.passes.graph.examples import tensor, value_of
+from amp_fx.passes.graph.examples import tensor
 from amp_fx.passes.graph.nodes import NodeInfos
 from amp_fx.passes.plan import Plan
 from amp_fx.triton_kernels import limits
@@ -85,12 +85,10 @@ def why_unsupported(found: Match, reader: Reader) -> str | None:
     inputs = [tensor(node) for node in found.arguments.values() if tensor(node) is not None]
     if not all(map(compat.is_plain, inputs)):
         return "an input is a tensor subclass, or is inside a torch.func transform"
-    given = {name: found.example(name) for name in found.arguments}
+    given = found.traced()
     sizes = [size for value in inputs for size in (*value.shape, *value.stride())]
-    numbers = [node for node in found.arguments.values() if isinstance(node, fx.Node)]
-    if None in map(compat.size_hint, sizes) or any(
-        compat.hint(value_of(n)) is None for n in numbers
-    ):
+    values = [given[name] for name, arg in found.arguments.items() if isinstance(arg, fx.Node)]
+    if None in map(compat.size_hint, sizes) or any(value is None for value in values):
         return "a size or a number in it depends on data"
     for node in found.inside:
         if node is not found.result and not set(nodes.readers(node)) <= set(found.inside):

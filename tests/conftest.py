@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from amp_fx.backend import amp_fx
+from tests.support.vetoes import something_is_lowered
 
 if "amp_fx" not in torch.compiler.list_backends():  # a checkout that is not installed
     torch._dynamo.register_backend(amp_fx, name="amp_fx")
@@ -11,6 +12,18 @@ if "amp_fx" not in torch.compiler.list_backends():  # a checkout that is not ins
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "expects_vetoes: the cost model may veto every matmul")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    if item.get_closest_marker("expects_vetoes"):
+        return (yield)
+    with something_is_lowered():
+        return (yield)
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -9,7 +9,8 @@ import transformers
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
-from tests.support import BF16, FP16, compiled, error, matrix_dtypes
+from tests.support import BF16, FP16, error, matrix_dtypes
+from tests.support.no_cost_model import compiled
 from tests.support.slices import long
 
 

@@ -10,7 +10,8 @@ from torch._dynamo.exc import BackendCompilerFailed
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import amp_fx
-from tests.support import BF16, FP16, FP32, assert_rounded, compiled, python, rewritten
+from tests.support import BF16, FP16, FP32, assert_rounded, python
+from tests.support.no_cost_model import compiled, rewritten
 
 
 def square(x):

@@ -9,8 +9,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import amp_fx
-from tests.support import BF16, FP32, Graphs, compiled, matrix_dtypes
+from tests.support import BF16, FP32, PINNED, Graphs, compiled, matrix_dtypes
 
+N = 128  # at this size every matmul pays for its casts
 KEEPING_MATMULS = functools.partial(
     create_selective_checkpoint_contexts, [torch.ops.aten.mm.default]
 )
@@ -41,7 +42,7 @@ def gradient(program, x, around=contextlib.nullcontext):
 @pytest.mark.parametrize("around", BLOCKS)
 @pytest.mark.parametrize("kind", CHECKPOINTS)
 def test_recomputing_runs_in_the_precision_of_the_forward_pass(kind, around):
-    block, x = nn.Sequential(nn.Linear(16, 32), nn.GELU(), nn.Linear(32, 8)), torch.randn(6, 16)
+    block, x = nn.Sequential(nn.Linear(N, N), nn.GELU(), nn.Linear(N, N)), torch.randn(N, N)
     fast = compiled(block, inner=(graphs := Graphs()))
     got = gradient(functools.partial(CHECKPOINTS[kind], fast), x, BLOCKS[around])
     assert len(graphs) == 1 + (kind == "reentrant")  # whose first run is without grad
@@ -51,7 +52,7 @@ def test_recomputing_runs_in_the_precision_of_the_forward_pass(kind, around):
 
 @pytest.mark.parametrize("around", ["none", "enabled"])
 def test_a_disabled_block_inside_the_checkpoint_holds_when_recomputing(around):
-    fast, x = compiled(nn.Linear(16, 16), inner=(graphs := Graphs())), torch.randn(6, 16)
+    fast, x = compiled(nn.Linear(N, N), inner=(graphs := Graphs())), torch.randn(N, N)
 
     def both_ways(x):
         x = fast(x).float().sin()
@@ -65,7 +66,7 @@ def test_a_disabled_block_inside_the_checkpoint_holds_when_recomputing(around):
 
 @pytest.mark.parametrize("kind", CHECKPOINTS)
 def test_a_disabled_block_around_it_holds_for_a_function_that_also_runs_bare(kind):
-    fast, x = compiled(nn.Sequential(nn.Linear(16, 16), nn.Tanh())), torch.randn(6, 16)
+    fast, x = compiled(nn.Sequential(nn.Linear(N, N), nn.Tanh())), torch.randn(N, N)
     for around in (BLOCKS["none"], BLOCKS["disabled"], BLOCKS["none"]):
         got = gradient(functools.partial(CHECKPOINTS[kind], fast), x, around)
         assert torch.equal(got, gradient(fast, x, around))
@@ -73,7 +74,7 @@ def test_a_disabled_block_around_it_holds_for_a_function_that_also_runs_bare(kin
 
 
 def test_a_disabled_block_in_a_backward_hook_holds():
-    fast, x, seen = compiled(nn.Linear(16, 16)), torch.randn(6, 16), []
+    fast, x, seen = compiled(nn.Linear(N, N)), torch.randn(N, N), []
 
     @BLOCKS["disabled"]()
     def hook(gradient):
@@ -89,7 +90,7 @@ def test_a_disabled_block_in_a_backward_hook_holds():
 @pytest.mark.parametrize("inner", ["aot_eager", pytest.param("inductor", marks=pytest.mark.long)])
 @pytest.mark.parametrize("dropout", [0.0, 0.1])
 def test_a_block_with_composites_is_first_compiled_inside_a_checkpoint(dropout, inner):
-    block, x = nn.TransformerEncoderLayer(16, 2, 32, dropout), torch.randn(6, 2, 16)
+    block, x = nn.TransformerEncoderLayer(N, 2, N, dropout), torch.randn(64, 4, N)
     fast = compiled(block, inner=inner)
     got = gradient(functools.partial(CHECKPOINTS["plain"], fast), x)
     assert torch.equal(got, gradient(fast, x))
@@ -97,9 +98,9 @@ def test_a_block_with_composites_is_first_compiled_inside_a_checkpoint(dropout, 
 
 
 def test_saved_tensor_hooks_see_nothing_of_a_rewrite():
-    block, x = nn.TransformerEncoderLayer(16, 2, 32), torch.randn(6, 2, 16)
+    block, x = nn.TransformerEncoderLayer(N, 2, N), torch.randn(64, 4, N)
     traced, saved = torch.fx.symbolic_trace(nn.Sequential(block)), []
     with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
-        lowered = amp_fx.rewrite(traced, (x,), cost_model=False)
+        lowered = amp_fx.rewrite(traced, (x,), **PINNED)
     assert not saved
     assert set(matrix_dtypes(lowered, x)) == {BF16}

@@ -10,24 +10,34 @@ import torch.nn.functional as F
 from torch import nn
 
 from amp_fx import AmpFxWarning, Policy, explain
-from tests.support import BF16, FP16, FP32, assert_rounded, compiled, matrix_dtypes, rewritten
+from tests.support import (
+    BF16,
+    FP16,
+    FP32,
+    PINNED,
+    assert_rounded,
+    compiled,
+    matrix_dtypes,
+    rewritten,
+)
 
+N = 128  # at this size every matmul pays for its casts
 everywhere = pytest.mark.parametrize("policy", ["default", "autocast"])
 
 
 @pytest.fixture
 def x():
-    return torch.randn(8, 8)
+    return torch.randn(N, N)
 
 
 @pytest.fixture
 def w():
-    return torch.randn(8, 8)
+    return torch.randn(N, N) / 4
 
 
 @pytest.mark.parametrize("inner", ["eager", "aot_eager", "inductor"])
 def test_outputs_parameters_and_gradients_keep_their_dtypes(inner, x):
-    model = nn.Sequential(nn.Linear(8, 16), nn.GELU(), nn.Linear(16, 4))
+    model = nn.Sequential(nn.Linear(N, 2 * N), nn.GELU(), nn.Linear(2 * N, N))
     reference = copy.deepcopy(model)
     got, want = compiled(model, inner=inner)(x), reference(x)
     assert_rounded(got, want)
@@ -38,7 +48,7 @@ def test_outputs_parameters_and_gradients_keep_their_dtypes(inner, x):
 
 
 def test_inductor_runs_forward_and_backward_in_16_bits(x):
-    step = compiled(nn.Sequential(nn.Linear(8, 16), nn.Linear(16, 4)), inner="inductor")
+    step = compiled(nn.Sequential(nn.Linear(N, 2 * N), nn.Linear(2 * N, N)), inner="inductor")
     step(x).sum().backward()
     assert matrix_dtypes(lambda: step(x).sum().backward()) == [BF16] * 5
 
@@ -52,7 +62,7 @@ def test_other_dtypes_are_untouched(dtype, x):
 @pytest.mark.parametrize(("weights", "option"), [(BF16, FP16), (FP16, BF16)])
 @everywhere
 def test_16_bit_weights_are_not_converted(policy, weights, option, x):
-    model = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), nn.Linear(8, 8)).to(weights)
+    model = nn.Sequential(nn.Linear(N, N), nn.LayerNorm(N), nn.Linear(N, N)).to(weights)
     with pytest.warns(AmpFxWarning, match="weights are already") as caught:
         got = compiled(model, dtype=option, policy=policy)(x.to(weights))
     assert torch.equal(got, model(x.to(weights)))
@@ -61,7 +71,7 @@ def test_16_bit_weights_are_not_converted(policy, weights, option, x):
 
 @pytest.mark.filterwarnings("ignore::amp_fx.AmpFxWarning")
 def test_16_bit_weights_are_not_converted_under_autocast_either(x):
-    program = compiled(nn.Linear(8, 8).half())
+    program = compiled(nn.Linear(N, N).half())
     with torch.autocast("cpu", BF16):
         assert program(x).dtype == BF16
         assert matrix_dtypes(program, x) == [FP16]
@@ -71,7 +81,7 @@ def test_16_bit_weights_are_not_converted_under_autocast_either(x):
 def test_outputs_that_alias_each_other_still_do(policy, x, w):
     def program(x, w):
         h = x @ w
-        return h, h.t(), h[:, ::2], h.float(), h.chunk(2)[1], h[0].expand(3, 8)
+        return h, h.t(), h[:, ::2], h.float(), h.chunk(2)[1], h[0].expand(3, N)
 
     got = compiled(program, policy=policy)(x, w)
     assert_rounded(got, program(x, w))
@@ -133,13 +143,13 @@ def write_through_data(x, w):
 
 
 def reshape_in_place(x, w):
-    h = x.t()[::2] @ w
+    h = x.repeat(1, 2).t()[::2] @ w
     h.unsqueeze_(0)
     return h @ w
 
 
 def reshape_a_view_in_place(x, w):
-    h = (x[:4] @ w).t()
+    h = (x[:96] @ w).t()
     h.unsqueeze_(0)
     return h.transpose_(1, 2), h @ w
 
@@ -191,20 +201,22 @@ def test_writes_are_seen_as_they_were(policy, mode, program, x, w):
 @pytest.mark.parametrize(
     "operand",
     [
-        lambda: torch.randn(1, 4, 1, 8).expand(2, 4, 6, 8),
-        lambda: torch.randn(2, 4, 6, 16)[..., ::2],
-        lambda: torch.randn(2, 6, 4, 16).transpose(1, 2)[..., ::2],
-        lambda: torch.randn(2, 6, 1, 4).permute(0, 3, 1, 2).expand(2, 4, 6, 8),
+        lambda: torch.randn(1, 4, 1, N).expand(2, 4, 48, N),
+        lambda: torch.randn(2, 4, 48, 2 * N)[..., ::2],
+        lambda: torch.randn(2, 48, 4, 2 * N).transpose(1, 2)[..., ::2],
+        lambda: torch.randn(2, 48, 1, 4).permute(0, 3, 1, 2).expand(2, 4, 48, N),
     ],
 )
 @everywhere
 def test_strides_survive_the_cast_of_an_expanded_or_stepped_input(policy, operand, w):
     def program(x, w, kernel):
         attended = F.scaled_dot_product_attention(x, x, x)
-        return attended, F.conv2d(x, kernel), x @ w, (w @ w)[:6].expand(2, 4, 6, 8) * x
+        return attended, F.conv2d(x, kernel), x @ w, (w @ w)[:48].expand(2, 4, 48, N) * x
 
-    args = operand(), w, torch.randn(4, 4, 1, 1)
-    assert_rounded(compiled(program, policy=policy)(*args), program(*args))
+    args = operand(), w, torch.randn(16, 4, 1, 1)
+    got, graphs = rewritten(program, *args, policy=policy, cost_model=False)  # to cast them all
+    assert_rounded(got, program(*args))
+    assert {*graphs.dtypes("conv2d"), *graphs.dtypes("matmul")} == {BF16}
 
 
 @pytest.mark.parametrize("inner", ["eager", "aot_eager"])
@@ -222,7 +234,7 @@ def test_a_tensor_hook_sees_the_whole_float32_gradient(inner, x, w):
 
 
 def test_module_hooks_see_traced_dtypes(x):
-    model, seen = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)), []
+    model, seen = nn.Sequential(nn.Linear(N, N), nn.Linear(N, N)), []
     model[0].register_forward_hook(lambda module, args, out: seen.append(out))
     compiled(model)(x)
     model(x)
@@ -243,7 +255,7 @@ def test_a_cast_made_without_grad_is_not_reused_with_grad(x, w):
 
 
 def test_a_weight_changed_behind_autograds_back_is_seen(x):
-    model = nn.Linear(8, 8, bias=False)
+    model = nn.Linear(N, N, bias=False)
     program = compiled(model, inner="aot_eager")
     first = program(x)
     model.weight.data.mul_(2)
@@ -255,10 +267,9 @@ def test_gradients_of_a_much_used_activation_are_summed_in_float32(w):
         weight = seed @ w
         return torch.stack([step @ weight for step in steps.unbind(0)])
 
-    seed, steps = torch.randn(8, 8, requires_grad=True), torch.full((400, 1, 8), 1.0)
-    grads = [
-        torch.autograd.grad(f(seed, w, steps).sum(), seed) for f in (compiled(program), program)
-    ]
+    seed, steps = torch.randn(N, N, requires_grad=True), torch.full((400, 1, N), 1.0)
+    lowered = compiled(program, cost_model=False)  # a step of one row never pays
+    grads = [torch.autograd.grad(f(seed, w, steps).sum(), seed) for f in (lowered, program)]
     assert_rounded(*grads)
 
 
@@ -285,7 +296,7 @@ def test_type_as_gives_the_traced_dtype_of_its_argument(ambient, x, w):
 
 def test_a_rule_cannot_cause_a_dtype_error(x, w):
     def program(x, w):
-        return torch.linalg.inv(x @ w + 30 * torch.eye(8)), torch.cdist(x @ w, w)
+        return torch.linalg.inv(x @ w + 120 * torch.eye(N)), torch.cdist(x @ w, w)
 
     policy = Policy().with_rule(op="linalg.inv", role="low").with_rule(op="cdist", role="follow")
     got, graphs = rewritten(program, x, w, policy=policy)
@@ -295,17 +306,16 @@ def test_a_rule_cannot_cause_a_dtype_error(x, w):
 
 def test_functorch_transforms(x, w):
     def program(x, w):
-        return torch.func.vmap(torch.func.grad(lambda w, row: (row @ w).tanh().sum()), (None, 0))(
+        return torch.func.vmap(torch.func.grad(lambda w, rows: (rows @ w).tanh().sum()), (None, 0))(
             w, x
         )
 
-    assert_rounded(
-        compiled(program, inner="aot_eager", fullgraph=True)(x / 4, w), program(x / 4, w)
-    )
+    x = torch.stack([x, x.t()]) / 4
+    assert_rounded(compiled(program, inner="aot_eager", fullgraph=True)(x, w), program(x, w))
 
 
 def test_jagged_tensors(w):
-    x = torch.nested.nested_tensor([torch.randn(2, 8), torch.randn(3, 8)], layout=torch.jagged)
+    x = torch.nested.nested_tensor([torch.randn(90, N), torch.randn(70, N)], layout=torch.jagged)
 
     def program(x, w):
         return F.linear(F.linear(x, w).relu(), w).values()
@@ -326,16 +336,16 @@ def test_a_compile_keeps_no_local_of_its_caller_alive():
     def train(model):
         large = torch.ones(3)
         gone = weakref.ref(large)
-        compiled(model)(torch.ones(2, 4))
+        compiled(model)(torch.ones(N, N))
         del large
         return gone() is None
 
     def configure(model):
         settings = locals()
-        compiled(model)(torch.ones(2, 4))
+        compiled(model)(torch.ones(N, N))
         return "model" in settings
 
-    assert train(torch.nn.Linear(4, 4)) and configure(torch.nn.Linear(4, 5))
+    assert train(torch.nn.Linear(N, N)) and configure(torch.nn.Linear(N, N + 1))
 
 
 def test_double_backward_works_where_the_inner_backend_has_it(x, w):
@@ -361,10 +371,10 @@ def test_a_compile_leaves_the_locals_of_a_calling_module_alone():
     class Outer(nn.Module):
         def forward(self, x):
             seen = locals()
-            compiled(torch.nn.Linear(4, 4))(x)
+            compiled(torch.nn.Linear(N, N))(x)
             return "x" in seen
 
-    assert Outer()(torch.ones(2, 4))
+    assert Outer()(torch.ones(N, N))
 
 
 @pytest.mark.parametrize("writes", [False, True])
@@ -375,7 +385,7 @@ def test_a_long_chain_of_views(writes):
             rest = rest[1:]
         return rest.mul_(2) if writes else rest
 
-    args = torch.randn(640, 32), torch.randn(32, 32)
-    report = explain(last_rows, args, cost_model=False)
+    args = torch.randn(640, N), torch.randn(N, N)
+    report = explain(last_rows, args, **PINNED)
     assert report.coverage == 1 and report.graphs[0].casts
     assert_rounded(compiled(last_rows)(*args), last_rows(*args))

@@ -67,8 +67,8 @@ def build(name, pretrained):
     if pretrained:
         tokens = torch.tensor(transformers.AutoTokenizer.from_pretrained(checkpoint).encode(TEXT))
     names = ["input_ids", "decoder_input_ids"] if name == "t5" else ["input_ids"]
-    mask = {"attention_mask": (torch.arange(28) < torch.tensor([[28], [20]])).long()}
-    texts = (tokens.roll(shift)[:56].view(2, 28) for shift in range(count))
+    mask = {"attention_mask": (torch.arange(28) < torch.tensor([[28], [20]] * 4)).long()}
+    texts = (tokens.roll(shift).repeat(5)[:224].view(8, 28) for shift in range(count))
     return model, [dict.fromkeys(names, text) | mask for text in texts]
 
 
@@ -87,7 +87,9 @@ def test_outputs_and_gradients_are_as_accurate_as_autocasts(name, size):
     def step(program, batch):
         logits = program(batch).float()
         rows = logits.flatten(0, -2)
-        return logits, torch.autograd.grad(F.cross_entropy(rows, torch.arange(len(rows))), weights)
+        return logits, torch.autograd.grad(
+            F.cross_entropy(rows, torch.arange(len(rows)) % rows.shape[1]), weights
+        )
 
     def error_over_autocasts(batch):
         results = [step(f, batch) for f in (program, torch.autocast("cpu")(forward), forward)]

@@ -8,7 +8,8 @@ from torch import fx
 
 import amp_fx
 from amp_fx import Policy
-from tests.support import BF16, FP16, FP32, compiled, error, matrix_dtypes
+from tests.support import BF16, FP16, FP32, error, matrix_dtypes
+from tests.support.no_cost_model import compiled
 from tests.support.respelled import SPELLINGS
 from tests.support.sensitive import CASES, FP16_RANGE, HARMLESS
 from tests.support.slices import seeded

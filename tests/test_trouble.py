@@ -6,7 +6,8 @@ import itertools
 import pytest
 import torch
 
-from tests.support import BF16, FP16, FP32, Kernels, compiled, error
+from tests.support import BF16, FP16, FP32, Kernels, error
+from tests.support.no_cost_model import compiled
 from tests.support.slices import seeded
 from tests.support.trouble import BEYOND_STATIC_FP16, CASES
 

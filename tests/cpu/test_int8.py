@@ -16,7 +16,8 @@ from amp_fx.cpu_kernels.matmul import ACTIVATIONS
 from amp_fx.policy import hardware
 from tests.cpu import builds
 from tests.cpu.compiling import build
-from tests.support import BF16, FP32, Kernels, assert_rounded, compiled, error, hostile, rewritten
+from tests.support import BF16, FP32, Kernels, assert_rounded, error, hostile
+from tests.support.no_cost_model import compiled, rewritten
 from tests.support.slices import long
 
 BUILDS = ["native", "avx2", long("plain")]

@@ -16,7 +16,8 @@ from torch.utils.checkpoint import checkpoint
 
 from amp_fx import AmpFxWarning, Policy
 from amp_fx.passes import pipeline
-from tests.support import BF16, FP32, Kernels, assert_rounded, compiled, error, matrix_dtypes
+from tests.support import BF16, FP32, Kernels, assert_rounded, error, matrix_dtypes
+from tests.support.no_cost_model import compiled
 
 WIDTH = 32
 FLOAT32_HEAD = Policy().with_rule(module="head", role="fp32")

@@ -10,7 +10,8 @@ from torch.utils.checkpoint import checkpoint
 
 import amp_fx
 from amp_fx import sources
-from tests.support import BF16, FP16, FP32, Graphs, assert_rounded, casts, compiled, error
+from tests.support import BF16, FP16, FP32, Graphs, assert_rounded, casts, error
+from tests.support.no_cost_model import compiled
 
 OPTIONS = {"kernels": "triton", "target": "cuda:sm_90", "dtype": "bf16"}
 

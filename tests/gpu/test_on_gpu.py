@@ -10,7 +10,8 @@ from amp_fx import triton_kernels
 from amp_fx.compat import gpu
 from benchmarks import gpu_fp8
 from examples.gpt import GPT, loss_of
-from tests.support import BF16, compiled, error, hostile, planned
+from tests.support import BF16, error, hostile
+from tests.support.no_cost_model import compiled, planned
 from tests.support.trouble import CASES
 from tests.triton_kernels.accuracy import with_gradients
 

@@ -10,10 +10,12 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import amp_fx
+from amp_fx.compat import gpu
 from amp_fx.options import Options
 from amp_fx.passes import pipeline
 from examples.gpt import GPT, batches, loss_of
-from tests.support import BF16, FP16, FP32, Graphs, Kernels, compiled, error, rewritten, strides
+from tests.support import BF16, FP16, FP32, Graphs, Kernels, error, strides
+from tests.support.no_cost_model import compiled, rewritten
 
 FP8, INT8 = torch.float8_e4m3fn, torch.int8
 OPTIONS = {
@@ -99,6 +101,14 @@ def test_all_three_products_are_fp8_and_backward_keeps_8_bits():
     assert [dtypes[:2] for dtypes in kernels.calls["_scaled_mm"]] == [[FP8, FP8]] * 3
     assert not kernels.matrix
     assert [t.dtype for t in kept if t.shape[-1] > 1] == [FP8, FP8]
+
+
+def test_only_the_forward_matmul_uses_fast_accumulation(monkeypatch):
+    scaled_mm, fast = gpu.scaled_mm, []
+    monkeypatch.setattr(gpu, "scaled_mm", lambda *args: fast.append(args[-1]) or scaled_mm(*args))
+    layer, x = nn.Linear(64, 32), torch.randn(40, 64, requires_grad=True)
+    torch.ops.amp_fx.fp8_linear(x, [layer.weight], [layer.bias], BF16, "")[0].sum().backward()
+    assert fast == [True, False, False]
 
 
 def test_each_row_of_a_weights_gradient_has_its_own_scale():

@@ -6,7 +6,8 @@ import torch.nn.functional as F
 
 import amp_fx
 from amp_fx.passes.gpu import timing, triton_ops
-from tests.support import assert_rounded, rewritten
+from tests.support import assert_rounded
+from tests.support.no_cost_model import rewritten
 
 
 @pytest.fixture(autouse=True)

@@ -8,11 +8,10 @@ from torch import nn
 from torch.nn.utils import parametrizations, parametrize
 
 from amp_fx import compile
-from tests.support import BF16, FP32, HAS_TORCHSCRIPT, assert_rounded, matrix_dtypes
+from tests.support import BF16, EAGER, FP32, HAS_TORCHSCRIPT, assert_rounded, matrix_dtypes
 from tests.sweeps.lifecycles import COPIES, MODULES, WIDTH, Scaled
 
-EAGER = {"cost_model": False, "inner": "eager"}
-X = torch.linspace(-1, 1, 8 * WIDTH).view(8, WIDTH).sin()
+X = torch.linspace(-1, 1, WIDTH * WIDTH).view(WIDTH, WIDTH).sin()
 
 
 def network():

@@ -16,16 +16,16 @@ from torch.utils.checkpoint import checkpoint
 
 import amp_fx
 from amp_fx import OptionError, Policy, PolicyError, compile
-from tests.support import BF16, FP16, FP32, assert_rounded, error, matrix_dtypes, python
+from tests.support import BF16, EAGER, FP16, FP32, assert_rounded, error, matrix_dtypes, python
 
-EAGER = {"cost_model": False, "inner": "eager"}
+N = 128  # at this size every matmul pays for its casts
 FLOAT32_DOWN = Policy().with_rule(module="down", role="fp32")
 
 
 class Net(nn.Module):
     def __init__(self):
         super().__init__()
-        self.up, self.down = nn.Linear(16, 32), nn.Linear(32, 16)
+        self.up, self.down = nn.Linear(N, 2 * N), nn.Linear(2 * N, N)
 
     def forward(self, x, scale: float = 1.0):
         """Two layers."""
@@ -52,7 +52,7 @@ class Broken(Net):
 
 @pytest.fixture
 def x():
-    return torch.randn(4, 16)
+    return torch.randn(N, N)
 
 
 def settings():
@@ -94,11 +94,11 @@ def test_a_copy_is_compiled_and_uses_its_own_weights(clone, x):
 
 @pytest.mark.long
 def test_a_saved_model_loads_in_another_process(tmp_path):
-    torch.save(compile(nn.Sequential(nn.Linear(16, 16)), **EAGER), tmp_path / "model.pt")
+    torch.save(compile(nn.Sequential(nn.Linear(N, N)), **EAGER), tmp_path / "model.pt")
     code = f"""
 import sys, torch
 model = torch.load({str(tmp_path / "model.pt")!r}, weights_only=False)
-y = model(torch.randn(4, 16))
+y = model(torch.randn({N}, {N}))
 print(y.dtype, torch.equal(y, y.bfloat16().float()), "transformers" in sys.modules)
 """
     assert python("-c", code).split() == ["torch.float32", "True", "False"]
@@ -116,7 +116,7 @@ def test_a_dropped_model_is_freed(set_up, x):
 def test_a_whole_graph_is_traced_without_autocast(set_up, x):
     class Writes(Net):
         def forward(self, x):  # autocast raises here, and would round the result
-            hidden = torch.zeros(4, 32).index_add(0, torch.arange(4), self.up(x))
+            hidden = torch.zeros(N, 2 * N).index_add(0, torch.arange(N), self.up(x))
             return self.down(hidden), hidden.half()
 
     set_up(model := Writes(), policy=FLOAT32_DOWN)
@@ -144,7 +144,7 @@ def test_a_layer_outside_the_graphs_is_lowered_and_returns_float32(set_up, x):
         ({"dtype": "fp16"}, [FP16, FP16]),
         ({"policy": FLOAT32_DOWN}, [BF16, FP32]),
         ({"policy": Policy().with_rule(module_type="Broken", role="keep")}, [FP32, FP32]),
-        ({"target": "cpu:avx2", "cost_model": True}, [FP32, FP32]),
+        ({"target": "cpu:avx2"}, [FP32, FP32]),
     ],
 )
 @pytest.mark.filterwarnings("ignore:.*no fast bfloat16")
@@ -188,15 +188,15 @@ def test_a_checkpoint_around_the_model_recomputes_the_same(kind, set_up, x):
 
 
 def test_a_sequential_is_captured(set_up, x):
-    model = nn.Sequential(nn.Linear(16, 16), nn.GELU(), nn.Linear(16, 4))
+    model = nn.Sequential(nn.Linear(N, N), nn.GELU(), nn.Linear(N, N))
     graphs = set_up(model, policy=Policy().with_rule(module="2", role="fp32"))
     assert matrix_dtypes(model, x) == [BF16, FP32]
     assert len(graphs) == 1
 
 
 def test_a_recurrent_layer_is_lowered(set_up):
-    model = nn.GRU(16, 16)
-    packed = nn.utils.rnn.pack_sequence([torch.randn(3, 16), torch.randn(2, 16)])
+    model = nn.GRU(N, N)
+    packed = nn.utils.rnn.pack_sequence([torch.randn(steps, N) for steps in [3] * 64 + [2] * 64])
     want = model(packed)
     set_up(model)
     assert_rounded(model(packed), want)
@@ -206,9 +206,9 @@ def test_a_recurrent_layer_is_lowered(set_up):
 def test_calls_past_the_recompile_limit_are_lowered(set_up):
     graphs = set_up(model := Net(), dynamic=False)
     with torch._dynamo.config.patch(recompile_limit=1):
-        for rows in range(1, 6):
-            assert matrix_dtypes(model, torch.randn(rows, 16)) == [BF16] * 2
-        assert model(torch.randn(9, 16)).dtype == FP32
+        for rows in range(N + 1, N + 6):
+            assert matrix_dtypes(model, torch.randn(rows, N)) == [BF16] * 2
+        assert model(torch.randn(N + 9, N)).dtype == FP32
     assert len(graphs) < 5
 
 
@@ -256,7 +256,7 @@ def test_hooks_and_a_forward_on_the_instance_still_run(set_up, x):
     set_up(model)
     duplicate = copy.deepcopy(model)
     assert matrix_dtypes(model, x) == matrix_dtypes(duplicate, x) == [BF16]
-    assert seen == [(4, 32)] * 2
+    assert seen == [(N, 2 * N)] * 2
 
 
 def test_it_is_the_plain_model_where_compiling_is_off(set_up, x):

@@ -10,7 +10,8 @@ import amp_fx
 from amp_fx import Policy
 from amp_fx.cpu_kernels import library
 from tests.recipes.models import gradients, prompt, text
-from tests.support import BF16, FP16, FP32, Kernels, assert_rounded, compiled, error, rewritten
+from tests.support import BF16, FP16, FP32, Kernels, assert_rounded, error
+from tests.support.no_cost_model import compiled, rewritten
 from tests.support.slices import long
 from tests.sweeps.architectures import build
 
@@ -118,7 +119,7 @@ def test_a_disabled_block_and_rewrite_leave_them_as_traced():
 def test_a_model_trains_and_generates(name, options, set_up):
     (model, _), batch, inputs = build(name), text(), prompt()
     want = gradients(model.eval(), batch), model.generate(**inputs).logits
-    set_up(model, **options)
+    set_up(model, cost_model=False, **options)
     with amp_fx.collect() as collected, Kernels() as kernels:
         assert_rounded(gradients(model, batch), want[0])
         assert_rounded(model.generate(**inputs).logits, want[1])

@@ -21,7 +21,7 @@ from tests.recipes.models import (
     text,
     with_lora,
 )
-from tests.support import BF16, FP16, FP32, assert_rounded, matrix_dtypes
+from tests.support import BF16, EAGER, FP16, FP32, assert_rounded, matrix_dtypes
 from tests.support.slices import long
 
 
@@ -80,9 +80,7 @@ def test_the_encoder_is_compiled_and_rules_reach_it(cache, set_up):
     graphs = set_up(model, policy=policy)
     assert_rounded(model.generate(**inputs).logits, want)
     ran = matrix_dtypes(
-        pickle.loads(
-            pickle.dumps(compile(model, policy=policy, cost_model=False, inner="eager"))
-        ).generate,
+        pickle.loads(pickle.dumps(compile(model, policy=policy, **EAGER))).generate,
         **inputs,
     )
     assert FP32 not in ran and ran.count(FP16) == 1
@@ -97,7 +95,7 @@ def test_the_encoder_is_compiled_and_rules_reach_it(cache, set_up):
         long({"cache_dtype": "fp32"}, FP32),
         long({"cache_dtype": FP16}, FP16),
         ({"policy": Policy().with_rule(module="*.self_attn", role="fp32")}, FP32),
-        long({"target": "cpu:avx2", "cost_model": True}, FP32),
+        long({"target": "cpu:avx2"}, FP32),
     ],
 )
 def test_the_caches_dtype_follows_the_options(options, dtype, set_up):

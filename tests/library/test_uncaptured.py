@@ -10,12 +10,14 @@ from torch.utils.checkpoint import checkpoint
 from amp_fx import Policy
 from tests.support import BF16, FP16, FP32, Kernels, assert_rounded, error, matrix_dtypes
 
+N = 128  # at this size every matmul pays for its casts
+
 
 class Net(nn.Module):
     def __init__(self, body, layer=None):
         super().__init__()
-        self.body, self.layer = body, layer or nn.Linear(32, 32)
-        self.register_buffer("center", torch.zeros(32))
+        self.body, self.layer = body, layer or nn.Linear(N, N)
+        self.register_buffer("center", torch.zeros(N))
 
     def forward(self, x):
         return self.body(self, x)
@@ -24,7 +26,7 @@ class Net(nn.Module):
 def counts_positions(m, x):
     for _ in range(2):
         x = m.layer(x)
-        x = x + (torch.arange(len(x), dtype=x.dtype)[:, None] * torch.linspace(0, 1, 32)).sin()
+        x = x + (torch.arange(len(x), dtype=x.dtype)[:, None] * torch.linspace(0, 1, N)).sin()
         if x.abs().max() < 1e-3:
             break
     return x
@@ -41,7 +43,7 @@ def adds_into_zeros(m, x):
 def pools_after_a_break(m, x):
     batch = torch.arange(len(x)) // 100
     groups = int(batch.max()) + 1
-    return torch.zeros(groups, 32).scatter_add_(0, batch[:, None].expand(-1, 32), m.layer(x))
+    return torch.zeros(groups, N).scatter_add_(0, batch[:, None].expand(-1, N), m.layer(x))
 
 
 def adapts_its_weight(m, x):
@@ -67,7 +69,7 @@ def keeps_and_wraps(m, x):
     [counts_positions, adds_into_zeros, pools_after_a_break, adapts_its_weight, keeps_and_wraps],
 )
 def test_the_program_keeps_its_meaning(body, set_up):
-    plain, x = Net(body), torch.randn(2000, 32)
+    plain, x = Net(body), torch.randn(2000, N)
     set_up(model := copy.deepcopy(plain))
     with Kernels() as kernels:
         got = model(x)
@@ -92,15 +94,15 @@ def unseen(m, x):
 @pytest.mark.parametrize(
     ("make", "shape"),
     [
-        (lambda: Shifted(32, 32), (8, 32)),
-        (lambda: nn.utils.parametrizations.weight_norm(nn.Linear(32, 32)), (8, 32)),
-        (lambda: nn.Conv2d(8, 32, 3, padding=1, padding_mode="reflect"), (2, 8, 6, 6)),
-        (lambda: nn.ConvTranspose1d(8, 32, 3), (2, 8, 6)),
-        (lambda: nn.LSTM(32, 32, 2, bidirectional=True), (5, 2, 32)),
-        (lambda: nn.LSTM(32, 32, proj_size=8), (5, 2, 32)),
-        (lambda: nn.GRU(32, 32), (5, 2, 32)),
-        (lambda: nn.RNN(32, 32), (5, 2, 32)),
-        (lambda: nn.LSTMCell(32, 32), (2, 32)),
+        (lambda: Shifted(N, N), (N, N)),
+        (lambda: nn.utils.parametrizations.weight_norm(nn.Linear(N, N)), (N, N)),
+        (lambda: nn.Conv2d(8, 64, 3, padding=1, padding_mode="reflect"), (2, 8, 12, 12)),
+        (lambda: nn.ConvTranspose1d(8, 64, 3), (2, 8, 64)),
+        (lambda: nn.LSTM(N, N, 2, bidirectional=True), (4, 32, N)),
+        (lambda: nn.LSTM(N, N, proj_size=8), (4, 32, N)),
+        (lambda: nn.GRU(N, N), (4, 32, N)),
+        (lambda: nn.RNN(N, N), (4, 32, N)),
+        (lambda: nn.LSTMCell(N, N), (N, N)),
     ],
 )
 @pytest.mark.filterwarnings("ignore:LSTM with projections")
@@ -121,22 +123,22 @@ def test_each_kind_of_layer_is_lowered_unless_a_rule_protects_it(make, shape, se
 
 
 def test_a_rule_can_name_a_recurrent_op(set_up):
-    model, x = Net(unseen, nn.GRU(32, 32)), torch.randn(5, 2, 32)
+    model, x = Net(unseen, nn.GRU(N, N)), torch.randn(4, 32, N)
     set_up(model, policy=Policy().with_rule(op="gru", role="low", dtype="fp16"))
     assert set(matrix_dtypes(model, x)) == {FP16}
 
 
 def test_the_cost_model_decides_by_size(set_up):
-    set_up(model := Net(unseen, nn.Linear(512, 512)), cost_model=True, target="cpu:amx")
+    set_up(model := Net(unseen, nn.Linear(512, 512)), target="cpu:amx")
     assert [matrix_dtypes(model, torch.randn(rows, 512)) for rows in (1, 512)] == [[FP32], [BF16]]
 
 
 def test_a_disabled_block_inside_the_model_holds_and_wrong_dtypes_still_raise(set_up):
     set_up(model := Net(torch.autocast("cpu", enabled=False)(unseen)))
-    assert matrix_dtypes(model, torch.randn(8, 32)) == [FP32]
+    assert matrix_dtypes(model, torch.randn(N, N)) == [FP32]
     set_up(model := Net(unseen))
     with pytest.raises(RuntimeError, match="same dtype"):
-        model(torch.randn(8, 32).half())
+        model(torch.randn(N, N).half())
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -146,7 +148,7 @@ def test_a_checkpoint_inside_the_call_recomputes_its_layers_as_they_ran(reentran
         return checkpoint(lambda x: m.layer(x).sin(), x, use_reentrant=reentrant)
 
     set_up(model := Net(body))
-    out = model(torch.randn(8, 32, requires_grad=True))
+    out = model(torch.randn(N, N, requires_grad=True))
     assert matrix_dtypes(out.sum().backward) == [BF16] * 3
     assert type(model.layer) is nn.Linear
 

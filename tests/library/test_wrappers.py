@@ -41,7 +41,7 @@ def fsdp(model):
 def test_a_sequential_is_captured_inside_the_wrapper(wrap, compile_first, set_up):
     model, x = (
         nn.Sequential(nn.Linear(600, 600), nn.GELU(), nn.Linear(600, 600)),
-        torch.randn(8, 600),
+        torch.randn(128, 600),
     )
     plain, policy = copy.deepcopy(model), Policy().with_rule(module="2", role="fp32")
     if compile_first:

@@ -6,7 +6,8 @@ from torch import nn
 import amp_fx
 from amp_fx import Policy, Role
 from tests.library.test_experts import GROUPED, Experts, evenly
-from tests.support import compiled, error
+from tests.support import error
+from tests.support.no_cost_model import compiled
 from tests.support.reported import explain
 
 

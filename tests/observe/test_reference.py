@@ -10,7 +10,8 @@ from torch.utils.checkpoint import checkpoint
 
 import amp_fx
 from amp_fx.observe.reference import Float32Values
-from tests.support import BF16, FP16, FP32, compiled, error
+from tests.support import BF16, FP16, FP32, error
+from tests.support.no_cost_model import compiled
 from tests.support.reported import explain, overflowing
 
 

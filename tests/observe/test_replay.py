@@ -14,7 +14,8 @@ from amp_fx.observe.state import Saved
 from amp_fx.observe.trial import Trials
 from amp_fx.options import Options
 from amp_fx.passes.graph.caller import Caller
-from tests.support import BF16, FP32, compiled, error, matrix_dtypes
+from tests.support import BF16, FP32, error, matrix_dtypes
+from tests.support.no_cost_model import compiled
 from tests.support.reported import explain
 from tests.tuning.test_tune import Model
 

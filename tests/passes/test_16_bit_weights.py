@@ -9,7 +9,8 @@ import transformers
 from torch import nn
 
 import amp_fx
-from tests.support import BF16, FP16, FP32, compiled, error, matrix_dtypes, rewritten
+from tests.support import BF16, FP16, FP32, error, matrix_dtypes
+from tests.support.no_cost_model import compiled, rewritten
 
 pytestmark = pytest.mark.filterwarnings("error::amp_fx.AmpFxWarning")
 

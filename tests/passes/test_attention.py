@@ -11,17 +11,8 @@ from torch.nn.attention.flex_attention import flex_attention
 
 from amp_fx import Policy
 from amp_fx.policy.tables import BUILT_IN
-from tests.support import (
-    BF16,
-    FP16,
-    FP32,
-    Kernels,
-    assert_rounded,
-    compiled,
-    error,
-    matrix_dtypes,
-    rewritten,
-)
+from tests.support import BF16, FP16, FP32, Kernels, assert_rounded, error, matrix_dtypes
+from tests.support.no_cost_model import compiled, rewritten
 from tests.support.slices import long, sliced
 
 SDPA = "scaled_dot_product_attention"

@@ -18,7 +18,8 @@ from amp_fx.options import Options
 from amp_fx.passes import pipeline
 from amp_fx.passes.graph import examples, stack
 from amp_fx.passes.graph.caller import Caller
-from tests.support import BF16, FP16, FP32, compiled
+from tests.support import BF16, FP16, FP32
+from tests.support.no_cost_model import compiled
 
 
 class Block(nn.Module):

@@ -8,7 +8,8 @@ from torch.utils.flop_counter import FlopCounterMode
 import amp_fx
 from amp_fx.passes.graph import nodes
 from amp_fx.passes.plan import costs
-from tests.support import BF16, FP32, Graphs, compiled, matrix_dtypes, rewritten
+from tests.support import BF16, FP32, Graphs, matrix_dtypes
+from tests.support.no_cost_model import compiled, rewritten
 
 ZEN = {"cost_model": True, "target": "cpu:avx512_bf16"}
 

@@ -6,7 +6,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from amp_fx import AmpFxWarning
-from tests.support import BF16, FP16, FP32, assert_rounded, compiled, matrix_dtypes
+from tests.support import BF16, FP16, FP32, assert_rounded, matrix_dtypes
+from tests.support.no_cost_model import compiled
 
 H100, T4 = "cuda:sm_90", "cuda:sm_75"
 

@@ -16,10 +16,9 @@ from tests.support import (
     assert_no_spare_casts,
     assert_rounded,
     casts,
-    compiled,
     error,
-    rewritten,
 )
+from tests.support.no_cost_model import compiled, rewritten
 from tests.support.slices import long
 
 

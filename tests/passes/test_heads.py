@@ -7,7 +7,8 @@ import transformers
 from torch import nn
 
 import amp_fx
-from tests.support import BF16, FP32, error, matrix_dtypes, planned, rewritten
+from tests.support import BF16, FP32, error, matrix_dtypes
+from tests.support.no_cost_model import planned, rewritten
 
 INT8 = torch.int8
 pytestmark = pytest.mark.filterwarnings("error::amp_fx.AmpFxWarning")
@@ -69,6 +70,16 @@ def test_a_head_does_not_run_in_8_bits(name, columns, end, is_head, options):
     model = Net(name, nn.Sequential(nn.Linear(64, columns)), end)
     _, graphs = rewritten(model, torch.randn(8, 8, 64), **options)
     assert [dtype.itemsize for dtype in graphs.dtypes("linear")] == [1, 2 if is_head else 1]
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+@torch.no_grad()
+def test_a_last_layer_that_is_tied_to_the_embedding_is_a_head(is_tied):
+    model = nn.Sequential(nn.Embedding(96, 64), nn.Linear(64, 64), nn.Linear(64, 96))
+    if is_tied:
+        model[2].weight = model[0].weight
+    _, graphs = rewritten(model, torch.randint(96, (8, 8)), dtype="int8")
+    assert graphs.dtypes("linear") == [INT8, BF16 if is_tied else INT8]
 
 
 SIZES = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "vocab_size": 96}

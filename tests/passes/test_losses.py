@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch._inductor.utils import run_and_get_code
 
-from tests.support import BF16, assert_rounded, compiled, matrix_dtypes
+from tests.support import BF16, assert_rounded, matrix_dtypes
+from tests.support.no_cost_model import compiled
 
 
 def step(loss, *inputs):

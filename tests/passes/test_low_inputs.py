@@ -12,18 +12,8 @@ from torch.utils.checkpoint import checkpoint
 import amp_fx
 from amp_fx import Policy, Role
 from amp_fx.custom_ops import float32_matmul
-from tests.support import (
-    BF16,
-    FP16,
-    FP32,
-    HAS_TORCHSCRIPT,
-    Graphs,
-    Kernels,
-    compiled,
-    error,
-    python,
-    rewritten,
-)
+from tests.support import BF16, FP16, FP32, HAS_TORCHSCRIPT, Graphs, Kernels, error, python
+from tests.support.no_cost_model import compiled, rewritten
 from tests.support.slices import sliced
 from tests.support.trouble import CASES
 

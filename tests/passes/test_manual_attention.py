@@ -10,7 +10,8 @@ from torch import nn
 
 import amp_fx
 from benchmarks import scaling
-from tests.support import BF16, FP32, assert_rounded, error, hostile, planned
+from tests.support import BF16, FP32, assert_rounded, error, hostile
+from tests.support.no_cost_model import planned
 from tests.support.slices import sliced
 from tests.sweeps.architectures import DECODERS, ENCODER_DECODERS, ENCODERS, build
 

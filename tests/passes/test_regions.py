@@ -10,7 +10,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 import amp_fx
 from amp_fx import AmpFxWarning, Policy
-from tests.support import BF16, FP16, FP32, Graphs, compiled, error, matrix_dtypes, rewritten
+from tests.support import BF16, FP16, FP32, Graphs, error, matrix_dtypes
+from tests.support.no_cost_model import compiled, rewritten
 
 inners = pytest.mark.parametrize("inner", ["eager", "aot_eager", "inductor"])
 

@@ -8,16 +8,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from amp_fx import AmpFxWarning, Policy
-from tests.support import (
-    BF16,
-    FP16,
-    FP32,
-    Graphs,
-    assert_rounded,
-    compiled,
-    matrix_dtypes,
-    rewritten,
-)
+from tests.support import BF16, FP16, FP32, Graphs, assert_rounded, matrix_dtypes
+from tests.support.no_cost_model import compiled, rewritten
 
 SHARED_ACTIVATION = nn.Tanh()
 

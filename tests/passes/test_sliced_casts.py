@@ -8,7 +8,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from amp_fx.passes.apply import sliced_casts
 from tests.cpu.compiling import step
-from tests.support import BF16, assert_rounded, compiled
+from tests.support import BF16, assert_rounded
+from tests.support.no_cost_model import compiled
 
 STEPS = 9
 CUTS = {

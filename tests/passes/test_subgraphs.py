@@ -10,11 +10,13 @@ from amp_fx import Policy
 from tests.support import BF16, FP32, assert_rounded, compiled, error, matrix_dtypes, rewritten
 from tests.support.slices import long
 
+N = 128  # at this size every matmul pays for its casts
+
 
 class Checkpointed(nn.Module):
     def __init__(self):
         super().__init__()
-        self.block = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8))
+        self.block = nn.Sequential(nn.Linear(N, N), nn.Tanh(), nn.Linear(N, N))
 
     def forward(self, x):
         return checkpoint(self.block, x, use_reentrant=False)
@@ -29,7 +31,7 @@ class Checkpointed(nn.Module):
     ],
 )
 def test_a_checkpointed_block_follows_the_policy_when_it_is_recomputed(inner, ambient):
-    model, x = Checkpointed(), torch.randn(4, 8)
+    model, x = Checkpointed(), torch.randn(N, N)
     reference = copy.deepcopy(model)
     program = compiled(model, inner=inner, policy=Policy().with_rule(module="block.2", role="fp32"))
     if ambient:
@@ -43,7 +45,7 @@ def test_a_checkpointed_block_follows_the_policy_when_it_is_recomputed(inner, am
 
 
 def test_the_enclosing_autocast_state_reaches_a_subgraph():
-    model, x = Checkpointed(), torch.randn(4, 8)
+    model, x = Checkpointed(), torch.randn(N, N)
 
     def program(x):
         with torch.autocast("cpu", enabled=False):
@@ -60,7 +62,7 @@ def test_both_branches_of_cond_are_lowered(inner):
     def program(flag, x):
         return torch.cond(flag, lambda x: x @ x, lambda x: (x @ x.t()).relu(), (x,))
 
-    x, branch = torch.randn(8, 8), compiled(program, inner=inner, fullgraph=True)
+    x, branch = torch.randn(N, N), compiled(program, inner=inner, fullgraph=True)
     assert_rounded(branch(torch.tensor(True), x), x @ x)
     assert_rounded(branch(torch.tensor(False), x), (x @ x.t()).relu())
 
@@ -78,7 +80,7 @@ def test_one_region_serves_call_sites_in_different_states(inner):
             kept = region(x, w)
         return low, kept, region(x, w)
 
-    x, w = torch.randn(8, 8), torch.randn(8, 8)
+    x, w = torch.randn(N, N), torch.randn(N, N)
     low, kept, again = compiled(program, inner=inner, fullgraph=True)(x, w)
     assert error(kept, x @ w) < 1e-6
     assert_rounded([low, again], [x @ w] * 2)
@@ -87,7 +89,7 @@ def test_one_region_serves_call_sites_in_different_states(inner):
 class Regional(nn.Module):
     def __init__(self):
         super().__init__()
-        self.fc = nn.Linear(8, 8)
+        self.fc = nn.Linear(N, N)
 
     @torch.compiler.nested_compile_region
     def forward(self, x):
@@ -96,7 +98,7 @@ class Regional(nn.Module):
 
 @pytest.mark.parametrize("block", [long(0), 1, long(2)])
 def test_a_rule_for_one_block_reaches_only_that_blocks_region(block):
-    model, x = nn.Sequential(*(Regional() for _ in range(3))), torch.randn(4, 8, requires_grad=True)
+    model, x = nn.Sequential(*(Regional() for _ in range(3))), torch.randn(N, N, requires_grad=True)
     policy = Policy().with_rule(module=f"{block}.fc", role="fp32")
     program = compiled(lambda x: model(x), inner="inductor", policy=policy, fullgraph=True)
     with torch.no_grad():
@@ -107,7 +109,7 @@ def test_a_rule_for_one_block_reaches_only_that_blocks_region(block):
 def test_identical_regions_still_share_one_body():
     model = nn.Sequential(*(Regional() for _ in range(3)))
     policy = Policy().with_rule(module="*.fc", role="low")
-    _, graphs = rewritten(model, torch.randn(4, 8, requires_grad=True), policy=policy)
+    _, graphs = rewritten(model, torch.randn(N, N, requires_grad=True), policy=policy)
     assert "variant" not in graphs[0].code
     assert set(graphs.dtypes("linear")) == {BF16}
 
@@ -126,7 +128,7 @@ class Project(torch.autograd.Function):
 
 @pytest.mark.parametrize("inner", ["eager", "aot_eager"])
 def test_a_plain_autograd_function_differentiates_under_ambient_autocast(inner):
-    x, w = (torch.randn(8, 8, requires_grad=True) for _ in range(2))
+    x, w = (torch.randn(N, N, requires_grad=True) for _ in range(2))
     with torch.autocast("cpu"):
         out = compiled(lambda x, w: Project.apply(x, w), inner=inner)(x, w)
     assert_rounded(*(torch.autograd.grad(y.sum(), (x, w)) for y in (out, x @ w)))

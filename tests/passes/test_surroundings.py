@@ -7,7 +7,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import amp_fx
-from tests.support import BF16, FP32, error, rewritten
+from tests.support import BF16, FP32, error
+from tests.support.no_cost_model import rewritten
 
 
 def saved(function, *args):

@@ -8,7 +8,8 @@ import amp_fx
 from amp_fx.passes import pipeline
 from amp_fx.passes.device import AtenPass, Kernel
 from amp_fx.passes.graph import aten_graph as g
-from tests.support import casts, compiled
+from tests.support import casts
+from tests.support.no_cost_model import compiled
 
 LOW_INPUTS = amp_fx.Policy().with_rule(role="low_inputs")
 

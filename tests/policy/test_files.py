@@ -9,7 +9,7 @@ from torch import nn
 
 from amp_fx import Policy, PolicyError, Role, Rule
 from amp_fx.policy import globs
-from tests.support import rewritten
+from tests.support.no_cost_model import rewritten
 
 CLEAN = (
     'version = 1\nextends = "default"\n\n[[rule]]\nop = "linear"\nrole = "low"\ndtype = "bf16"\n'

@@ -11,7 +11,8 @@ import amp_fx
 from amp_fx import Policy
 from amp_fx.policy import formats
 from amp_fx.policy.formats import Format, Scaling
-from tests.support import BF16, compiled, error, rewritten
+from tests.support import BF16, error
+from tests.support.no_cost_model import compiled, rewritten
 
 E5M2 = Format("fp8_e5m2", torch.float8_e5m2, Scaling.ROW, aliases=("e5m2",))
 H100 = {"target": "cuda:sm_90", "cost_model": False}

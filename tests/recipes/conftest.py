@@ -9,15 +9,15 @@ import torch
 import transformers
 
 import amp_fx
-from tests.support import ROOT
+from tests.support import EAGER, ROOT
 
 PAGES = ("recipes", "training", "serving", "debugging")
 
 
 @pytest.fixture
 def options(monkeypatch):
-    """What is added to a recipe's own options, so that it is lowered on any CPU and runs soon."""
-    added = {"cost_model": False, "inner": "eager"}
+    """What is added to a recipe's own options, so that every CPU gets one plan and runs it soon."""
+    added = dict(EAGER)
     compile_ = torch.compile
 
     def compile_with_options(*args, **kwargs):

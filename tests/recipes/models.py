@@ -6,9 +6,12 @@ import torch.nn.functional as F
 import transformers
 from torch import nn
 
+WIDTH = 128  # with as many rows, every matmul pays for its casts
+BATCH = 128  # so many sequences pay for the casts of a small model's weights, even in decoding
+
 
 class MLP(nn.Module):
-    def __init__(self, width=16):
+    def __init__(self, width=WIDTH):
         super().__init__()
         self.up, self.down = nn.Linear(width, 2 * width), nn.Linear(2 * width, width)
 
@@ -37,16 +40,16 @@ def with_lora(model):
     return peft.get_peft_model(model, config)
 
 
-def text(length=7):
-    tokens = torch.randint(61, (2, length))
+def text(length=7, batch=BATCH):
+    tokens = torch.randint(61, (batch, length))
     return {"input_ids": tokens, "labels": tokens}
 
 
-def prompt(length=7):
+def prompt(length=7, batch=BATCH):
     settings = {"output_logits": True, "return_dict_in_generate": True, "do_sample": False}
     # Forced tokens, because a random model's near ties would let two runs part.
     settings |= {"prefix_allowed_tokens_fn": lambda row, tokens: [len(tokens) % 50 + 2]}
-    return {"input_ids": text(length)["input_ids"], "max_new_tokens": 3} | settings
+    return {"input_ids": text(length, batch)["input_ids"], "max_new_tokens": 3} | settings
 
 
 def gradients(model, batch):

@@ -28,7 +28,7 @@ def test_serving_from_several_threads(recipe):
 
 @pytest.mark.long
 def test_checkpointed_lora(recipe):
-    model, batch = with_lora(llama(width=WIDTH)), text(128)
+    model, batch = with_lora(llama(width=WIDTH)), text(128, batch=2)
     want = gradients(model, batch)
     recipe("Gradient checkpointing", model=model)
     assert_rounded(gradients(checkpointed(model), batch), want)
@@ -36,7 +36,7 @@ def test_checkpointed_lora(recipe):
 
 @pytest.mark.long
 def test_generating_with_a_16_bit_cache(recipe):
-    model, inputs = llama(width=WIDTH).eval(), prompt(64)
+    model, inputs = llama(width=WIDTH).eval(), prompt(64, batch=2)
     want = model.generate(**inputs).logits
     assert_rounded(recipe("Generating", model=model, inputs=inputs)["tokens"].logits, want)
 

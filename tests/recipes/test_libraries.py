@@ -11,7 +11,9 @@ from torch import nn
 import amp_fx
 from amp_fx import AmpFxWarning, Policy
 from tests.recipes.models import (
+    BATCH,
     MLP,
+    WIDTH,
     cache_of,
     checkpointed,
     draw,
@@ -93,7 +95,7 @@ def test_trainer(bf16, inner, recipe, options, accelerate, tmp_path):
     settings = {"output_dir": tmp_path, "report_to": [], "use_cpu": True, "disable_tqdm": True}
     settings |= {"optim": "sgd", "learning_rate": 0.1, "lr_scheduler_type": "constant"}
     settings |= {"bf16": bf16, "max_steps": 2, "max_grad_norm": 0}
-    arguments = transformers.TrainingArguments(**settings)
+    arguments = transformers.TrainingArguments(**settings, per_device_train_batch_size=BATCH)
     dataset = [{"input_ids": row, "labels": row} for row in batch["input_ids"]]
     with Work() as work:
         recipe("Trainer", model=model, arguments=arguments, dataset=dataset)
@@ -154,7 +156,7 @@ def test_trainer_with_lora_and_checkpointing_is_one_graph(recipe, accelerate, tm
     settings = {"output_dir": tmp_path, "report_to": [], "use_cpu": True, "disable_tqdm": True}
     settings |= {"optim": "sgd", "learning_rate": 0.1, "lr_scheduler_type": "constant"}
     settings |= {"bf16": True, "max_steps": 2, "max_grad_norm": 0, name: True}
-    arguments = transformers.TrainingArguments(**settings)
+    arguments = transformers.TrainingArguments(**settings, per_device_train_batch_size=BATCH)
     dataset = [{"input_ids": row, "labels": row, "unused": 0} for row in batch["input_ids"]]
     with amp_fx.collect(min_coverage=0.99) as collected:
         recipe("Trainer", model=model, arguments=arguments, dataset=dataset)
@@ -164,7 +166,7 @@ def test_trainer_with_lora_and_checkpointing_is_one_graph(recipe, accelerate, tm
 
 
 def test_a_whole_model(recipe):
-    model, x = MLP(), torch.randn(4, 16)
+    model, x = MLP(), torch.randn(WIDTH, WIDTH)
     want = model(x)
     recipe("A whole model", model=model)
     assert_rounded(model(x), want)
@@ -218,7 +220,8 @@ def test_compile_config_lowers_the_decoding_steps(recipe):
 
 
 @pytest.mark.long
-def test_diffusers(recipe):
+def test_diffusers(recipe, options):
+    options["cost_model"] = False  # this pipeline is too small for lowering to pay
     pipeline = stable_diffusion()
     want = draw(pipeline)
 

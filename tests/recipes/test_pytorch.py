@@ -13,7 +13,7 @@ from torch import nn
 
 from amp_fx import Policy
 from examples.gpt import GPT
-from tests.recipes.models import MLP
+from tests.recipes.models import MLP, WIDTH
 from tests.support import BF16, FP16, FP32, Kernels, assert_rounded, error, matrix_dtypes, python
 from tests.support.slices import long
 
@@ -27,20 +27,20 @@ def model():
 
 @pytest.fixture
 def x():
-    return torch.randn(8, 16)
+    return torch.randn(WIDTH, WIDTH)
 
 
 def test_autocast_covers_an_lstm_and_the_policy_decides_the_rest(recipe, options):
     class Tagger(nn.Module):
         def __init__(self):
             super().__init__()
-            self.rnn, self.head = nn.LSTM(16, 16), MLP()
+            self.rnn, self.head = nn.LSTM(WIDTH, WIDTH), MLP()
 
         def forward(self, x):
             return self.head(self.rnn(x)[0])
 
     options["policy"] = Policy().with_rule(module="head.down", role="fp32")
-    model, x = Tagger(), torch.randn(3, 2, 16)
+    model, x = Tagger(), torch.randn(3, 64, WIDTH)
     want = model(x)
     with (
         torch.backends.mkldnn.flags(enabled=False),
@@ -62,7 +62,7 @@ def test_autocast_covers_calls_past_the_recompile_limit(options, model, x):
 
 
 def test_a_training_loop(recipe, model):
-    batches, reference = torch.randn(1, 2, 8, 16), copy.deepcopy(model)
+    batches, reference = torch.randn(1, 2, WIDTH, WIDTH), copy.deepcopy(model)
     optimizer = torch.optim.SGD(model.parameters(), 1.0)
     given = {"optimizer": optimizer, "batches": batches, "loss_of": F.mse_loss}
     with Kernels() as kernels:
@@ -75,7 +75,7 @@ def test_a_training_loop(recipe, model):
 def test_the_first_culprits_rule_repairs_a_bad_layer(recipe, tmp_path, monkeypatch):
     model = nn.Sequential(nn.Linear(64, 64, bias=False), nn.ReLU(), nn.Linear(64, 64)).eval()
     model[0].weight.data -= model[0].weight.data.mean(1, keepdim=True)
-    x = torch.randn(32, 64) + 100  # the first layer cancels this offset
+    x = torch.randn(256, 64) + 100  # the first layer cancels this offset
     monkeypatch.chdir(tmp_path)
     report = recipe("Find the op", model=model, x=x)["report"]
     fast = recipe("Keep it in float32", model=model, report=report)["fast"]
@@ -97,7 +97,7 @@ def test_loss_scaling_saves_accumulated_gradients_too_small_for_fp16(inner, reci
         return F.mse_loss(got, want) * 1e-6
 
     options["inner"] = inner
-    batches, reference, seen = torch.randn(2, 2, 8, 16), copy.deepcopy(model), []
+    batches, reference, seen = torch.randn(2, 2, WIDTH, WIDTH), copy.deepcopy(model), []
     model.up.weight.register_post_accumulate_grad_hook(lambda w: seen.append(w.grad.clone()))
     with Kernels() as kernels:
         scaler = scaled_training(recipe, model, batches, loss_of)
@@ -108,14 +108,15 @@ def test_loss_scaling_saves_accumulated_gradients_too_small_for_fp16(inner, reci
 
 def test_an_overflow_makes_the_scaler_skip_the_step(recipe, model):
     before = copy.deepcopy(model.state_dict())
-    scaler = scaled_training(recipe, model, torch.randn(2, 2, 8, 16) * 1e3, F.mse_loss)
+    scaler = scaled_training(recipe, model, torch.randn(2, 2, WIDTH, WIDTH) * 1e3, F.mse_loss)
     assert scaler.get_scale() == 2.0**15
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("inner", ["aot_eager", long("inductor")])
-def test_per_sample_gradients(inner, recipe, options, model, x):
+def test_per_sample_gradients(inner, recipe, options, model):
     options["inner"] = inner
+    x = torch.randn(4, WIDTH, WIDTH)
     with Kernels() as kernels:
         got = recipe("torch.func", model=model, x=x)["gradients"]
     assert set(kernels.matrix) == {BF16}
@@ -134,17 +135,17 @@ def test_per_sample_gradients(inner, recipe, options, model, x):
     ],
     ids=["jacrev", "jacfwd", "hessian", "jvp", "vjp"],
 )
-def test_other_transforms(transform, options, model, x):
-    options["inner"] = "aot_eager"
-    program = transform(model.requires_grad_(False))
-    assert_rounded(torch.compile(program, backend="amp_fx", fullgraph=True)(x[0]), program(x[0]))
+def test_other_transforms(transform, options):
+    options |= {"inner": "aot_eager", "cost_model": False}  # these take a single row
+    program, x = transform(MLP(16).requires_grad_(False)), torch.randn(16)
+    assert_rounded(torch.compile(program, backend="amp_fx", fullgraph=True)(x), program(x))
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 @pytest.mark.parametrize("inner", ["eager", long("inductor")])
 def test_flex_attention(inner, recipe, options):
     options["inner"] = inner
-    bias, qkv = torch.randn(16, 16) + 300, [torch.randn(1, 2, 16, 16) for _ in range(3)]
+    bias, qkv = torch.randn(256, 256) + 300, [torch.randn(1, 2, 256, 16) for _ in range(3)]
     got = recipe("flex_attention", bias=bias)["attend"](*qkv)
     assert_rounded(got, F.scaled_dot_product_attention(*qkv, bias))
 
@@ -152,7 +153,7 @@ def test_flex_attention(inner, recipe, options):
 @pytest.mark.parametrize("inner", ["aot_eager", long("inductor")])
 def test_jagged_tensors_train(inner, recipe, options, model):
     options["inner"] = inner
-    sequences = [torch.randn(2, 16), torch.randn(5, 16)]
+    sequences = [torch.randn(70, WIDTH), torch.randn(200, WIDTH)]
     got = recipe("Jagged tensors", model=model, sequences=sequences)["y"].values()
     want = model(torch.cat(sequences))
     assert_rounded(got, want)
@@ -176,7 +177,7 @@ def test_a_custom_op_is_lowered_only_by_a_rule(recipe, options, x):
         return project(x @ w, w)
 
     options["inner"] = "aot_eager"
-    w = torch.randn(16, 16, requires_grad=True)
+    w = torch.randn(WIDTH, WIDTH, requires_grad=True)
     programs = {FP32: torch.compile(model, backend="amp_fx")}
     programs[BF16] = recipe("Custom ops", model=model)["fast"]
     for dtype, program in programs.items():
@@ -189,7 +190,7 @@ def test_a_custom_op_is_lowered_only_by_a_rule(recipe, options, x):
 @pytest.mark.parametrize("inner", ["aot_eager", long("inductor")])
 def test_serving_from_several_threads(inner, recipe, options, model):
     options["inner"] = inner
-    requests = [torch.randn(8, 16) for _ in range(32)]
+    requests = [torch.randn(WIDTH, WIDTH) for _ in range(32)]
     scope = recipe("Serving from several threads", model=model, requests=requests)
     assert_rounded(scope["answers"], [model(x) for x in requests])
     assert error(scope["answers"], [scope["serve"](x) for x in requests]) == 0
@@ -216,7 +217,7 @@ def test_reduce_overhead_reaches_inductor_and_reset_frees_its_graphs(recipe, opt
     from torch._inductor import cudagraph_trees
 
     options["inner"] = "inductor"
-    model, x, resets = nn.Linear(16, 16), torch.randn(8, 16), []
+    model, x, resets = nn.Linear(WIDTH, WIDTH), torch.randn(WIDTH, WIDTH), []
     assert_rounded(recipe("CUDA graphs", model=model)["fast"](x), model(x))
     monkeypatch.setattr(cudagraph_trees, "reset_cudagraph_trees", lambda: resets.append(True))
     torch.compiler.reset()
@@ -225,7 +226,7 @@ def test_reduce_overhead_reaches_inductor_and_reset_frees_its_graphs(recipe, opt
 
 @pytest.mark.long
 def test_an_aotinductor_package_loads_without_amp_fx(recipe, tmp_path):
-    model, args = GPT(32, 2, 1, 8).eval(), (torch.randint(256, (2, 8)),)
+    model, args = GPT(32, 2, 1, 8).eval(), (torch.randint(256, (64, 8)),)
     path = str(tmp_path / "model.pt2")
     got = recipe("AOTInductor", model=model, args=args, path=path)["fast"](*args)
     assert_rounded(got, model(*args))
@@ -248,7 +249,7 @@ def test_a_rewritten_export_exports_again_as_plain_aten(strict, recipe, monkeypa
     monkeypatch.setattr(torch._inductor, "aoti_load_package", lambda path: packaged[0].module())
     export = torch.export.export
     monkeypatch.setattr(torch.export, "export", lambda *args: export(*args, strict=strict))
-    model, args = GPT(32, 2, 1, 8).eval(), (torch.randint(256, (2, 8)),)
+    model, args = GPT(32, 2, 1, 8).eval(), (torch.randint(256, (64, 8)),)
     fast = recipe("AOTInductor", model=model, args=args, path=None)["fast"]
     assert_rounded(fast(*args), model(*args))
     assert set(matrix_dtypes(fast, *args)) == {BF16}
@@ -267,7 +268,7 @@ def test_which_cuda_exports_need_amp_fx(given, needs_amp_fx, recipe, options, mo
     monkeypatch.setattr(torch._inductor, "aoti_compile_and_package", lambda p, package_path: None)
     monkeypatch.setattr(torch._inductor, "aoti_load_package", lambda path: None)
     options |= {"target": "cuda:sm_90"} | given
-    model, args = GPT(32, 2, 1, 8).eval(), (torch.randint(256, (2, 8)),)
+    model, args = GPT(32, 2, 1, 8).eval(), (torch.randint(256, (64, 8)),)
     lowered = recipe("AOTInductor", model=model, args=args, path=None)["lowered"]
     assert {BF16, FP16} & {*matrix_dtypes(lowered, *args)}
     assert ("amp_fx" in namespaces(lowered.graph)) == needs_amp_fx
@@ -288,7 +289,7 @@ def test_openxla_gets_only_aten_ops(ambient, recipe, options, monkeypatch):
     for name, module in stand_ins.items():
         monkeypatch.setitem(sys.modules, f"torch_xla{name}", module)
 
-    options |= {"cost_model": True, "target": "xla"}
+    options |= {"target": "xla"}
     model, tokens = GPT(32, 2, 1, 8), torch.randint(256, (2, 8))
     fast = recipe("XLA and MPS", model=model)["fast"]
     with Kernels() as kernels:
@@ -309,7 +310,7 @@ def test_inductor_gets_only_aten_ops_for_mps(options, monkeypatch):
         return gm.forward
 
     monkeypatch.setattr(compile_fx, "compile_fx", stand_in)
-    options |= {"cost_model": True, "inner": "inductor", "target": "mps", "dtype": "fp16"}
+    options |= {"inner": "inductor", "target": "mps", "dtype": "fp16"}
     fast, tokens = torch.compile(GPT(32, 2, 1, 8), backend="amp_fx"), torch.randint(256, (2, 8))
     assert set(matrix_dtypes(fast, tokens)) == {FP16}
     assert not [name for name in namespaces(graphs[0].graph) if "amp_fx" in name]

@@ -10,7 +10,7 @@ from torch import nn
 from torch._dynamo.utils import counters
 
 import amp_fx
-from tests.support import compiled
+from tests.support.no_cost_model import compiled
 from tests.support.reported import Recurrent, Stack, explain, linears
 
 X = torch.linspace(-1, 1, 40).view(5, 8)

@@ -11,7 +11,8 @@ from torch._dynamo.testing import CompileCounter
 import amp_fx
 from amp_fx.comparison import Row, setups
 from tests.report.test_isolation import Cache, Stateful
-from tests.support import compiled, error
+from tests.support import error
+from tests.support.no_cost_model import compiled
 from tests.support.reported import Stack
 
 X = torch.linspace(-1, 1, 40).view(5, 8)

@@ -13,7 +13,8 @@ from torch.utils.checkpoint import checkpoint
 import amp_fx
 from amp_fx import Policy
 from amp_fx.observe.replay import Replay
-from tests.support import FP32, error, rewritten
+from tests.support import FP32, error
+from tests.support.no_cost_model import rewritten
 from tests.support.reported import Stack, explain, overflowing
 from tests.support.sensitive import CASES, FP16_RANGE, HARMLESS
 from tests.support.trouble import Net

@@ -12,7 +12,8 @@ from torch.utils.checkpoint import checkpoint
 
 import amp_fx
 from amp_fx import Policy
-from tests.support import BF16, ROOT, assert_rounded, compiled, matrix_dtypes
+from tests.support import BF16, ROOT, assert_rounded, matrix_dtypes
+from tests.support.no_cost_model import compiled
 from tests.support.reported import Stack, explain, linears
 
 X = torch.linspace(-1, 1, 40).view(5, 8)

@@ -11,7 +11,7 @@ from torch import nn
 from torch._dynamo.testing import CompileCounter
 from torch.utils.checkpoint import checkpoint
 
-from tests.support import compiled, rewritten
+from tests.support.no_cost_model import compiled, rewritten
 from tests.support.reported import Stack, explain
 
 X = torch.linspace(-1, 1, 40).view(5, 8)

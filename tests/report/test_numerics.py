@@ -7,7 +7,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from amp_fx import Policy
-from tests.support import compiled, error
+from tests.support import error
+from tests.support.no_cost_model import compiled
 from tests.support.reported import Stack, explain, linears, overflowing
 
 X = torch.linspace(-1, 1, 40).view(5, 8)

@@ -20,10 +20,17 @@ ROOT = Path(__file__).parents[2]
 HAS_TORCHSCRIPT = hasattr(torch.jit, "script")  # until torch 2.15
 MATRIX_KERNELS = ("mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "convolution")
 
+# The cost model is on, as it is for a user. The target is pinned so that every CPU gets one plan,
+# and no kernel is built or autotuned. It is fast in both 16-bit types, and a matmul of two graph
+# inputs pays from about 100 rows and columns.
+TARGET = "cpu:amx_fp16"
+PINNED = {"target": TARGET, "kernels": "inductor"}
+EAGER = PINNED | {"inner": "eager"}
+
 
 def compiled(program, *, dynamic=None, fullgraph=False, **options):
-    """`program` under amp_fx, lowered on any machine, and run eagerly unless `inner` is given."""
-    options = {"cost_model": False, "inner": "eager"} | options
+    """`program` under amp_fx, planned for `TARGET`, and run eagerly unless `inner` is given."""
+    options = EAGER | options
     return torch.compile(
         program, backend="amp_fx", options=options, dynamic=dynamic, fullgraph=fullgraph
     )
@@ -53,7 +60,7 @@ def rewritten(program, *args, **options):
 
 def planned(program, dynamic=None, **options):
     """`program`, planned as for Inductor but run eagerly, and a list that gets its decisions."""
-    parsed, decisions = Options.parse({"dtype": "bf16", "cost_model": False} | options), []
+    parsed, decisions = Options.parse(PINNED | {"dtype": "bf16"} | options), []
 
     def backend(gm, inputs):
         rehearsal = dataclasses.replace(parsed, inner="eager", emulated_options=parsed)

@@ -26,7 +26,7 @@ _SEQ2SEQ = {"d_model": 32, "decoder_start_token_id": 0} | {
 _T5 = {"d_kv": 8, "d_ff": 48, "num_decoder_layers": 1, "decoder_start_token_id": 0}
 _LATENT = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8}
 _ROUTED = {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 0}
-_VISION = {"image_size": 32, "patch_size": 8}
+_VISION = {"image_size": 32, "patch_size": 8, "hidden_size": 96}
 
 DECODERS = {
     "bloom": {},
@@ -85,9 +85,9 @@ SOUND_MODELS = {
 }
 _STAGES = {"img_size": 32, "patch_size": 4, "embed_dim": 16, "depths": (2, 1), "num_heads": (2, 2)}
 TIMM = {
-    "cait_xxs24_224": {"img_size": 32, "patch_size": 8, "embed_dim": 32, "depth": 1},
+    "cait_xxs24_224": {"img_size": 32, "patch_size": 8, "embed_dim": 96, "depth": 1},
     "densenet121": {"block_config": (2, 2), "growth_rate": 8},
-    "eva02_tiny_patch14_224": {"img_size": 28, "embed_dim": 48, "depth": 1},
+    "eva02_tiny_patch14_224": {"img_size": 56, "embed_dim": 96, "depth": 1},
     "swin_tiny_patch4_window7_224": _STAGES | {"window_size": 4},
     "swinv2_tiny_window8_256": _STAGES | {"window_size": 4},
     "test_byobnet": {},
@@ -102,12 +102,13 @@ TIMM = {
 NAMES = [*DECODERS, *ENCODERS, *ENCODER_DECODERS, *IMAGE_MODELS, *SOUND_MODELS, *TIMM]
 
 
-def build(name):
+def build(name, batch=2):
     """The model, and a call of it that gives one tensor."""
     if name in TIMM:
-        return _from_timm(name)
-    tokens = torch.randint(3, VOCABULARY, (2, 8))
-    inputs = {"input_ids": tokens, "attention_mask": torch.tensor([[1] * 8, [1] * 6 + [0] * 2])}
+        return _from_timm(name, max(batch // 2, 4))
+    tokens = torch.randint(3, VOCABULARY, (batch, 8))
+    mask = torch.tensor([[1] * 8, [1] * 6 + [0] * 2]).repeat(batch // 2, 1)
+    inputs = {"input_ids": tokens, "attention_mask": mask}
     if name in DECODERS:
         kind, sizes = transformers.AutoModelForCausalLM, DECODERS[name]
     elif name in ENCODERS:
@@ -118,18 +119,18 @@ def build(name):
     else:
         kind, sizes = transformers.AutoModel, (IMAGE_MODELS | SOUND_MODELS)[name]
         inputs = {
-            "wav2vec2": {"input_values": torch.randn(2, 100)},
-            "whisper": {"input_features": torch.randn(2, 8, 16), "decoder_input_ids": tokens},
-        }.get(name, {"pixel_values": torch.randn(2, 3, 32, 32)})
+            "wav2vec2": {"input_values": torch.randn(batch, 100)},
+            "whisper": {"input_features": torch.randn(batch, 8, 16), "decoder_input_ids": tokens},
+        }.get(name, {"pixel_values": torch.randn(batch, 3, 32, 32)})
     model = kind.from_config(transformers.AutoConfig.for_model(name, **_TEXT | sizes))
     return model, lambda: model(**inputs)[0]
 
 
-def _from_timm(name):
+def _from_timm(name, batch):
     model = pytest.importorskip("timm").create_model(name, num_classes=32, **TIMM[name])
     for weight in model.parameters():
         if weight.abs().max() < 1e-4:  # a branch that starts switched off would test nothing
             nn.init.normal_(weight, std=0.1)
     size = TIMM[name].get("img_size", 64)
-    images = torch.randn(4, 3, size, size)
+    images = torch.randn(batch, 3, size, size)
     return model, lambda: model(images)

@@ -10,7 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from tests.support import BF16, FP16, FP32, compiled, strides
+from tests.support import BF16, FP16, FP32, strides
+from tests.support.no_cost_model import compiled  # the samples have a few elements each
 
 SAMPLES = int(os.environ.get("AMP_FX_SWEEP_SAMPLES", "1"))  # for each setting of each op or module
 _EPSILONS = 4  # the error allowed, in units of the 16-bit type's precision

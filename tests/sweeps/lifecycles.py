@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize
 
-WIDTH = 32
+WIDTH = 128  # with as many rows, every matmul pays for its casts
 
 
 class Scaled(nn.Module):

@@ -26,7 +26,7 @@ def test_architecture(name, use):
     """Training is in bf16 through AOTAutograd. Serving is in fp16, under the caller's autocast."""
     training = use == "training"
     dtype = BF16 if training else FP16
-    model, forward = build(name)
+    model, forward = build(name, batch=32)  # so many rows pay for the casts of the weights
     weights = [weight for weight in model.train(training).parameters() if weight.requires_grad]
 
     def step(program, under=contextlib.nullcontext, seed=0):

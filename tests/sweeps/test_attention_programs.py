@@ -9,7 +9,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import amp_fx
 from amp_fx.passes.cpu.machine import Setup
-from tests.support import FP32, error, hostile, planned
+from tests.support import FP32, error, hostile
+from tests.support.no_cost_model import planned
 from tests.support.slices import long
 from tests.sweeps.attention_programs import example
 

@@ -6,11 +6,10 @@ import pytest
 import torch
 
 import amp_fx
-from tests.support import BF16, Kernels, error
+from tests.support import BF16, EAGER, Kernels, error
 from tests.support.slices import long
 from tests.sweeps.lifecycles import CHANGES, COPIES, EXPORTS, MODULES, WIDTH
 
-OPTIONS = {"cost_model": False, "inner": "eager", "target": "cpu:avx512_bf16"}
 REFUSED = object()
 
 
@@ -46,19 +45,19 @@ def test_any_history_leaves_the_models_alike(seed):
     pytest.importorskip("accelerate")
     draw, make, pairs = random.Random(seed), MODULES[seed % len(MODULES)], []
     pairs.append([(torch.manual_seed(seed), make())[1] for _ in range(2)])
-    x, before = torch.randn(8, WIDTH), draw.randrange(3)
+    x, before = torch.randn(WIDTH, WIDTH), draw.randrange(3)
     for step in range(before + draw.randint(2, 6)):
         plain, ours = draw.choice(pairs) if step > before else pairs[-1]
         if step == before:
             del pairs[:-1]
-            assert amp_fx.compile(ours, **OPTIONS) is ours
+            assert amp_fx.compile(ours, **EAGER) is ours
         elif (kind := draw.random()) < 0.35:
             copies = on_both(draw.choice(COPIES), plain, ours)
             pairs += [copies] * (REFUSED not in copies)
         elif kind < 0.8 or step < before:
             on_both(draw.choice(CHANGES), plain, ours)
         elif kind < 0.87:
-            amp_fx.compile(ours, **OPTIONS)
+            amp_fx.compile(ours, **EAGER)
         elif kind < 0.93:
             assert_alike(plain, ours, x)
         else:

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from torch import fx
 
 import amp_fx
-from tests.support import FP32, compiled, error, matrix_dtypes, strides
+from tests.support import FP32, error, matrix_dtypes, strides
+from tests.support.no_cost_model import compiled
 from tests.support.slices import long
 from tests.sweeps import programs
 

@@ -11,7 +11,8 @@ from torch.utils.checkpoint import checkpoint
 import amp_fx
 from amp_fx.custom_ops import fp8_quantize
 from amp_fx.custom_ops.quantize import pad_rows, padded_size, quantize_rows
-from tests.support import BF16, Graphs, compiled, error
+from tests.support import BF16, Graphs, error
+from tests.support.no_cost_model import compiled
 from tests.triton_kernels.accuracy import floats, layouts, random, seeded
 
 fp8 = pytest.importorskip("amp_fx.triton_kernels.fp8")

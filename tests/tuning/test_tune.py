@@ -12,7 +12,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import amp_fx
 from amp_fx import AmpFxWarning, OptionError, Policy, Role, TuneError
-from tests.support import BF16, FP16, FP32, Graphs, Kernels, compiled, error, matrix_dtypes
+from tests.support import BF16, FP16, FP32, Graphs, Kernels, error, matrix_dtypes
+from tests.support.no_cost_model import compiled
 from tests.support.trouble import CASES
 
 H100 = "cuda:sm_90"

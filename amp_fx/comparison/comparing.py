@@ -9,12 +9,11 @@ import torch
 from tqdm.auto import tqdm
 
 from amp_fx import compat, timing
-from amp_fx.comparison import setups
 from amp_fx.comparison.result import Comparison, Row
 from amp_fx.comparison.setups import Call, Setup, Step
 from amp_fx.compat import memory
 from amp_fx.errors import OptionError, cause
-from amp_fx.observe import calls, metrics
+from amp_fx.observe import calls
 from amp_fx.observe.replay import own_errors
 from amp_fx.options import Options
 from amp_fx.policy import formats
@@ -81,7 +80,9 @@ def compare(
     all_setups = _setups(call, parsed, options | {"policy": parsed.policy})
     bar = tqdm(total=len(all_setups) + 1, desc="compare", leave=False, disable=not progress)
     with own_errors(), bar:
-        return _Session(call, parsed, bar).run(all_setups, rounds)
+        bar.set_postfix_str("float32 reference")
+        call.run_reference(parsed)
+        return _comparison(call, all_setups, rounds, bar)
 
 
 def _setups(call: Call, parsed: Options, options: dict[str, Any]) -> list[Setup]:
@@ -90,82 +91,70 @@ def _setups(call: Call, parsed: Options, options: dict[str, Any]) -> list[Setup]
     low = parsed.dtype or (own if parsed.policy.mimics_autocast else target.current_dtype())
     call.loss_scale = _LOSS_SCALE if formats.has_fp16_range(low) else 1.0
     all_setups = [
-        Setup("eager, as it is" if call.has_half_tensors else "float32, eager", None),
-        setups.stock("autocast + Inductor", parsed, low),
-        setups.ours(f"amp_fx, {formats.short_name(low)}", options | {"dtype": low}),
+        Setup("eager, as it is" if call.has_half_tensors else "float32, eager"),
+        Setup("autocast + Inductor", options, autocast=low),
+        Setup(f"amp_fx, {formats.short_name(low)}", options | {"dtype": low}),
     ]
     if parsed.format:
-        all_setups.append(setups.ours(f"amp_fx, {parsed.format}", options))
+        all_setups.append(Setup(f"amp_fx, {parsed.format}", options))
     return all_setups
 
 
-class _Session:
-    def __init__(self, call: Call, options: Options, bar: Any) -> None:
-        self._call, self._bar = call, bar
-        self._notes: list[str] = []
-        bar.set_postfix_str("float32 reference")
-        self._want, self._is_random = call.reference(options)
-        if self._is_random:
-            self._notes.append("The call draws random numbers, so its error is without dropout.")
-
-    def run(self, all_setups: Sequence[Setup], rounds: int | None) -> Comparison:
-        rows, steps = {}, {}
-        with contextlib.ExitStack() as stack:
-            for setup in all_setups:
-                self._bar.set_postfix_str(
-                    f"compiling {setup.name}" if setup.backend else setup.name
-                )
-                step = stack.enter_context(self._call.compiled(setup))
-                try:
-                    rows[setup.name], steps[setup.name] = self._measure(step), step
-                except Exception as error:
-                    if setup.autocast is None:
-                        raise
-                    rows[setup.name] = Row(setup.name)  # autocast fails on some valid programs
-                    self._notes.append(f"{setup.name} fails with {cause(error)}")
-                self._bar.update()
-            times = self._times(steps, rounds)
-        timed = (dataclasses.replace(r, times=tuple(times.get(r.name, ()))) for r in rows.values())
-        return Comparison(self._title(), tuple(timed), tuple(self._notes))
-
-    def _measure(self, step: Step) -> Row:
-        """Measure everything but the time."""
-        setup, compile_seconds, coverage = step.setup, None, None
-        if setup.backend is not None:
-            compile_seconds = max(step.seconds() - step.seconds(), 0.0)
-        if setup.is_ours:
-            with collect() as seen, step.ready() as run:
-                run()
-            coverage = seen.report.coverage
-            if coverage < 0.9 or seen.report.summary.eight_bit_flops:
-                self._notes.append(f"With {setup.name}, {text.headline(seen.report)}.")
-        with step.ready() as run:
-            peak = memory.peak_bytes(run, self._call.device)
-        return Row(setup.name, (), self._error(step), peak, compile_seconds, coverage)
-
-    def _error(self, step: Step) -> float | None:
-        if not self._want or not (step.setup.backend or self._call.has_half_tensors):
-            return None
-        if not self._is_random:
-            return metrics.relative_l2(step.results(), self._want)
-        with self._call.compiled(step.setup, like_eager=True) as like_eager:
-            return metrics.relative_l2(like_eager.results(), self._want)
-
-    def _times(self, steps: Mapping[str, Step], rounds: int | None) -> dict[str, list[float]]:
+def _comparison(call: Call, all_setups: list[Setup], rounds: int | None, bar: Any) -> Comparison:
+    rows, timers, notes = [], {}, []
+    if call.is_random:
+        notes.append("The call draws random numbers, so its error is without dropout.")
+    with contextlib.ExitStack() as stack:
+        for setup in all_setups:
+            bar.set_postfix_str(f"compiling {setup.name}" if setup.options else setup.name)
+            step = stack.enter_context(call.compiled(setup))
+            try:
+                rows.append(_untimed_row(step, notes))
+                timers[setup.name] = step.seconds
+            except Exception as error:
+                if setup.autocast is None:
+                    raise
+                rows.append(Row(setup.name))  # autocast fails on some valid programs
+                notes.append(f"{setup.name} fails with {cause(error)}")
+            bar.update()
         times = timing.interleaved(
-            {name: step.seconds for name, step in steps.items()},
+            timers,
             rounds or _MOST_ROUNDS,
             budget=_SECONDS,
             min_rounds=rounds or _FEWEST_ROUNDS,
             sample_seconds=_SAMPLE_SECONDS,
-            on_round=lambda number: self._bar.set_postfix_str(f"timing round {number}"),
+            on_round=lambda number: bar.set_postfix_str(f"timing round {number}"),
         )
-        self._bar.update()
-        return times
+        bar.update()
+    timed = (dataclasses.replace(row, times=tuple(times.get(row.name, ()))) for row in rows)
+    return Comparison(_title(call), tuple(timed), tuple(notes))
 
-    def _title(self) -> str:
-        device = self._call.device
-        where = f"{device}, {torch.get_num_threads()} threads" if device.type == "cpu" else device
-        if self._call.trains:
-            return f"Forward and backward on {where}. The error is the gradients' relative L2."
-        return f"Inference on {where}. The error is the outputs' relative L2."
+
+def _untimed_row(step: Step, notes: list[str]) -> Row:
+    call, setup = step.call, step.setup
+    compile_seconds = coverage = error = None
+    if setup.options:
+        compile_seconds = max(step.seconds() - step.seconds(), 0.0)
+    if setup.is_ours:
+        with collect() as seen, step.ready() as run:
+            run()
+        coverage = seen.report.coverage
+        if coverage < 0.9 or seen.report.summary.eight_bit_flops:
+            notes.append(f"With {setup.name}, {text.headline(seen.report)}.")
+    with step.ready() as run:
+        peak = memory.peak_bytes(run, call.device)
+    if call.want and (setup.options or call.has_half_tensors):
+        if call.is_random:
+            with call.compiled(setup, like_eager=True) as like_eager:
+                error = like_eager.error()
+        else:
+            error = step.error()
+    return Row(setup.name, (), error, peak, compile_seconds, coverage)
+
+
+def _title(call: Call) -> str:
+    device = call.device
+    where = f"{device}, {torch.get_num_threads()} threads" if device.type == "cpu" else device
+    if call.trains:
+        return f"Forward and backward on {where}. The error is the gradients' relative L2."
+    return f"Inference on {where}. The error is the outputs' relative L2."

@@ -12,40 +12,22 @@ from amp_fx import compat, timing
 from amp_fx.backend import Backend
 from amp_fx.errors import OptionError
 from amp_fx.observe import calls, dropout
-from amp_fx.observe.metrics import copy_of, floats_in
+from amp_fx.observe.metrics import floats_in, relative_l2
 from amp_fx.observe.replay import Replay, Variant
 from amp_fx.observe.state import Saved
 from amp_fx.options import Options
 from amp_fx.policy import formats
 
-_LIKE_EAGER = {"fallback_random": True}
-
 
 @dataclasses.dataclass(frozen=True)
 class Setup:
     name: str
-    backend: Callable[[Mapping[str, Any]], compat.Compiler] | None  # from more Inductor options
-    autocast: torch.dtype | None = None
-    is_ours: bool = False
+    options: Mapping[str, Any] | None = None  # amp_fx's, or None for eager mode
+    autocast: torch.dtype | None = None  # with it, Inductor gets its part of `options` directly
 
-
-def stock(name: str, options: Options, autocast: torch.dtype) -> Setup:
-    """Return autocast with Inductor, which gets the same Inductor options as amp_fx does."""
-
-    def backend(more: Mapping[str, Any]) -> compat.Compiler:
-        return compat.inductor_backend(options.mode, {**options.inductor, **more})
-
-    return Setup(name, backend, autocast)
-
-
-def ours(name: str, options: Mapping[str, Any]) -> Setup:
-    own = Backend()  # so that a later compile of the user's still gives its warnings
-
-    def backend(more: Mapping[str, Any]) -> compat.Compiler:
-        given = {**options, **(more if Options.parse(options).inner == "inductor" else {})}
-        return lambda gm, inputs: own(gm, inputs, options=given)
-
-    return Setup(name, backend, is_ours=True)
+    @property
+    def is_ours(self) -> bool:
+        return self.options is not None and self.autocast is None
 
 
 class Call:
@@ -69,31 +51,36 @@ class Call:
         self.device = devices[0] if devices else torch.get_default_device()
         self._leaves = [t for t in self.saved.tensors if t.requires_grad and t.is_leaf]
         self._seeds: list[torch.Tensor] = []
+        self._backend = Backend()  # so that a later compile of the user's still gives its warnings
 
-    def reference(self, options: Options) -> tuple[list[torch.Tensor], bool]:
-        """Return the float32 results, and whether the call draws random numbers.
-
-        This also saves what the call writes, so it must come first.
-        """
+    def run_reference(self, options: Options) -> None:
+        """Run the call in float32. This also saves what the call writes, so it must come first."""
         replay, float32 = Replay(self.saved), Variant.reference(options)
         with replay.running(float32), torch.compiler.set_stance("force_eager"):
             self.run(self.model, None)  # so a faulty model raises its own error, and not Dynamo's
         with replay.compiled(self.model, without_dropout=True) as program:
-            results = replay.results(float32, lambda: floats_in(self.run(program, None)))
-        return results, replay.is_random
+            self.want = replay.results(float32, lambda: floats_in(self.run(program, None)))
+        self.is_random = replay.is_random
 
     @contextlib.contextmanager
     def compiled(self, setup: Setup, *, like_eager: bool = False) -> Iterator["Step"]:
         """With `like_eager`, dropout drops nothing and other random numbers are eager mode's."""
-        if setup.backend is None and not like_eager:
+        if setup.options is None and not like_eager:
             yield Step(self, setup, self.model, {"stance": "force_eager"})
             return
-        inner = setup.backend and setup.backend(_LIKE_EAGER if like_eager else {})
+        # Dynamo may keep the backend, so it must not lead to this call and its model.
+        own, parsed = self._backend, Options.parse(setup.options or {})
+        more = {"fallback_random": True} if like_eager else {}
 
         def backend(gm: fx.GraphModule, inputs: Sequence[Any]) -> Any:
             if like_eager:
                 dropout.disable(gm)
-            return gm.forward if inner is None else inner(gm, inputs)
+            if setup.options is None:
+                return gm.forward
+            if setup.autocast is not None:
+                return compat.inductor_backend(parsed.mode, {**parsed.inductor, **more})(gm, inputs)
+            options = {**setup.options, **(more if parsed.inner == "inductor" else {})}
+            return own(gm, inputs, options=options)
 
         backend.__name__ = calls.BACKEND_NAME if setup.is_ours else setup.name
         with compat.isolated(backend) as compile_:
@@ -137,6 +124,6 @@ class Step:
         with self.ready() as run:
             return timing.wall_seconds(run, self.call.device)
 
-    def results(self) -> list[torch.Tensor]:
+    def error(self) -> float:
         with self.ready() as run:
-            return copy_of(floats_in(run()))
+            return relative_l2(run(), self.call.want)

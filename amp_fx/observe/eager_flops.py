@@ -1,7 +1,4 @@
-"""Count the FLOPs of ATen's matmul, convolution and attention kernels from their real arguments.
-
-The formulas of the common ones come from ``torch.utils.flop_counter``.
-"""
+"""Count the FLOPs of ATen's matmul, convolution and attention kernels from their arguments."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -19,13 +16,9 @@ COMPOSITES = ops.MATRIX | {"lstm", "gru", "rnn_tanh", "rnn_relu", "bilinear", "i
 COMPOSITES |= {"lstm_cell", "gru_cell", "rnn_tanh_cell", "rnn_relu_cell", "linalg_matmul"}
 
 
-def _stock(name: str) -> Formula:
-    def formula(given: list[torch.Tensor], args: Sequence[Any], result: torch.Tensor) -> int:
-        from torch.utils.flop_counter import flop_registry
-
-        return flop_registry[getattr(torch.ops.aten, name)](*args[:7], out_val=result)
-
-    return formula
+def _convolution(given: list[torch.Tensor], args: Sequence[Any], result: torch.Tensor) -> int:
+    is_transposed = args[6]
+    return 2 * (given[0] if is_transposed else result).numel() * math.prod(given[1].shape[1:])
 
 
 def _matmul(given: list[torch.Tensor], args: Sequence[Any], result: torch.Tensor) -> int:
@@ -56,11 +49,9 @@ def _fused_layer(first: int, last: int) -> Formula:
 
 
 _FORMULAS: dict[str, Formula] = {
-    **dict.fromkeys(("mv", "addmv", "addbmm", "_addmm_activation"), _matmul),
-    **{
-        name: _stock(name)
-        for name in ("mm", "bmm", "addmm", "baddbmm", "convolution", "_convolution")
-    },
+    **dict.fromkeys(("mm", "bmm", "mv"), _matmul),
+    **dict.fromkeys(("addmm", "baddbmm", "addmv", "addbmm", "_addmm_activation"), _matmul),
+    **dict.fromkeys(("convolution", "_convolution"), _convolution),
     **dict.fromkeys(("linear", "mkldnn_linear"), _linear),
     "mkldnn_rnn_layer": lambda given, args, result: _projections(args[1:3], args[0]),
     "_cudnn_rnn": lambda given, args, result: _projections(args[1], args[0]),

@@ -98,6 +98,7 @@ class Probes:
         self.steps: list[Step] = []
         self.ends: list[End] = []
         self.weights: dict[tuple[Hashable, str, int], str] = {}  # one for each call of a subgraph
+        self.made_by = WeakIdKeyDictionary()  # the step that made each tensor
         self.fault: Fault | None = None
         # The autograd nodes that ran. A pass with create_graph=True is part of forward instead.
         self.finished: set[Any] = set()
@@ -106,7 +107,6 @@ class Probes:
         self._calls: collections.Counter[Hashable] = collections.Counter()
         self._infinite: dict[Key, bool] = {}
         self._failing: set[tuple[Key, int]] = set()
-        self._made_by = WeakIdKeyDictionary()
         self._handles: list[Any] = []
         self._hooked: set[Any] = set()
 
@@ -116,7 +116,7 @@ class Probes:
             self._handles.pop().remove()
         self._hooked.clear()
         self.finished.clear()
-        self._made_by.clear()
+        self.made_by.clear()
 
     def insert(self, owner: Hashable, gm: fx.GraphModule, plan: Plan, path: str = "") -> None:
         """Put a probe after each node of a rewritten graph and of its subgraphs."""
@@ -151,14 +151,14 @@ class Probes:
         new = [
             t
             for t in tensors_with_data(results)
-            if t not in self._made_by or any(t is g for g in given)
+            if t not in self.made_by or any(t is g for g in given)
         ]
         if new and (sources := self._sources(given)):
             self.steps.append(Step(None, sources))
-            self._made_by.update((tensor, self.steps[-1]) for tensor in new)
+            self.made_by.update((tensor, self.steps[-1]) for tensor in new)
 
     def _sources(self, inputs: Any) -> list[Step]:
-        return [self._made_by[t] for t in tensors_with_data(inputs) if t in self._made_by]
+        return [self.made_by[t] for t in tensors_with_data(inputs) if t in self.made_by]
 
     def _count(self, name: Hashable) -> int:
         """Return how often `name` has been counted before."""
@@ -166,9 +166,9 @@ class Probes:
         return self._calls[name] - 1
 
     def _forward(self, at: Place, value: torch.Tensor, inputs: Any) -> None:
-        call, is_known = self._count(at.key), value in self._made_by
+        call, is_known = self._count(at.key), value in self.made_by
         sources = self._sources(value if is_known and (at.is_input or at.op == ITEM) else inputs)
-        self._made_by[value] = step = Step(at, sources, self.caller, call)
+        self.made_by[value] = step = Step(at, sources, self.caller, call)
         self.steps.append(step)
         self.first_callers.setdefault(at.key[0], self.caller)
         if at.is_input and at.key[1] and (weight := self._name_of(value)):
@@ -200,9 +200,6 @@ class Probes:
             self.ends.append(End(step, phase, sample, error))
             if step is not None and phase == BACKWARD:
                 step.add(phase, error)
-
-    def step_of(self, value: torch.Tensor) -> Step | None:
-        return self._made_by.get(value)
 
     def ran_backward(self, roots: list[torch.Tensor]) -> bool:
         """Whether the program has run its own backward through the autograd graph of `roots`."""

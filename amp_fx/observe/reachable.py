@@ -13,9 +13,8 @@ def variable_resets(function: Any) -> Iterator[Callable[[], None]]:
     """Yield a call that resets each variable that `function` sets as ``global`` or ``nonlocal``."""
     if not inspect.isfunction(function) or _is_of_a_library(function):
         return
-    stores = {
-        (each.opname, each.argval) for each in _instructions(function) if "STORE" in each.opname
-    }
+    instructions = (each for code in _codes(function.__code__) for each in dis.Bytecode(code))
+    stores = {(each.opname, each.argval) for each in instructions if "STORE" in each.opname}
     scope = function.__globals__
     for kind, name in stores:
         if kind == "STORE_GLOBAL" and name in scope:
@@ -63,10 +62,6 @@ def _codes(code: CodeType) -> Iterator[CodeType]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from _codes(constant)
-
-
-def _instructions(function: Any) -> Iterator[dis.Instruction]:
-    return (each for code in _codes(function.__code__) for each in dis.get_instructions(code))
 
 
 def _is_filled(cell: Any) -> bool:

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import fx, nn
@@ -23,14 +23,10 @@ from amp_fx.passes.graph.caller import Caller
 from amp_fx.passes.plan import Plan
 from amp_fx.policy import formats
 
+Planned = tuple[fx.GraphModule, Plan]
 Edit = Callable[["TracedGraph", fx.GraphModule, Plan], None]  # instruments a rewritten graph
 GraphHook = Callable[["TracedGraph"], None]
 OpHook = Callable[[Any, Any, Any], None]  # takes an op, its arguments and its result
-
-
-class Planned(NamedTuple):
-    gm: fx.GraphModule
-    plan: Plan
 
 
 class TracedGraph:
@@ -44,7 +40,7 @@ class TracedGraph:
 
     def rewritten(self, options: Options) -> Planned:
         gm = compat.clone_graph_module(self.gm)
-        return Planned(gm, pipeline.run(gm, options, self.caller))
+        return gm, pipeline.run(gm, options, self.caller)
 
     def may_write(self, args: Sequence[Any], plan: Plan) -> Iterator[torch.Tensor]:
         """Yield every input and constant but the parameters that the graph only reads."""

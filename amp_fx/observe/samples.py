@@ -33,7 +33,7 @@ class Sample:
         with compat.without_modes():
             flat = value.detach().reshape(-1)
             flat = flat if flat.is_floating_point() and flat.element_size() > 1 else flat.float()
-            largest, nonfinite = _range(flat)
+            largest, nonfinite = finite_range(flat)
             masked = int((flat.abs() > MASK).sum()) if nonfinite or largest > MASK else 0
             has_nan = nonfinite > 0 and bool(flat.isnan().any())
             values = flat[_positions(len(flat)).to(flat.device)] if len(flat) > SAMPLE else flat
@@ -107,7 +107,7 @@ def _positions(count: int) -> torch.Tensor:
     return torch.randint(count, (SAMPLE,), generator=generator, device="cpu").sort().values
 
 
-def _range(flat: torch.Tensor) -> tuple[float, int]:
+def finite_range(flat: torch.Tensor) -> tuple[float, int]:
     """Return the largest finite magnitude, and the number of elements that are not finite."""
     largest = max(abs(float(end)) for end in torch.aminmax(flat))
     if math.isfinite(largest):

@@ -1,6 +1,7 @@
 """Save and restore all that a run can change: attributes, tensors, gradients and random state."""
 
 import collections
+import contextlib
 import functools
 import random
 import sys
@@ -14,6 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from amp_fx import compat
 from amp_fx.errors import OptionError
 from amp_fx.observe import reachable
+from amp_fx.observe.metrics import tensors_in
 from amp_fx.passes.graph import stack
 
 # The number of plain objects that are followed from a module or an argument. A KV cache takes two.
@@ -22,7 +24,7 @@ _HOPS = 2
 _SEQUENCES = (list, set, collections.deque)
 
 
-class Saved:
+class Saved(contextlib.AbstractContextManager[Any]):
     """The state that can be reached from `roots`. Each ``with`` block restores it at its end.
 
     Weights are copied only if they are about to be written.
@@ -120,7 +122,7 @@ class Saved:
         return list(self._gradients)
 
     def save_gradients(self, values: Any) -> None:
-        for tensor in _tensors(values):
+        for tensor in tensors_in(values):
             if tensor.is_leaf and tensor.requires_grad:
                 self._gradients.setdefault(tensor, tensor.grad)
 
@@ -154,9 +156,6 @@ class Saved:
         """Whether a default generator of torch's has moved in this block."""
         return not all(torch.equal(get(), state) for get, state in self._generators)
 
-    def __enter__(self) -> None:
-        pass
-
     def __exit__(self, *exception: object) -> None:
         with torch.no_grad(), compat.without_modes():
             for storage, saved in list(self._storages.items()):
@@ -178,12 +177,8 @@ class Saved:
                     tensor.grad = gradient
 
 
-def _tensors(values: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in compat.pytree.tree_leaves(values) if isinstance(leaf, torch.Tensor)]
-
-
 def _plain_parts(values: Any) -> list[torch.Tensor]:
-    return [part for tensor in _tensors(values) for part in compat.plain_parts(tensor)]
+    return [part for tensor in tensors_in(values) for part in compat.plain_parts(tensor)]
 
 
 @functools.cache

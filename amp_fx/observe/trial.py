@@ -9,9 +9,8 @@ from typing import Any
 import torch
 
 from amp_fx import compat
-from amp_fx.observe import blame, calls
+from amp_fx.observe import blame, calls, places, samples
 from amp_fx.observe.blame import BACKWARD, FORWARD, Step
-from amp_fx.observe.eager_check import EagerCheck
 from amp_fx.observe.metrics import MASK, tensors_in
 from amp_fx.observe.probes import End, Probes
 from amp_fx.observe.replay import GraphHook, Replay, TracedGraph, Variant
@@ -52,7 +51,7 @@ class Trials:
         probes = Probes(reference, self._replay.saved.name_of)
         variant = (Variant.planned if reference else Variant.reference)(options, probes.insert)
         probes.exact = variant.exact
-        trial = Trial(probes, EagerCheck())
+        trial = Trial(probes)
 
         def before_graph(graph: TracedGraph) -> None:
             probes.caller = self._names.of(stack.modules_in(stack.frames()))
@@ -63,7 +62,7 @@ class Trials:
             if not compat.in_backward() and not compat.is_compiling():
                 probes.pass_on(result, arguments)
                 if probes.fault is None:
-                    trial.eager.after_op(op, arguments, result, variant.exact)
+                    self._check_eager_op(trial, op, arguments, result)
 
         try:
             with self._replay.running(variant, before_graph, after_op):
@@ -73,6 +72,28 @@ class Trials:
         finally:
             probes.remove()
         return trial
+
+    def _check_eager_op(self, trial: "Trial", op: Any, arguments: Any, result: Any) -> None:
+        if places.is_uninitialised(op) and compat.has_data(result) and result.is_floating_point():
+            result.zero_()
+        exact = trial.probes.exact
+        if trial.has_eager_nan or (bad := samples.first_nonfinite(result, exact)) is None:
+            return
+        given = samples.first_nonfinite(arguments, exact)
+        trial.has_eager_nan = bool(bad.isnan().any())
+        may_be_mask = given is not None or places.names_infinity(arguments)
+        if trial.eager_fault is None and (trial.has_eager_nan or not may_be_mask):
+            frames = stack.frames()
+            users = (frame for frame in frames if stack.is_users(frame.f_code.co_filename))
+            source = next((f"{f.f_code.co_filename}:{f.f_lineno}" for f in users), "")
+            module = self._names.of(stack.modules_in(frames))
+            name = (compat.qualified_name(op) or str(op)).removeprefix("aten::")
+            cause = f"the result of {name} is {samples.kind(bad)}"
+            if given is not None:
+                weight = self._replay.saved.name_of(given)
+                subject = f"the weight {weight}" if weight else f"an input of {name}"
+                cause = f"{subject} is already {samples.kind(bad)}"
+            trial.eager_fault = EagerFault(name, module, source, cause, bool(bad.isposinf().any()))
 
     def _backward(self, output: Any, trial: "Trial") -> None:
         """Run backward, unless the program already has. No ``.grad`` is written."""
@@ -87,12 +108,24 @@ class Trials:
                 torch.autograd.grad(roots, leaves, seeds, retain_graph=True, allow_unused=True)
 
 
+@dataclasses.dataclass(frozen=True)
+class EagerFault:
+    """The first NaN or infinity that an op outside the graphs produces."""
+
+    op: str
+    module: str
+    source: str
+    cause: str
+    is_overflow: bool  # it is +inf, which no mask is
+
+
 @dataclasses.dataclass(eq=False)
 class Trial:
     """The measurements of one run."""
 
     probes: Probes
-    eager: EagerCheck
+    eager_fault: EagerFault | None = None
+    has_eager_nan: bool = False  # an infinity alone may be a mask
     has_loss: bool = True  # or else backward started in a random direction
 
     def _judged(self, phase: str) -> list[End]:
@@ -151,7 +184,7 @@ def _measure_outputs(output: Any, probes: Probes) -> None:
     for number, tensor in enumerate(tensors_in(output if named is None else named)):
         if compat.has_data(tensor) and tensor.numel() and not tensor.is_complex():
             judged = tensor if named is None else _centered(probes.exact(tensor))
-            probes.end(number, FORWARD, judged, probes.step_of(tensor))
+            probes.end(number, FORWARD, judged, probes.made_by.get(tensor))
 
 
 def _centered(logits: torch.Tensor) -> torch.Tensor:

@@ -3,15 +3,16 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
+from torch import fx
 
 from amp_fx import compat
 from amp_fx.observe import calls, culprits, record
 from amp_fx.observe.blame import BACKWARD, FORWARD
 from amp_fx.observe.record import Record
-from amp_fx.observe.replay import Planned, Replay, TracedGraph, Variant, for_eager_run
+from amp_fx.observe.replay import Replay, TracedGraph, Variant, for_eager_run
 from amp_fx.observe.state import Saved
 from amp_fx.observe.trial import Trial, Trials
 from amp_fx.options import Options
@@ -67,20 +68,13 @@ def explain(
         return session.measure(call, loss) if numerics or loss is not None else session.run(call)
 
 
-class _Compile(NamedTuple):
-    """What the backend would make of one graph."""
-
-    graph: TracedGraph
-    modules: build.Modules
-    programs: list[Any] | None  # what Inductor generated
-
-
 class _Session:
     def __init__(self, options: Options, replay: Replay, show_kernels: bool) -> None:
         self.replay, self._options, self._watch = replay, options, Watch()
         self._inductor = dataclasses.replace(options, inner="inductor") if show_kernels else None
         self._records: dict[TracedGraph, Record] = {}
-        self._compiles: dict[Record, _Compile] = {}
+        # Each traced graph, its rewritten copy, and the programs that Inductor generated for it.
+        self._compiles: dict[Record, tuple[TracedGraph, fx.GraphModule, list[Any] | None]] = {}
         self._graph_names: dict[TracedGraph, str] = {}
 
     def on_trace(self, graph: TracedGraph, inputs: Sequence[Any]) -> None:
@@ -91,11 +85,11 @@ class _Session:
             programs, plan = kernels.generate(after, inputs, self._inductor, made.plan)
             made = dataclasses.replace(made, plan=plan)
         self._records[graph] = made
-        self._compiles[made] = _Compile(graph, (graph.gm, after), programs)
+        self._compiles[made] = graph, after, programs
 
     def run(self, call: Callable[[], Any]) -> Report:
         """Run the graphs as traced, which works whatever hardware the plan is for."""
-        as_traced = Variant(lambda graph: Planned(graph.gm, self._records[graph].plan))
+        as_traced = Variant(lambda graph: (graph.gm, self._records[graph].plan))
         with self._watch, self.replay.running(as_traced, self._count):
             call()
         return self._watch.report(functools.partial(self._graphs, None))
@@ -105,12 +99,12 @@ class _Session:
         with self._watch:
             planned = trials.run(on_graph=self._count)
         report = self._watch.report(functools.partial(self._graphs, planned))
-        names, name_of = self._graph_names, self.replay.saved.name_of
+        names = self._graph_names
         return dataclasses.replace(
             report,
             has_numerics=True,
             first_nonfinite=numerics.first_nonfinite(
-                planned, trials.reference, report.graphs, names, name_of
+                planned, trials.reference, report.graphs, names
             ),
             error=planned.error_of(FORWARD),
             gradient_error=planned.error_of(BACKWARD),
@@ -123,9 +117,9 @@ class _Session:
     def _graphs(
         self, trial: Trial | None, made: Record, name: str, count: int, served: Iterable[str]
     ) -> Iterator[Graph]:
-        traced, modules, programs = self._compiles[made]
+        traced, after, programs = self._compiles[made]
         self._graph_names[traced] = name
-        for graph in build.graphs(made, name, count, served, modules):
+        for graph in build.graphs(made, name, count, served, (traced.gm, after)):
             if programs is not None:
                 graph = kernels.attach(graph, programs)
             yield graph if trial is None else numerics.attach(graph, traced, trial)

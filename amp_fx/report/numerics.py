@@ -3,16 +3,15 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
 
-from amp_fx.observe import trial as trials
 from amp_fx.observe.blame import BACKWARD, FORWARD
 from amp_fx.observe.culprits import Repair
 from amp_fx.observe.probes import Fault, Stats
-from amp_fx.observe.trial import Trial
+from amp_fx.observe.trial import Trial, renamed
 from amp_fx.policy import formats, ops
 from amp_fx.report.data import Culprit, Graph, Node, NonFinite
 
@@ -40,7 +39,7 @@ def attach(graph: Graph, owner: Hashable, trial: Trial) -> Graph:
     def module(node: Node) -> str:
         if fault and fault.step.place and fault.step.place.key[:2] == (owner, graph.path):
             return trial.module_of(fault.step, node.module)
-        return node.module if shown is None else trials.renamed(node.module, graph.served[0], shown)
+        return node.module if shown is None else renamed(node.module, graph.served[0], shown)
 
     nodes = (
         dataclasses.replace(
@@ -74,23 +73,15 @@ def culprits(repairs: Sequence[Repair], graph_names: dict[Any, str]) -> tuple[Cu
 
 
 def first_nonfinite(
-    trial: Trial,
-    reference: Trial,
-    graphs: Sequence[Graph],
-    graph_names: dict[Any, str],
-    name_of: Callable[[torch.Tensor], str],
+    trial: Trial, reference: Trial, graphs: Sequence[Graph], graph_names: dict[Any, str]
 ) -> NonFinite | None:
-    fault, outside = trial.probes.fault, trial.eager.first
+    fault, outside = trial.probes.fault, trial.eager_fault
     # An infinity in an output may be a mask, and the float32 run then has it too.
     ends = [end for end in trial.probes.ends if end.error.is_broken or end.sample.has_nan]
     at = fault and fault.step.place
-    if outside and (trial.eager.saw_nan or (at.is_input if at else ends or outside.is_overflow)):
-        cause = f"outside the graphs, the result of {outside.op} is {outside.what}"
-        advice = _IN_FLOAT32_TOO if reference.eager.first else _INHERITED
-        if outside.given is not None:
-            weight = name_of(outside.given)
-            subject = f"the weight {weight}" if weight else f"an input of {outside.op}"
-            cause = f"outside the graphs, {subject} is already {outside.what}"
+    if outside and (trial.has_eager_nan or (at.is_input if at else ends or outside.is_overflow)):
+        cause = f"outside the graphs, {outside.cause}"
+        advice = _IN_FLOAT32_TOO if reference.eager_fault else _INHERITED
         return NonFinite(FORWARD, "", "", outside.op, outside.module, outside.source, cause, advice)
     if fault and at:
         name = graph_names[at.key[0]] + at.key[1]

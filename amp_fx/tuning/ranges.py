@@ -10,15 +10,14 @@ from torch import fx
 from amp_fx import compat
 from amp_fx.observe.metrics import tensors_in
 from amp_fx.observe.replay import TracedGraph
+from amp_fx.observe.samples import finite_range
 from amp_fx.passes.plan import Plan
 from amp_fx.policy import Role, formats, ops
-from amp_fx.tuning.graphs import Graphs, Key, with_attention_named
-from amp_fx.tuning.units import Unit
+from amp_fx.tuning.units import Key, Unit, glob_for, named_ops
 
 
 class Ranges:
-    def __init__(self, graphs: Graphs, units: Iterable[Unit]) -> None:
-        self._graphs = graphs
+    def __init__(self, units: Iterable[Unit]) -> None:
         self._units = {
             (u.module, u.op): u for u in units if formats.has_fp16_range(u.half or u.dtype)
         }
@@ -26,30 +25,27 @@ class Ranges:
 
     def observe(self, graph: TracedGraph, gm: fx.GraphModule, plan: Plan) -> None:
         """Edit a rewritten graph so that it reports its values here."""
-        nodes, ops_seen = {n.name: n for n in gm.graph.nodes}, {op for _, op in self._units}
-        for decision in with_attention_named(gm, plan).decisions:
-            node = nodes.get(decision.name)
-            if node is None or decision.op not in ops_seen:
-                continue
-            if (key := self._graphs.key(graph, decision)) not in self._units:
+        watched = {op for _, op in self._units}
+        for op, decision, node in named_ops(gm, plan):
+            if node is None or op not in watched:
                 continue
             operands: Any = node.all_input_nodes
-            if decision.op in ops.ATTENTION:  # a mask is no operand
-                named = [node.kwargs.get(name) for name in ("query", "key", "value")]
-                operands = [arg for arg in (*node.args[:3], *named) if arg is not None]
-            with gm.graph.inserting_after(node):
-                gm.graph.call_function(self._probe(key), (list(operands), node))
-        for name, body in plan.subgraphs:
-            submodule = gm.get_submodule(name)
-            assert isinstance(submodule, fx.GraphModule)
-            self.observe(graph, submodule, body)
-        gm.recompile()
+            if op in ops.ATTENTION:  # a mask is no operand
+                operands = [*node.args[:3], *map(node.kwargs.get, ("query", "key", "value"))]
+            probe = self._probe((glob_for(graph, decision.module), op))
+            with node.graph.inserting_after(node):
+                node.graph.call_function(probe, (operands, node))
+        for body in gm.modules():
+            if isinstance(body, fx.GraphModule):
+                body.recompile()
 
     def _probe(self, key: Key) -> Callable[[Any, Any], None]:
         def record_range(operands: Any, result: Any) -> None:
             with compat.without_modes(), compat.outside_functorch(), torch.no_grad():
                 for kind, value in (("an operand", operands), ("its result", result)):
-                    sizes = map(_size, map(compat.unwrapped, tensors_in(value)))
+                    tensors = filter(compat.has_data, map(compat.unwrapped, tensors_in(value)))
+                    floats = (t.flatten() for t in tensors if t.is_floating_point() and t.numel())
+                    sizes = (finite_range(t)[0] for t in floats)  # infinity fits any dtype
                     self._largest[key, kind] = max([self._largest[key, kind], *sizes])
 
         return record_range
@@ -70,13 +66,3 @@ class Ranges:
                     if role is not unit.role:
                         yield unit, role, largest, reason
                     break
-
-
-def _size(tensor: torch.Tensor) -> float:
-    """Return the largest finite magnitude. An infinity is the same in any dtype."""
-    if not (compat.has_data(tensor) and tensor.is_floating_point() and tensor.numel()):
-        return 0.0
-    least, most = (abs(float(end)) for end in tensor.aminmax())
-    if least < float("inf") > most:
-        return max(least, most)
-    return float(tensor.nan_to_num(0, 0, 0).abs().max())

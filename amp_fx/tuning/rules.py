@@ -7,17 +7,12 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+from amp_fx.observe.culprits import for_all_blocks
 from amp_fx.policy import Policy, Role
 from amp_fx.policy.tables import LOW_ROLES
-from amp_fx.tuning.graphs import Key
-from amp_fx.tuning.units import Level, Roles, Unit, Unquantized
+from amp_fx.tuning.units import Key, Level, Roles, Unit, Unquantized
 
 Explain = Callable[[list[Unit], Level], str]
-
-
-def template(module: str) -> str:
-    """Return the glob for the same layer of every block."""
-    return ".".join("*" if part.isdigit() else part for part in module.split("."))
 
 
 def _depth(module: str) -> int:
@@ -25,7 +20,7 @@ def _depth(module: str) -> int:
 
 
 def _globs(module: str) -> Iterator[str]:
-    for parts in (module.split("."), template(module).split(".")):
+    for parts in (module.split("."), for_all_blocks(module).split(".")):
         for length in range(len(parts), -1, -1):
             yield ".".join(parts[:length])
 

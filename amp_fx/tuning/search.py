@@ -12,8 +12,9 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from amp_fx.observe.culprits import for_all_blocks
 from amp_fx.policy import Role
-from amp_fx.tuning import rules, units
+from amp_fx.tuning import units
 from amp_fx.tuning.units import Level, Roles, Unit
 from amp_fx.tuning.workload import Score
 
@@ -142,7 +143,7 @@ class Search:
             return [[unit] for unit in free]
         alike: dict[tuple[str, str], list[Unit]] = defaultdict(list)
         for unit in free:
-            alike[rules.template(unit.module), unit.op].append(unit)
+            alike[for_all_blocks(unit.module), unit.op].append(unit)
         groups = list(alike.values())
         while len(groups) > _MOST_GROUPS:  # join the cheapest neighbours
             costs = [sum(unit.cost[Role.FP32] for unit in group) for group in groups]

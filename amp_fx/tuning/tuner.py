@@ -3,6 +3,7 @@
 import contextlib
 import math
 import numbers
+import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -14,11 +15,10 @@ from amp_fx.errors import TuneError
 from amp_fx.observe.replay import Replay, Variant
 from amp_fx.observe.state import Saved
 from amp_fx.options import Options
-from amp_fx.tuning import metrics, workload
-from amp_fx.tuning.graphs import Graphs
+from amp_fx.tuning import metrics, units, workload
 from amp_fx.tuning.result import TuneResult
-from amp_fx.tuning.session import Clock, Session
-from amp_fx.tuning.workload import Objective, Workload
+from amp_fx.tuning.session import Session
+from amp_fx.tuning.workload import Workload
 
 _BAR = "amp_fx.tune: {desc} {bar} {n}/{total} passes [{elapsed}{postfix}]"
 
@@ -97,8 +97,7 @@ def tune(
             "tune is called inside torch.autocast. Call it outside, and pass dtype= for the 16-bit "
             "type."
         )
-    objective = Objective(metrics.parse(metric), loss, weight, inputs)
-    clock = Clock(limit)
+    measure, started = metrics.parse(metric), time.monotonic()
 
     # Saved() restores the random state, from which a DataLoader draws too.
     with torch.inference_mode(False), Saved(), contextlib.ExitStack() as stack:
@@ -109,11 +108,11 @@ def tune(
             raise TuneError("The model or a batch is on the meta device, so it has no values.")
         program = stack.enter_context(replay.compiled(model, root=model, without_dropout=True))
         stack.enter_context(compat.capturing_everything())
-        graphs = Graphs(replay, parsed)
-        work = Workload(taken, objective, replay, program, Variant.reference(graphs.options))
+        float32 = Variant.reference(units.without_vetoes(parsed))
+        work = Workload(taken, measure, loss, weight, inputs, replay, program, float32)
         bar = stack.enter_context(tqdm(total=1, bar_format=_BAR, disable=not progress))
-        session = Session(model, work, graphs, options, parsed, bar, clock)
-        session.begin(tolerance, headroom)
+        session = Session(model, work, options, parsed, bar, tolerance, started, limit)
+        session.begin(headroom)
         session.finish(confirm)
         return session.result()
 

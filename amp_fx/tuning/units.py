@@ -2,17 +2,22 @@
 
 import dataclasses
 import enum
+import glob
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import torch
+from torch import fx
 
+from amp_fx.observe.replay import TracedGraph
 from amp_fx.options import Options
-from amp_fx.passes.plan import Decision
-from amp_fx.policy import Policy, Role, formats
+from amp_fx.passes.graph.nodes import ORIGINS_KEY
+from amp_fx.passes.plan import Decision, Plan
+from amp_fx.policy import Role, Rule, formats, ops
 from amp_fx.policy.tables import LOW_ROLES
-from amp_fx.tuning.graphs import Graphs, Key
 
+_ATTENTION = "scaled_dot_product_attention"
 _LEAST_COST = 0.05  # of a float32 result or of a vetoed node, as a share of the node's own
 _MOST_COST = 0.8  # above this share of float32's cost, low_inputs is not worth its error
 
@@ -53,44 +58,70 @@ class Unit:
 
 Roles = Mapping[Unit, Level]  # for every unit
 Ran = list[tuple[Decision, int]]  # each with the number of times that it ran
+Key = tuple[str, str]  # a glob on module names, and an op
 Nodes = dict[Key, Ran]
 
 
-def _nodes(graphs: Graphs, options: Options, ops: set[str] | None = None) -> Nodes:
+def named_ops(gm: Any, plan: Plan) -> Iterator[tuple[str, Decision, fx.Node | None]]:
+    """Yield each decision, with the op that a rule names to reach it, and its node if that is left.
+
+    Whether attention is split into matmuls depends on the device, on dropout and on the options. A
+    rule that names the whole op holds either way.
+    """
+    nodes = {node.name: node for node in gm.graph.nodes}
+    for decision in plan.decisions:
+        op, node = decision.op or "", nodes.get(decision.name)
+        if node is not None and op in ops.MATRIX and _ATTENTION in node.meta.get(ORIGINS_KEY, ()):
+            op = _ATTENTION
+        yield op, decision, node
+    for name, body in plan.subgraphs:
+        yield from named_ops(gm.get_submodule(name), body)
+
+
+def glob_for(graph: TracedGraph, name: str) -> str:
+    """After a graph break, blocks share their nodes, and a rule must match all of those blocks."""
+    parts = glob.escape(name).split(".")
+    globs = [".".join(parts)]  # the most specific first
+    for position, part in enumerate(parts):
+        if part.isdigit():
+            parts[position] = "*"
+            globs.append(".".join(parts))
+    globs += [".".join(["*", *parts[start:]]) for start in range(1, len(parts))]
+    matches_all = graph.caller.modules.matches_all
+    return next((g for g in globs if matches_all(Rule(Role.FP32, module=g or None), name)), "")
+
+
+def _nodes(calls: Mapping[TracedGraph, int], options: Options, tuned: set[str]) -> Nodes:
     found: Nodes = defaultdict(list)
-    for graph in graphs.all:
-        decisions = graphs.decisions(graph, options)
-        wanted = ops or {d.op or "" for d in decisions if d.role in LOW_ROLES}
-        for decision in decisions:
-            if decision.flops or decision.op in wanted:
-                found[graphs.key(graph, decision)].append((decision, graphs.calls[graph]))
+    for graph, count in calls.items():
+        decisions = list(named_ops(*graph.rewritten(options)))
+        wanted = tuned or {op for op, decision, _ in decisions if decision.role in LOW_ROLES}
+        for op, decision, _ in decisions:
+            if decision.flops or op in wanted:
+                found[glob_for(graph, decision.module), op].append((decision, count))
     return found
 
 
-def unused_rules(graphs: Graphs) -> Iterator[str]:
-    rules = graphs.options.policy.rules
-    plans = (graphs.decisions(graph, graphs.options) for graph in graphs.all if rules)
-    used = {decision.decider for plan in plans for decision in plan}
-    return (str(rule) for rule in rules if rule not in used)
+def without_vetoes(options: Options) -> Options:
+    """The cost model's vetoes depend on sizes. A policy must hold where there are none."""
+    inner = options.inner if isinstance(options.inner, str) else "eager"
+    return dataclasses.replace(options, cost_model=False, kernels="inductor", inner=inner)
 
 
-def find(graphs: Graphs, options: Options) -> list[Unit]:
+def find(calls: Mapping[TracedGraph, int], options: Options) -> list[Unit]:
     """Return every unit of matrix work or of a lowered op, in the order in which they run."""
-    allowed = _nodes(graphs, graphs.options)
+    allowed = _nodes(calls, without_vetoes(options), set())
     units = [_unit(key, nodes) for key, nodes in allowed.items()]
-    ops = {unit.op for unit in units if unit.is_low}
+    tuned = {unit.op for unit in units if unit.is_low}
 
     def planned(role: Role | None, dtype: torch.dtype | None = None) -> Nodes:
-        policy: Policy = options.policy
-        for op in sorted(ops) if role else ():
+        policy = options.policy
+        for op in sorted(tuned) if role else ():
             policy = policy.with_rule(op=op, role=role, dtype=dtype)
-        return _nodes(graphs, dataclasses.replace(options, policy=policy), ops)
+        return _nodes(calls, dataclasses.replace(options, policy=policy), tuned) if tuned else {}
 
-    if not ops:
-        own = low_inputs = exact = allowed
-    else:
-        own = planned(None) if options.cost_model else allowed
-        low_inputs, exact = planned(Role.LOW_INPUTS), planned(Role.FP32)
+    own = planned(None) if options.cost_model else allowed
+    low_inputs, exact = planned(Role.LOW_INPUTS), planned(Role.FP32)
     halves = [d.result for nodes in allowed.values() for d, _ in nodes if d.format]
     half = planned(Role.LOW, halves[0]) if halves else {}
     for unit in units:

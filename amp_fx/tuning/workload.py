@@ -34,14 +34,6 @@ class Score(NamedTuple):
     smooth: float  # the same, or a proxy where that moves in steps
 
 
-@dataclasses.dataclass(frozen=True)
-class Objective:
-    metric: metrics.Metric
-    loss: Callable[..., torch.Tensor] | None
-    gradient_weight: float  # brings the gradients' error to the scale of the tolerance
-    inputs: Callable[[Any], Any] | None
-
-
 def take(batches: Iterable[Any], most: int) -> list[Any]:
     if isinstance(batches, torch.Tensor | Mapping | str) or not (
         isinstance(batches, Iterable) or hasattr(batches, "__getitem__")
@@ -71,31 +63,29 @@ def _copied(batch: Any) -> Any:
     return compat.pytree.tree_map(one, batch)
 
 
+@dataclasses.dataclass
 class Workload:
-    """The batches, with their references. `program` is the model as `replay` compiled it."""
+    """The batches, with their references and the way in which results are scored."""
 
-    def __init__(
-        self,
-        batches: list[Any],
-        objective: Objective,
-        replay: Replay,
-        program: Program,
-        float32: Variant,
-    ) -> None:
-        self.batches, self.objective = batches, objective
-        self.replay, self._program, self._float32 = replay, program, float32
-        self.devices = {tensor.device for tensor in replay.saved.tensors}
-        self.slow_dtypes: set[torch.dtype] = set()
-        self.passes = 0
-        self._references: dict[int, Outcome] = {}
-        self._bytes = 0
+    batches: list[Any]
+    metric: metrics.Metric
+    loss: Callable[..., torch.Tensor] | None
+    gradient_weight: float  # brings the gradients' error to the scale of the tolerance
+    inputs: Callable[[Any], Any] | None
+    replay: Replay
+    program: Program  # the model as `replay` compiled it
+    float32: Variant
+    slow_dtypes: set[torch.dtype] = dataclasses.field(default_factory=set)
+    passes: int = 0
+    _references: dict[int, Outcome] = dataclasses.field(default_factory=dict)
+    _bytes: int = 0
 
     def reference(self, index: int, on_graph: GraphHook | None = None) -> Outcome:
         """Return the float32 outputs and gradients of one batch."""
         if index in self._references:
             return self._references[index]
         try:
-            outcome = self.replay.results(self._float32, lambda: self._run(index), on_graph)
+            outcome = self.replay.results(self.float32, lambda: self._run(index), on_graph)
         except AmpFxError:
             raise
         except Exception as error:
@@ -125,22 +115,20 @@ class Workload:
                     got = copy_of(self._run(index, candidate))
         if not is_finite(got):
             return Score(math.inf, math.inf)
-        metric = self.objective.metric
-        error = smooth = _distance(metric, got.output, want.output)
-        if metric.smooth is not None:
-            has_floats = bool(floats_in(want.output))
-            smooth = _distance(metric.smooth, got.output, want.output) if has_floats else error
+        error = smooth = _distance(self.metric, got.output, want.output)
+        if self.metric.smooth is not None and floats_in(want.output):
+            smooth = _distance(self.metric.smooth, got.output, want.output)
         if not want.gradients:
             return Score(error, smooth)
         pairs = [(got.gradients.get(k, 0 * g), g) for k, g in want.gradients.items()]
         of_gradients = relative_l2(*map(list, zip(*pairs, strict=True)))
-        of_gradients *= self.objective.gradient_weight
+        of_gradients *= self.gradient_weight
         return Score(max(error, of_gradients), max(smooth, of_gradients))
 
     def _run(self, index: int, program: Program | None = None) -> Outcome:
-        self.passes, program = self.passes + 1, self._program if program is None else program
-        batch, loss = _copied(self.batches[index]), self.objective.loss
-        given = self.objective.inputs(batch) if self.objective.inputs else batch
+        self.passes, program = self.passes + 1, self.program if program is None else program
+        batch, loss = _copied(self.batches[index]), self.loss
+        given = self.inputs(batch) if self.inputs else batch
         with torch.set_grad_enabled(loss is not None):
             if isinstance(given, Mapping):
                 output = program(**given)
@@ -192,5 +180,5 @@ def _needs_batch(loss: Callable[..., Any]) -> bool:
     except TypeError:
         return True
     except ValueError:  # a built-in such as torch.sum has no signature
-        return False
+        pass
     return False

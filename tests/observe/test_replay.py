@@ -31,7 +31,8 @@ def test_a_backend_can_measure_and_repair_the_one_graph_that_it_holds():
             trials = Trials(replay, lambda: replay.run_graph(graph, inputs), options)
             repair = culprits.find(trials, trials.run())[0]
         policy = Policy(rules=[repair.rule])
-        return graph.rewritten(Options(BF16, policy, cost_model=False, inner="eager")).gm.forward
+        repaired, _ = graph.rewritten(Options(BF16, policy, cost_model=False, inner="eager"))
+        return repaired.forward
 
     model, x = nn.Sequential(nn.BatchNorm1d(16), Model()), torch.randn(8, 16)
     untouched, program = copy.deepcopy(model), torch.compile(model, backend=backend)

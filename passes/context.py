@@ -7,17 +7,10 @@ import torch
 
 from amp_fx.options import Options
 from amp_fx.passes.device import Device
-from amp_fx.passes.graph import aliasing
+from amp_fx.passes.graph import aliasing, module_names
 from amp_fx.passes.graph.autocast import AutocastScope
 from amp_fx.passes.graph.caller import Caller
-from amp_fx.passes.graph.module_names import (
-    ModuleNames,
-    ModulePath,
-    ModuleRef,
-    Renames,
-    path_of,
-    refined_path,
-)
+from amp_fx.passes.graph.module_names import ModuleNames, ModulePath, ModuleRef, Renames
 from amp_fx.passes.graph.nodes import NodeInfo, NodeInfos
 from amp_fx.policy import Rule, ops
 from amp_fx.policy.hardware import Target
@@ -68,9 +61,12 @@ class Context:
             self.targets[device] = self.caller.cpu if is_this_cpu else given or Target.of(device)
         return self.targets[device]
 
-    def device(self, info: NodeInfo) -> Device:
+    def target_of(self, info: NodeInfo) -> Target:
         assert info.device is not None
-        return self.devices.get(self.target(info.device).device, Device())
+        return self.target(info.device)
+
+    def device(self, info: NodeInfo) -> Device:
+        return self.devices.get(self.target_of(info).device, Device())
 
     def runs_on_cpu(self, device: torch.device) -> bool:
         """Whether a node may rely on what only the CPU's kernels accept."""
@@ -79,8 +75,8 @@ class Context:
     def module_of(self, info: NodeInfo) -> ModuleRef:
         """The module that a node belongs to, for rules and for reports."""
         uses_weights = info.op in ops.MATRIX or info.op in ops.NORM
-        path = refined_path(info.node) if uses_weights else path_of(info.node)
-        return self.modules.find(info.node, self.renamed(path))
+        path_of = module_names.refined_path if uses_weights else module_names.path_of
+        return self.modules.find(info.node, self.renamed(path_of(info.node)))
 
     def renamed(self, path: ModulePath) -> ModulePath:
         """A path of a shared body, as it reads for the call in hand."""

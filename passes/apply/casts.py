@@ -1,6 +1,5 @@
 """Apply a plan: insert the casts. Nothing is decided here."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -72,7 +71,7 @@ class _Rewriter:
             self._fit_mask(info, decision.mask, decision.averages)
         if decision.fold:
             assert info.first is not None
-            rows = self._emit(lambda x: x.contiguous(), info.first, source=node, before=node)
+            rows = self._emit(lambda x: x.contiguous(), info.first, source=node)
             self._dtype[rows] = self._dtype[info.first]
             node.update_arg(0, rows)
 
@@ -138,37 +137,28 @@ class _Rewriter:
     def _stop_leaks(self, info: NodeInfo) -> None:
         node, (query, key, _, mask) = info.node, tuple[Any, ...](info.node.args[:4])
         dtype = self._dtype[key]
-        sees = self._of_mask(lambda m: masks.visible(m, dtype), mask, node, "visible", dtype)
-        operands = self._emit(
-            functools.partial(masks.without_leaks, dtype=dtype),
-            *(query, key, sees),
-            source=node,
-            before=node,
-        )
+        sees = self._of_mask(node, masks.visible, mask, dtype)
+        operands = self._emit(masks.without_leaks, query, key, sees, dtype, source=node)
         self._dtype |= dict.fromkeys(operands, dtype)
         node.args = (*operands, *node.args[2:])
 
     def _fit_mask(self, info: NodeInfo, dtype: torch.dtype, by_query: bool) -> None:
         node, mask = info.node, info.argument(3, "attn_mask")
-        fitted, lost = self._of_mask(
-            lambda m: masks.fit(m, dtype, by_query), mask, node, "fitted", dtype, by_query
-        )
+        fitted, lost = self._of_mask(node, masks.fit, mask, dtype, by_query)
         self._dtype[fitted] = dtype
         editing.set_argument(node, 3, "attn_mask", fitted)
         if lost is not None:
             query = info.argument(0, "query")
-            zeroed = self._emit(masks.zero_queries, query, lost, source=node, before=node)
+            zeroed = self._emit(masks.zero_queries, query, lost, source=node)
             self._dtype[zeroed] = dtype
             editing.set_argument(node, 0, "query", zeroed)
 
-    def _of_mask(self, body: Callable[..., Any], mask: fx.Node, reader: fx.Node, *key: Any) -> Any:
+    def _of_mask(self, reader: fx.Node, body: Callable[..., Any], mask: fx.Node, *args: Any) -> Any:
         """Apply `body` to a mask, once for all the layers that share that mask."""
         origin = self._like.get(mask, mask)
         private = self._plan[origin].mutable or self._infos[origin].differentiable
-        return self._once(
-            (mask, *key, reader if private else self._segment[reader]),
-            lambda: self._emit(body, mask, source=reader, before=reader),
-        )
+        key = (mask, body, *args, reader if private else self._segment[reader])
+        return self._once(key, lambda: self._emit(body, mask, *args, source=reader))
 
     # ------------------------------------------------------------ a node's result
 
@@ -216,7 +206,7 @@ class _Rewriter:
         # It made a copy. Only one cast may give that up, or two results would share memory.
         if self._is_bypassable(info) and self._once((source, "replaces"), lambda: info) is info:
             return source
-        copy = self._emit(lambda v: v.clone(), source, source=info.node, before=info.node)
+        copy = self._emit(lambda v: v.clone(), source, source=info.node)
         return self._note(copy, decision.result, info.node)
 
     # ------------------------------------------------------------ building nodes
@@ -235,11 +225,11 @@ class _Rewriter:
         return self._note(cast, dtype, like)
 
     def _emit(
-        self, body: Callable[..., Any], *args: fx.Node, source: fx.Node, before: fx.Node
+        self, body: Callable[..., Any], *args: Any, source: fx.Node, before: fx.Node | None = None
     ) -> Any:
-        """Insert the ops that `body` runs on proxies of `args`."""
+        """Insert the ops that `body` runs on proxies of `args`, by default before `source`."""
         new = editing.Inserted(self._graph)
-        with self._graph.inserting_before(before):
+        with self._graph.inserting_before(before or source):
             result = body(*map(new.proxy, args))
         for node in new.nodes:
             editing.inherit(node, source)

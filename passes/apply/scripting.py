@@ -17,21 +17,12 @@ def present(tensor: torch.Tensor | None) -> torch.Tensor:
 
 def make_scriptable(gm: fx.GraphModule) -> None:
     """Edit a rewritten graph so that TorchScript can compile it."""
-    _drop_overload_names(gm)
-    _unwrap_optional_weights(gm)
-    gm.recompile()
-
-
-def _drop_overload_names(gm: fx.GraphModule) -> None:
-    """TorchScript reads ``aten.transpose`` but not ``aten.transpose.int``."""
+    # TorchScript reads `aten.transpose` but not `aten.transpose.int`.
     for node in gm.graph.nodes:
         inlined = nodes.ORIGINS_KEY in node.meta and examples.OURS in node.meta
         if inlined and isinstance(node.target, compat.OpOverload):
             node.target = node.target.overloadpacket
-
-
-def _unwrap_optional_weights(gm: fx.GraphModule) -> None:
-    """TorchScript takes a convolution's bias as Optional, as declared, and refuses to cast that."""
+    # It takes a convolution's bias as Optional, as declared, and refuses to cast that.
     for weight in gm.graph.find_nodes(op="get_attr"):
         path, _, name = str(weight.target).rpartition(".")
         owner = type(gm.get_submodule(path))
@@ -43,3 +34,4 @@ def _unwrap_optional_weights(gm: fx.GraphModule) -> None:
             unwrapped.meta[examples.OURS] = examples.value_of(weight)
             for cast in casts:
                 cast.replace_input_with(weight, unwrapped)
+    gm.recompile()

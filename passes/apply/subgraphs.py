@@ -50,35 +50,26 @@ class Subgraphs:
                     clone = compat.clone_graph_module(body)
                     self._rewritten[key] = clone, rewrite(clone, inner)
                 clone, plan = self._rewritten[key]
-                plan = dataclasses.replace(plan, traced_as=str(reference.target))
-                name = self._install(gm, call, reference, body, clone, installed)
-                installed.setdefault(name, plan)
+                suffix = self._suffix(call, body, clone)
+                if (name := f"{reference.target}{suffix}") not in installed:
+                    gm.add_submodule(name, clone)
+                    installed[name] = dataclasses.replace(plan, traced_as=str(reference.target))
+                if suffix:
+                    with gm.graph.inserting_before(call):
+                        call.replace_input_with(reference, gm.graph.get_attr(name))
         return tuple(installed.items())
 
-    def _install(
-        self,
-        gm: fx.GraphModule,
-        call: fx.Node,
-        reference: fx.Node,
-        body: fx.GraphModule,
-        clone: fx.GraphModule,
-        installed: dict[str, Plan],
-    ) -> str:
+    def _suffix(self, call: fx.Node, body: fx.GraphModule, clone: fx.GraphModule) -> str:
+        """Name this variant of a body, and add that suffix to the call's identifier."""
         has_identifier = getattr(call.target, "__name__", "") == "invoke_subgraph"
         variants = self._variants.setdefault(call.args[1] if has_identifier else id(body), [])
         code = tuple(_shape(m.graph) for m in clone.modules() if isinstance(m, fx.GraphModule))
         if code not in variants:
             variants.append(code)
         suffix = f"_variant_{number}" if (number := variants.index(code)) else ""
-        name = f"{reference.target}{suffix}"
-        if name not in installed:
-            gm.add_submodule(name, clone)
-        if suffix:
-            with gm.graph.inserting_before(call):
-                call.replace_input_with(reference, gm.graph.get_attr(name))
-            if has_identifier:
-                call.update_arg(1, f"{call.args[1]}{suffix}")
-        return name
+        if has_identifier and suffix:
+            call.update_arg(1, f"{call.args[1]}{suffix}")
+        return suffix
 
     def _renames(
         self, body: fx.GraphModule, call: fx.Node, context: Context

@@ -18,10 +18,17 @@ def verify(
     gm: fx.GraphModule, infos: NodeInfos, plan: Plan, dtype: dict[fx.Node, torch.dtype]
 ) -> None:
     """Check Dynamo's graph against its plan. `dtype` has the dtypes that `apply` knew."""
+
+    def dtypes_of(nodes: Sequence[fx.Node]) -> set[torch.dtype]:
+        """The floating dtypes of `nodes`. One that a kernel added has only its example value."""
+        added = [examples.tensor(node) for node in nodes if node not in dtype and node not in infos]
+        floats = {value.dtype for value in added if value is not None and value.is_floating_point()}
+        return floats | {dtype[node] for node in nodes if node in dtype}
+
     _lint(gm.graph)
     decisions = dict(zip(infos, plan.decisions, strict=True))
     for node in gm.graph.nodes:
-        found = _dtypes(node.all_input_nodes, dtype, infos)
+        found = dtypes_of(node.all_input_nodes)
         if node not in infos:
             if node.target == "to" and node in dtype and found == {node.args[1]}:
                 _fail(node, "casts a value to the dtype that it has")
@@ -38,32 +45,16 @@ def verify(
             call = node
             while getattr(call.target, "namespace", None) != "amp_fx" and call.all_input_nodes:
                 call = call.all_input_nodes[0]
-            given = _dtypes(call.all_input_nodes[:2], dtype, infos)
+            given = dtypes_of(call.all_input_nodes[:2])
             if call.op.startswith("call") and info.op in ops.MATRIX and given != {decision.dtype}:
                 _fail(node, f"is planned in {decision.dtype} but its kernel gets {given}")
         elif decision.role is Role.LOW and info.op not in ops.NORM:
             if info.op in ops.ATTENTION:  # its mask may be wider
-                found = _dtypes(
-                    [info.argument(*at) for at in enumerate(("query", "key"))], dtype, infos
-                )
+                found = dtypes_of([info.argument(0, "query"), info.argument(1, "key")])
             if found != {decision.dtype}:
                 _fail(node, f"is planned in {decision.dtype} but gets {found}")
         elif decision.role is Role.LOW_INPUTS and found - {torch.float32}:
             _fail(node, f"is planned with a float32 result but gets {found}")
-
-
-def _dtypes(
-    nodes: Sequence[fx.Node], known: dict[fx.Node, torch.dtype], infos: NodeInfos
-) -> set[torch.dtype]:
-    """The floating dtypes of `nodes`. A node that a kernel added has only its example value."""
-    found = set()
-    for node in nodes:
-        value = examples.value_of(node)
-        if node in known:
-            found.add(known[node])
-        elif node not in infos and isinstance(value, torch.Tensor) and value.is_floating_point():
-            found.add(value.dtype)
-    return found
 
 
 def verified(edits: Sequence[Callable[[fx.Graph], None]]) -> Callable[[fx.Graph], None]:
@@ -94,7 +85,7 @@ def _results(graph: fx.Graph) -> list[tuple[fx.Node, tuple[Any, Any], fx.Node]]:
     fx.map_arg(graph.output_node().args, nodes.append)
     found = []
     for node in nodes:
-        if isinstance(value := aten_graph.value(node), torch.Tensor):
+        if isinstance(value := examples.value_of(node), torch.Tensor):
             memory = node
             while (base := aten_graph.viewed(memory)) is not None:
                 memory = base

@@ -8,10 +8,11 @@ import torch
 import torch.nn.functional as F
 
 from amp_fx import compat
-from amp_fx.passes.canonical import losses
-from amp_fx.passes.graph import examples
+from amp_fx.passes.graph.examples import tensor
+from amp_fx.passes.graph.nodes import NodeInfo
 
 _KEY_PADDING_MASK = 1  # the other mask types broadcast against the scores as they are
+_MOST_CHUNKS = 16  # each is compiled on its own
 
 
 def native_multi_head_attention(
@@ -117,7 +118,7 @@ def attention_with_dropout(
     if enable_gqa:
         key, value = (x.repeat_interleave(query.size(-3) // x.size(-3), -3) for x in (key, value))
     if scale is None:
-        head_dim = examples.value_of(query.node).shape[-1]
+        head_dim = tensor(query.node).shape[-1]
         scale = (head_dim if isinstance(head_dim, int) else query.size(-1)) ** -0.5
     scores = torch.matmul(query * scale, key.transpose(-2, -1))
     if is_causal:
@@ -125,17 +126,70 @@ def attention_with_dropout(
         scores = scores.masked_fill(ones.triu(1), -math.inf)
     if attn_mask is None:
         weights = scores.softmax(-1)
-    elif examples.value_of(attn_mask.node).dtype == torch.bool:
+    elif tensor(attn_mask.node).dtype == torch.bool:
         weights = compat.safe_softmax(scores.masked_fill(attn_mask.logical_not(), -math.inf), -1)
     else:
         weights = compat.safe_softmax(scores + attn_mask, -1)
     return torch.matmul(F.dropout(weights, dropout_p), value)
 
 
+def is_plain_chunked_loss(info: NodeInfo) -> bool:
+    """Whether a node is the chunked loss, with class indices as targets and no class weights."""
+    if info.op != compat.CHUNKED_LOSS or len(info.node.args) != 15 or info.dtype != torch.float32:
+        return False
+    target, _, weight = info.node.args[2:5]
+    only_the_loss = all(user.args[1:] == (0,) for user in info.node.users)
+    return only_the_loss and weight is None and not tensor(target).is_floating_point()
+
+
+def chunked_loss(x: Any, weight: Any, target: Any, bias: Any, *rest: Any) -> tuple[Any, ...]:
+    """Split PyTorch's chunked ``linear_cross_entropy``, so that its matmuls can be lowered.
+
+    Like the op, it takes the gradients in forward, chunk by chunk, so the logits are never whole.
+    """
+    _, reduction, ignored, _, rows_in_a_chunk, *_, for_x, for_weight, for_bias = rest
+    rows, features = (compat.size_hint(size) or 1 for size in tensor(x.node).shape)
+    # Fewer rows than features save less than the weight's gradient takes.
+    least = max(rows_in_a_chunk if isinstance(rows_in_a_chunk, int) else 1, features)
+    count = min(max(rows // least, 1), _MOST_CHUNKS)
+    w, b = weight.detach(), None if bias is None else bias.detach()
+    classes = x.tracer.create_proxy(
+        "call_function", torch.arange, (w.size(0),), {"device": tensor(x.node).device}
+    )
+    loss: Any = 0
+    sums = dict[str, Any](weight=0, bias=0)
+    parts, labels, of_x = x.detach().tensor_split(count), target.tensor_split(count), []
+    for index in range(count):
+        part, label = parts[index], labels[index]
+        logits = F.linear(part, w, b)
+        loss = loss + F.cross_entropy(logits, label, ignore_index=ignored, reduction="sum")
+        grad_logits = logits.softmax(-1) - (classes == label[:, None]).to(torch.int8)
+        grad_logits = grad_logits.masked_fill((label == ignored)[:, None], 0.0)
+        if for_x:
+            of_x.append(grad_logits @ w)
+        if for_weight:
+            sums["weight"] = sums["weight"] + grad_logits.t() @ part
+        if for_bias:
+            sums["bias"] = sums["bias"] + grad_logits.sum(0)
+    counted = (target != ignored).sum() if reduction == "mean" else None
+    loss = loss if counted is None else loss / counted
+    given = (
+        (for_x, x, torch.cat(of_x) if of_x else 0),
+        (for_weight, weight, sums["weight"]),
+        (for_bias, bias, sums["bias"]),
+    )
+    for wanted, leaf, gradient in given:
+        if wanted:  # a term that is zero, and whose derivative is the gradient
+            term = (leaf * gradient).sum()
+            term.detach().zero_()  # a difference would be NaN where the leaf is infinite
+            loss = loss + (term if counted is None else term / counted.clamp(min=1))
+    return loss, None, None, None
+
+
 BY_OP: dict[str | None, Callable[..., Any]] = {
     "_native_multi_head_attention": native_multi_head_attention,
     "_transformer_encoder_layer_fwd": transformer_encoder_layer,
-    compat.CHUNKED_LOSS: losses.in_chunks,
+    compat.CHUNKED_LOSS: chunked_loss,
     "baddbmm": masked_scores,
     "scaled_dot_product_attention": attention_with_dropout,
 }

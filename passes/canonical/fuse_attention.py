@@ -5,25 +5,27 @@ Left unfused, it would have casts in its middle, which keep Inductor from fusing
 """
 
 import dataclasses
+import functools
+import math
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import fx
 
 from amp_fx import compat
-from amp_fx.passes.canonical import attention_bias, inline
-from amp_fx.passes.canonical.attention_bias import Bias
+from amp_fx.passes.canonical import inline
 from amp_fx.passes.canonical.fusion_checks import SDPA, FusionChecks
-from amp_fx.passes.canonical.manual_attention import ManualAttention, Matcher
+from amp_fx.passes.canonical.manual_attention import ManualAttention, Mask, Matcher
 from amp_fx.passes.context import Context
 from amp_fx.passes.graph import aliasing, editing, examples, nodes, saturation, strides
 from amp_fx.passes.graph.examples import tensor
 from amp_fx.passes.graph.nodes import ORIGINS_KEY, NodeInfos
 
 _CHAINED = "its scores are the result of another attention"
+_MINIMUM = torch.finfo(torch.float32).min
 
 
 def fuse(gm: fx.GraphModule, infos: NodeInfos, context: Context) -> tuple[bool, dict[str, str]]:
@@ -55,13 +57,22 @@ def fuse(gm: fx.GraphModule, infos: NodeInfos, context: Context) -> tuple[bool, 
     return any(reason is None for _, reason in verdicts), refusals
 
 
+class _Bias(NamedTuple):
+    """SDPA's additive bias and what must go with it, as proxies of the scores' rank."""
+
+    added: Any = None
+    masked_rows: Any = None  # the queries whose every score is replaced
+    masked_keys: Any = None  # and the keys
+    may_saturate: bool = False  # it is float32 and may absorb scores, which suits only a CPU
+
+
 class _Fuser:
     def __init__(
         self, gm: fx.GraphModule, infos: NodeInfos, context: Context, checks: FusionChecks
     ) -> None:
         self._gm, self._infos, self._context, self._checks = gm, infos, context, checks
         self._replaced: dict[fx.Node, fx.Node] = {}
-        self._biases: dict[Any, Bias] = {}
+        self._biases: dict[Any, _Bias] = {}
 
     def replace(self, found: ManualAttention) -> None:
         graph, last, info = self._gm.graph, found.last, self._infos[found.last]
@@ -98,11 +109,8 @@ class _Fuser:
         operands = {name: self._operand(found, name) for name in "qkv"}
         scale: Any = found.scale
         for factor, divides in found.factors:
-            combine, value = (
-                operator.truediv if divides else operator.mul,
-                examples.value_of(factor),
-            )
-            if tensor(factor) is None and (compat.hint(value) or 0) > 0:
+            combine = operator.truediv if divides else operator.mul
+            if tensor(factor) is None and (compat.hint(examples.value_of(factor)) or 0) > 0:
                 scale = combine(scale, self._proxy(factor))
             else:
                 operands["q"] = combine(operands["q"], self._proxy(factor))
@@ -137,10 +145,10 @@ class _Fuser:
         is_dense = compat.known_equal(tensor(node).stride(-2 if is_transposed else -1), 1)
         return operand if is_dense else operand.contiguous()
 
-    def _bias(self, found: ManualAttention) -> Bias:
+    def _bias(self, found: ManualAttention) -> _Bias:
         """The additive bias of an attention's masks. Layers share it where they can."""
         if not found.masks:
-            return Bias()
+            return _Bias()
         info, scores = self._infos[found.last], tensor(found.first)
         assert info.device is not None
         state = self._checks.scopes[found.last].on(info.device.type)
@@ -151,8 +159,50 @@ class _Fuser:
         is_private = any(compat.was_written(t) or t.requires_grad for t in values)
         where = found.last if is_private else self._checks.segment[found.last]
         if (key := (*found.masks, str(scores.shape), dtype, where)) not in self._biases:
-            self._biases[key] = attention_bias.build(found, self._proxy, dtype, on_cpu)
+            self._biases[key] = _combine_masks(found, self._proxy, dtype, on_cpu)
         return self._biases[key]
+
+
+def _combine_masks(
+    found: ManualAttention, proxy: Callable[[Any], Any], dtype: torch.dtype, on_cpu: bool
+) -> _Bias:
+    """Build the bias. If it can absorb no score, it is in `dtype` with each row's maximum at 0."""
+    shape = tensor(found.first).shape
+    added: Any = None
+    masked: dict[Mask, Any] = {}
+    for mask in found.masks:
+        value, given = tensor(mask.node), proxy(mask.node)
+        given = given[(None,) * (len(shape) - value.dim())] if value.dim() < len(shape) else given
+        if mask.fill is None:
+            given = given if value.dtype == torch.float32 else given.float()
+            added = given if added is None else added + given
+            continue
+        given = given if mask.is_by_row else given[..., :1, :]
+        given = given if value.dtype == torch.bool else given != 0
+        masked[mask] = given if mask.true_is_masked else ~given
+        added = torch.zeros_like(given, dtype=torch.float32) if added is None else added
+        fill = _MINIMUM if mask.is_by_row else max(mask.fill, _MINIMUM)
+        added = torch.where(masked[mask], -math.inf if mask.fill == -math.inf else fill, added)
+    if not any(compat.same_shape(tensor(m.node).shape[-1:], shape[-1:]) for m in found.masks):
+        keys = proxy(found.k).size(-1 if "k" in found.transposed else -2)
+        added = added.expand(*[-1] * (len(shape) - 1), keys)
+
+    rows = None
+    if any(mask.fill != -math.inf for mask in masked):
+        rows = functools.reduce(operator.or_, masked.values()).all(-1, True)
+    by_key = [each.transpose(-2, -1) for mask, each in masked.items() if not mask.is_by_row]
+    keys = functools.reduce(operator.or_, by_key) if by_key else None
+
+    # A row of -inf must give NaN, as softmax does, where SDPA would give zeros.
+    top = added.detach().amax(-1, True)
+    large = [m for m in found.masks if m.fill is None and saturation.may_saturate(m.node)]
+    if not large:
+        added = (added - top).contiguous()
+        added.node.meta[saturation.SHIFTED_KEY] = True
+        return _Bias(added if dtype == torch.float32 else added.to(dtype), rows, keys)
+    if large[0].dtype != torch.float32:
+        added = saturation.saturating(*saturation.shifted(added, large[0].dtype))
+    return _Bias(added.masked_fill(top == -math.inf, math.nan).contiguous(), rows, keys, not on_cpu)
 
 
 def _has_batch_outermost(found: ManualAttention) -> bool:

@@ -120,8 +120,7 @@ class FusionChecks:
 
     def _may_be_fp16(self, found: ManualAttention) -> bool:
         info, options = self._infos[found.last], self._context.options
-        assert info.device is not None
-        state = self.scopes[found.last].on(self._context.target(info.device).device)
+        state = self.scopes[found.last].on(self._context.target_of(info).device)
         default = options.dtype
         if state is not None and (state.dtype_is_chosen or default is None):
             default = state.dtype

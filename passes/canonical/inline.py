@@ -12,7 +12,7 @@ import torch
 from torch import fx, nn
 
 from amp_fx import compat
-from amp_fx.passes.canonical import decompositions, losses, tracing
+from amp_fx.passes.canonical import decompositions, tracing
 from amp_fx.passes.context import Context
 from amp_fx.passes.device import Feature
 from amp_fx.passes.graph import autocast, editing, examples, module_names, nodes
@@ -59,7 +59,7 @@ def _should_inline(
     if info.device is None or info.in_place or info.op in info.origins:
         return False
     policy = context.options.policy
-    if losses.applies(info):
+    if decompositions.is_plain_chunked_loss(info):
         return not policy.mimics_autocast
     if info.op == "baddbmm" and not policy.mimics_autocast:
         return info.node in flow.attention_scores and bool(info.node.kwargs.get("beta", 1))
@@ -72,13 +72,12 @@ def _should_inline(
         if not (falls_back and ours_to_lower):
             return False
         return in_fp16 or not context.device(info).offers(Feature.ATTENTION_DROPOUT, info, context)
-    return _is_decomposed(info.op, info.device, context)
+    return _is_decomposed(info.op, info, context)
 
 
-def _is_decomposed(op: str | None, device: torch.device, context: Context) -> bool:
-    return op in ops.COMPOSITE and op not in context.options.policy.table(
-        context.target(device).device
-    )
+def _is_decomposed(op: str | None, info: NodeInfo, context: Context) -> bool:
+    device = context.target_of(info).device
+    return op in ops.COMPOSITE and op not in context.options.policy.table(device)
 
 
 def _inline(gm: fx.GraphModule, info: NodeInfo, scope: AutocastScope, context: Context) -> bool:
@@ -110,8 +109,7 @@ def _inline(gm: fx.GraphModule, info: NodeInfo, scope: AutocastScope, context: C
 
 
 def _trace(info: NodeInfo, mode: compat.FakeTensorMode, context: Context) -> fx.Graph | None:
-    device, layer = info.device, info.layer
-    assert device is not None
+    layer = info.layer
     if layer is not None:
         if compat.has_hooks(layer):
             raise NotImplementedError("it has hooks, which must still run")
@@ -126,7 +124,7 @@ def _trace(info: NodeInfo, mode: compat.FakeTensorMode, context: Context) -> fx.
 
     def opened(overload: compat.OpOverload) -> bool:
         op = ops.from_callable(overload)
-        return op is not None and _is_decomposed(op.name, device, context)
+        return op is not None and _is_decomposed(op.name, info, context)
 
     return tracing.with_values(info, mode, opened)
 
@@ -147,19 +145,15 @@ def _splice(
     """Put the nodes of `inner` in the place of this node. On an error, nothing changes."""
     node, graph = info.node, gm.graph
     key = examples.key_of(node) or examples.OURS
-    inherited = dict[str, Any]()
-    inherited[nodes.ORIGINS_KEY] = (*info.origins, info.op) if info.op else info.origins
-    inherited[module_names.OWNER_KEY] = (
-        module_names.refined_path(node)
-        if info.op == "_native_multi_head_attention"
-        else module_names.path_of(node)
-    )
+    origins = (*info.origins, info.op) if info.op else info.origins
+    uses_weights = info.op == "_native_multi_head_attention"
+    owner = module_names.refined_path(node) if uses_weights else module_names.path_of(node)
     added: list[fx.Node] = []
 
     def add(op: str, target: Any, args: Any, kwargs: Any = None) -> fx.Node:
         added.append(new := graph.create_node(op, target, args, kwargs))
         editing.inherit(new, node)
-        new.meta.update(inherited)
+        new.meta.update({nodes.ORIGINS_KEY: origins, module_names.OWNER_KEY: owner})
         new.meta[key] = examples.evaluate(gm, new, mode)
         return new
 

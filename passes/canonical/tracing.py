@@ -40,23 +40,17 @@ def simple_layer(info: NodeInfo) -> fx.Graph | None:
             super().__init__()
             self.layer = info.layer
 
-        def forward(self, inputs: Any) -> Any:
+        def forward(self, *inputs: Any) -> Any:
             assert self.layer is not None
-            count = len(info.node.all_input_nodes)
-            return _call(info.node, self.layer.forward, [inputs[i] for i in range(count)])
+            return _call(info.node, self.layer.forward, inputs)
 
+    placeholders: Any = (fx.PH,) * len(info.node.all_input_nodes)
     tracer = fx.Tracer()
     tracer.proxy_buffer_attributes = True
     try:
-        graph = tracer.trace(Wrapper())
+        graph = tracer.trace(Wrapper(), placeholders)
     except fx.proxy.TraceError:
         return None
-    packed = next(iter(graph.nodes))
-    for item in list(packed.users):
-        with graph.inserting_before(packed):
-            item.replace_all_uses_with(graph.placeholder(item.name))
-        graph.erase_node(item)
-    graph.erase_node(packed)
     for node in graph.nodes:
         if node.op in ("get_attr", "call_module"):
             node.target = f"{info.node.target}{node.target.removeprefix('layer')}"

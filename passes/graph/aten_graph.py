@@ -10,6 +10,8 @@ from torch import fx
 from amp_fx import compat
 from amp_fx.compat.sizes import served
 from amp_fx.passes.graph import editing, walks
+from amp_fx.passes.graph.examples import value_of as value
+from amp_fx.passes.graph.nodes import first_input as source
 
 aten = torch.ops.aten
 CONVERT = torch.ops.prims.convert_element_type.default
@@ -33,17 +35,6 @@ _TAGS = {
     *("stack_trace", "nn_module_stack", "source_fn_stack", "original_aten", "from_node", "seq_nr"),
     "custom",
 }
-
-
-def value(node: Any) -> Any:
-    return node.meta.get("val") if isinstance(node, fx.Node) else node
-
-
-def source(node: fx.Node) -> fx.Node:
-    """The first argument of a call, which must be a node."""
-    first = node.args[0]
-    assert isinstance(first, fx.Node)
-    return first
 
 
 def hints(sizes: Sequence[Any]) -> tuple[int, ...]:

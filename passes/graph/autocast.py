@@ -72,10 +72,11 @@ class AutocastScope:
             return self
         enabled = enabled and (dtype is None or dtype in formats.HALF)
         chosen = old.dtype_is_chosen or (enabled and dtype is not None)
-        new = Autocast(dtype or old.dtype, enabled, not enabled, chosen)
-        return dataclasses.replace(
-            self, devices=tuple((dict(self.devices) | {device: new}).items())
-        )
+        return self.with_state(device, Autocast(dtype or old.dtype, enabled, not enabled, chosen))
+
+    def with_state(self, device: str, state: Autocast) -> "AutocastScope":
+        states = dict(self.devices) | {device: state}
+        return dataclasses.replace(self, devices=tuple(states.items()))
 
 
 def outside_blocks() -> AutocastScope:
@@ -210,10 +211,7 @@ def _after(
     if (old := scope.on(device)) is None:
         return scope
     if isinstance(value, fx.Node):  # puts back a state that the graph read earlier
-        new = before[value].on(device)
-    elif node.target is torch.set_autocast_enabled:
+        return scope.with_state(device, before[value].on(device) or old)
+    if node.target is torch.set_autocast_enabled:
         return scope.switched(device, None, value)
-    else:
-        new = dataclasses.replace(old, dtype=value, dtype_is_chosen=True)
-    states = tuple((d, new if d == device and new else state) for d, state in scope.devices)
-    return dataclasses.replace(scope, devices=states)
+    return scope.with_state(device, dataclasses.replace(old, dtype=value, dtype_is_chosen=True))

@@ -13,9 +13,8 @@ import torch
 from torch import fx, nn
 
 from amp_fx import compat
-from amp_fx.passes.graph import autocast, examples, exits, stack
+from amp_fx.passes.graph import autocast, examples, stack
 from amp_fx.passes.graph.autocast import AutocastScope, Switches
-from amp_fx.passes.graph.exits import Exit
 from amp_fx.passes.graph.module_names import ModuleNames
 from amp_fx.policy.hardware import Target, onednn_is_on
 
@@ -29,7 +28,7 @@ class Caller:
 
     autocast: AutocastScope
     modules: ModuleNames
-    exit: Exit
+    exit: stack.Exit
     is_dynamo_frame: bool  # False for a graph from torch.export or symbolic_trace
     is_outermost: bool  # the graph is of the function that the user compiled
     grad_enabled: bool
@@ -63,7 +62,7 @@ class Caller:
         return cls(
             autocast=autocast.current_scope(),
             modules=ModuleNames(gm, running, root),
-            exit=exits.of(gm) if is_dynamo_frame else Exit(),
+            exit=stack.exit_of(gm) if is_dynamo_frame else stack.Exit(),
             is_dynamo_frame=is_dynamo_frame,
             is_outermost=stack.is_outermost_frame(),
             grad_enabled=torch.is_grad_enabled(),

@@ -1,6 +1,7 @@
 """Example values: the fake tensors that give each node's traced dtype, shape and strides."""
 
 import copy
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -59,10 +60,7 @@ def holds_floats(node: fx.Node) -> bool:
 
 def attribute(gm: fx.GraphModule, node: fx.Node) -> Any:
     """What a get_attr or call_module node refers to."""
-    found: Any = gm
-    for name in str(node.target).split("."):
-        found = getattr(found, name)
-    return found
+    return operator.attrgetter(str(node.target))(gm)
 
 
 def evaluate(gm: fx.GraphModule, node: fx.Node, mode: compat.FakeTensorMode) -> Any:

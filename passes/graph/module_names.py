@@ -7,9 +7,10 @@ the model, so its own name comes from the modules that are being called on the P
 
 import dataclasses
 import enum
+import functools
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
 from torch import fx, nn
 
@@ -22,6 +23,7 @@ _ROOT = re.compile(r"\b([LG])\['([^']+)'\]")
 _TOKEN = re.compile(r"\.([^.\[\]()]+)|\['([^']*)'\]|\[(-?\d+)\]|, '([^']*)'\)")
 _CONTAINERS = ("_modules", "_parameters", "_buffers", "__dict__")
 
+_Result = TypeVar("_Result")
 ModulePath = tuple[str, ...]  # a Dynamo path starts with "L" or "G" and the variable's name
 Renames = tuple[tuple[ModulePath, ModulePath], ...]
 
@@ -82,6 +84,19 @@ def refined_path(node: fx.Node) -> ModulePath:
     return owner if owner and owner[: len(path)] == path else path
 
 
+def _cached(method: Callable[..., _Result]) -> Callable[..., _Result]:
+    """Cache a method's results on its instance. `functools.cache` would keep the model alive."""
+
+    @functools.wraps(method)
+    def lookup(self: "ModuleNames", *args: Any) -> _Result:
+        key = (method, *(id(arg) if isinstance(arg, nn.Module) else arg for arg in args))
+        if key not in self._cache:
+            self._cache[key] = method(self, *args)
+        return self._cache[key]
+
+    return lookup
+
+
 class ModuleNames:
     """Names the modules of one graph, and matches rules against them.
 
@@ -108,15 +123,9 @@ class ModuleNames:
         held = {id(m): m for m in (*self._anchors.values(), self._own, *self._callers[-1:])}
         modules = (each for m in held.values() if m is not None for each in m.modules())
         self._in_eval_mode = {id(module) for module in modules if not module.training}
-        # The rest are caches, which every plan of the graph shares.
-        self._refs: dict[tuple[ModulePath, frozenset[str]], ModuleRef] = {}
         self._refs_by_name: dict[str, set[ModuleRef]] = {}
-        self._names: dict[int, dict[str, nn.Module]] = {}
-        self._matches: dict[tuple[Rule, ModuleRef], Match] = {}
-        self._found: dict[tuple[str | None, int], bool] = {}
         self._candidates: dict[ModuleRef, tuple[Sequence[Rule], list[Rule]]] = {}
-        self._known_users: dict[tuple[ModuleRef, int], list[tuple[str, frozenset[str]]]] = {}
-        self._aliases: dict[tuple[int, int], list[str]] = {}
+        self._cache: dict[tuple[Any, ...], Any] = {}  # every plan of the graph shares it
 
     def _read_stack(self, code: Any, local: Mapping[str, Any]) -> None:
         # A resumed frame may have dropped `self`, but the frame that it resumes still has it.
@@ -136,10 +145,9 @@ class ModuleNames:
         """The module at `path`, with the types of the modules that were calling `node`."""
         called = node.meta.get("nn_module_stack", {}).values()
         types = frozenset(name for _, kind in called for name in _type_names(kind))
-        if (path, types) not in self._refs:
-            self._refs[path, types] = self._resolve(path, types)
-        return self._refs[path, types]
+        return self._resolve(path, types)
 
+    @_cached
     def _resolve(self, path: ModulePath, types: frozenset[str]) -> ModuleRef:
         if not path:
             anchor = self._own if self._own is not None else next(reversed(self._callers), None)
@@ -188,33 +196,24 @@ class ModuleNames:
         """Whether a rule holds for every module that a plan has reported under this name."""
         return all(self.match(rule, ref) is Match.YES for ref in self._refs_by_name.get(name, ()))
 
+    @_cached
     def match(self, rule: Rule, ref: ModuleRef) -> Match:
         """Whether the `module` and `module_type` of a rule hold for a module."""
         if rule.module is None and rule.module_type is None:
             return Match.YES
-        if (rule, ref) not in self._matches:
-            verdicts = {
-                rule.matches_name(name) and rule.module_type in (None, *types)
-                for name, types in self._served(rule, ref)
-            }
-            verdict = Match.YES if all(verdicts) else Match.SOME if any(verdicts) else Match.NO
-            self._matches[rule, ref] = verdict
-        return self._matches[rule, ref]
+        users = [(ref.name, ref.types)]
+        if ref.anchor is not None:
+            # A glob is read against the outermost model in which it matches anything.
+            roots = self._roots(ref.anchor)
+            users = self._users(ref, next((r for r in roots if self._is_in(rule, r)), roots[0]))
+        verdicts = {
+            rule.matches_name(name) and rule.module_type in (None, *types) for name, types in users
+        }
+        return Match.YES if all(verdicts) else Match.SOME if any(verdicts) else Match.NO
 
-    def _served(self, rule: Rule, ref: ModuleRef) -> Iterator[tuple[str, frozenset[str]]]:
-        """The name and types of each module for which Dynamo may run this same graph."""
-        if ref.anchor is None:
-            yield ref.name, ref.types
-            return
-        # A glob is read against the outermost model in which it matches anything.
-        roots = self._roots(ref.anchor)
-        root = next((r for r in roots if self._is_in(rule, r)), roots[0])
-        yield from self._users(ref, root)
-
+    @_cached
     def _is_in(self, rule: Rule, root: nn.Module) -> bool:
-        if (key := (rule.module, id(root))) not in self._found:
-            self._found[key] = any(map(rule.matches_name, self._modules(root)))
-        return self._found[key]
+        return any(map(rule.matches_name, self._modules(root)))
 
     def candidates(self, rules: Sequence[Rule], ref: ModuleRef) -> list[Rule]:
         """The rules that are not plainly about other modules. A policy may have thousands."""
@@ -231,23 +230,20 @@ class ModuleNames:
             known = self._candidates[ref] = rules, found
         return known[1]
 
+    @_cached
     def _users(self, ref: ModuleRef, root: nn.Module) -> list[tuple[str, frozenset[str]]]:
-        if (key := (ref, id(root))) not in self._known_users:
-            self._known_users[key] = list(self._find_users(ref, root))
-        return self._known_users[key]
-
-    def _find_users(self, ref: ModuleRef, root: nn.Module) -> Iterator[tuple[str, frozenset[str]]]:
+        """The name and types of each module for which Dynamo may run this same graph."""
         assert ref.anchor is not None
         modules, shape = self._modules(root), _shape(ref.anchor)
         kind = type(stack.unwrap(ref.anchor))
         alike = [name for name, m in modules.items() if type(m) is kind and _shape(m) == shape]
+        users = [("", _type_names(type(modules[""])))] if ref.in_helper else []
         for name in alike:
             parts = name.split(".")
             ancestors = [modules[".".join(parts[:n])] for n in range(len(parts))]
             above = (text for module in ancestors for text in _type_names(type(module)))
-            yield stack.join(name, ref.name), ref.types.union(above)
-        if ref.in_helper:
-            yield "", _type_names(type(modules[""]))
+            users.append((stack.join(name, ref.name), ref.types.union(above)))
+        return users
 
     def _roots(self, anchor: nn.Module) -> list[nn.Module]:
         """The models that a user may mean: the outermost, and those that were compiled."""
@@ -259,16 +255,14 @@ class ModuleNames:
             return []
         return [caller for caller in self._callers if self._names_of(module, caller)]
 
+    @_cached
     def _names_of(self, module: nn.Module, root: nn.Module) -> list[str]:
-        key, inner = (id(module), id(root)), stack.unwrap(module)
-        if key not in self._aliases:
-            self._aliases[key] = [name for name, m in self._modules(root).items() if m is inner]
-        return self._aliases[key]
+        inner = stack.unwrap(module)
+        return [name for name, each in self._modules(root).items() if each is inner]
 
+    @_cached
     def _modules(self, root: nn.Module) -> dict[str, nn.Module]:
-        if id(root) not in self._names:
-            self._names[id(root)] = dict(stack.named(root))
-        return self._names[id(root)]
+        return dict(stack.named(root))
 
 
 def _anchors(

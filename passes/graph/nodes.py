@@ -111,7 +111,10 @@ def describe(gm: fx.GraphModule, node: fx.Node) -> NodeInfo:
     layer = examples.attribute(gm, node) if node.op == "call_module" else None
     op = _op(node, layer)
     info = dataclasses.replace(info, op=op and op.name, layer=layer)
-    if op is None or op.name in ops.OBSERVING or _is_opaque_higher_order(gm, node):
+    subgraphs = bodies(gm, node).values()
+    # An op with no body to read, as a user's Triton kernel, may write any input.
+    is_opaque = isinstance(node.target, compat.HigherOrderOperator) and not subgraphs
+    if op is None or op.name in ops.OBSERVING or is_opaque:
         return dataclasses.replace(info, observes=True, written=tuple(floats))
 
     in_place = (op.in_place or _asks_in_place(info)) and info.first is not None
@@ -121,9 +124,7 @@ def describe(gm: fx.GraphModule, node: fx.Node) -> NodeInfo:
         written.append(info.argument(0, "input"))
     if op.name in _WITH_RUNNING_STATISTICS:
         written += [arg for arg in floats if arg is not info.first]
-    if any(
-        describe(body, n).written for body in bodies(gm, node).values() for n in body.graph.nodes
-    ):
+    if any(describe(body, n).written for body in subgraphs for n in body.graph.nodes):
         written += floats
     nodes: dict[fx.Node, None] = {}
     fx.map_arg(written, nodes.setdefault)
@@ -151,11 +152,6 @@ def bodies(gm: fx.GraphModule, node: fx.Node) -> dict[fx.Node, fx.GraphModule]:
         return {}
     found = {n: examples.attribute(gm, n) for n in node.all_input_nodes if n.op == "get_attr"}
     return {n: body for n, body in found.items() if isinstance(body, fx.GraphModule)}
-
-
-def _is_opaque_higher_order(gm: fx.GraphModule, node: fx.Node) -> bool:
-    """Whether an op has no body to read, as a user's Triton kernel, which may write any input."""
-    return isinstance(node.target, compat.HigherOrderOperator) and not bodies(gm, node)
 
 
 def _op(node: fx.Node, layer: torch.nn.Module | None) -> ops.Op | None:

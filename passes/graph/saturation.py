@@ -43,13 +43,14 @@ def may_saturate(mask: fx.Node) -> bool:
         if node in seen or node.meta.get(SHIFTED_KEY) or weights.is_trained(node):
             continue
         seen.add(node)
-        if not isinstance(value, torch.Tensor) or not value.is_floating_point():
-            if not isinstance(value, torch.Tensor) or value.dtype != torch.bool:
-                return True
+        if isinstance(value, torch.Tensor) and value.dtype == torch.bool:
             continue
-        info = nodes.of(node)
-        if compat.was_written(value) and not _has_one_reader(info):
+        if not isinstance(value, torch.Tensor) or not value.is_floating_point():
             return True
+        # With one reader, no write can come by another way, as in `zeros(...).masked_fill_(...)`.
+        if compat.was_written(value) and (len(node.users) != 1 or node.op == "placeholder"):
+            return True
+        info = nodes.of(node)
         if info.op in _BOUNDED:
             continue
         numbers = [n for n in info.constants() if isinstance(n, int | float | torch.SymFloat)]
@@ -61,8 +62,3 @@ def may_saturate(mask: fx.Node) -> bool:
             return True
         pending += info.floats if moves else node.all_input_nodes
     return False
-
-
-def _has_one_reader(info: nodes.NodeInfo) -> bool:
-    """Whether no write can come by another way, as in ``zeros(...).masked_fill_(...)``."""
-    return len(info.node.users) == 1 and info.node.op != "placeholder"

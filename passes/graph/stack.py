@@ -1,19 +1,19 @@
 """Where in the user's model the running code is, read from the Python stack."""
 
-import dataclasses
 import inspect
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import fx, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from amp_fx import compat, errors
 
+_SINES = frozenset(("sin", "cos", "sin_", "cos_", "polar"))
 _TORCH = torch.__path__[0] + os.sep
 _OURS = tuple(
     f"{Path(file).parents[up]}{os.sep}" for file, up in ((errors.__file__, 0), (__file__, 1))
@@ -44,6 +44,34 @@ def is_outermost_frame() -> bool:
         for frame in callers
     )
     return bool(entries) and not (is_resumed or is_callee or compat.in_backward())
+
+
+class Exit(NamedTuple):
+    """What the program does with a graph's results, where a graph break hides the rest of it."""
+
+    goes_on: bool = False  # more of the compiled program reads the results
+    to_sine: bool = False  # and that part calls sin or cos
+
+
+def exit_of(gm: fx.GraphModule) -> Exit:
+    """Read from the Python stack what follows the graph that Dynamo is handing over."""
+    inner = frames()[1:]  # a list that held this frame would be a reference cycle
+    entries = [at for at, frame in enumerate(inner) if compat.backend_entered_by(frame)]
+    inside = [at for at, frame in enumerate(inner) if compat.converts_a_frame(frame)]
+    program = inner[max(inside, default=0) : max(entries, default=0)]
+    codes = [frame.f_code for frame in program]
+    if compat.in_resumed_frame():  # its own earlier pieces are on the stack, and only return
+        while codes and not compat.is_generated(codes[0]):
+            del codes[0]
+        while codes and compat.is_resumed(codes[0]):
+            del codes[0]
+        del codes[:1]
+    callers = [code for code in codes if is_users(code.co_filename)]
+    names = {name for code in callers for name in code.co_names}
+    breaks = compat.break_after(gm) is not None
+    if breaks:
+        names |= compat.names_ahead()
+    return Exit(breaks or bool(callers), not _SINES.isdisjoint(names))
 
 
 def modules_in(stack: list[FrameType]) -> list[nn.Module]:
@@ -101,11 +129,11 @@ def join(*names: str) -> str:
     return ".".join(filter(None, names))
 
 
-@dataclasses.dataclass
 class Names:
     """Finds ``named_modules()`` names, without those of wrappers. It keeps no model alive."""
 
-    _by_root: WeakIdKeyDictionary = dataclasses.field(default_factory=WeakIdKeyDictionary)
+    def __init__(self) -> None:
+        self._by_root = WeakIdKeyDictionary()
 
     def of(self, modules: list[nn.Module]) -> str:
         """The name of the innermost of `modules` that is part of the outermost."""

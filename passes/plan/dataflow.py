@@ -5,6 +5,7 @@ Each rule is a function that says whether it holds for a node that the table mar
 The rules read `Flow`: the facts about each value (facts.py) and the uses that it reaches (uses.py).
 """
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -12,9 +13,10 @@ import torch
 from amp_fx import compat
 from amp_fx.passes.graph import matmuls, nodes, walks, weights
 from amp_fx.passes.graph.nodes import NodeInfo
-from amp_fx.passes.plan import arithmetic, facts, ranges
+from amp_fx.passes.plan import arithmetic, facts
 from amp_fx.passes.plan.arithmetic import ONE
 from amp_fx.passes.plan.facts import Form
+from amp_fx.passes.plan.flow import SHRINKS, is_long_sum
 from amp_fx.passes.plan.flow import Flow as Flow
 from amp_fx.passes.plan.uses import COORDINATES, is_magnitude
 from amp_fx.policy import formats, ops
@@ -26,6 +28,7 @@ _MOST_EXPERTS = 512  # above this, the scores are a vocabulary's, and the matmul
 _LARGE_GAIN = 16  # above this, the rounding error of a value near 1 is 3% and more
 _COSINE_GAIN = 8  # cosines crowd together, so a smaller scale already shows their error
 _MANY_POINTS = 16
+_MAX_HEAD_DIM = 256  # some attention divides its scores by the head dimension
 Holds = Callable[[NodeInfo, Flow], bool]
 Rules = dict[Holds, str]  # each with the reason that a plan quotes
 
@@ -204,11 +207,19 @@ def no_contraction(info: NodeInfo, flow: Flow) -> bool:
 
 
 def long_sum(info: NodeInfo, flow: Flow) -> bool:
-    return ranges.is_long_sum(flow.values[info.node], flow.uses)
+    return is_long_sum(flow.values[info.node], flow.uses)
 
 
 def late_scale(info: NodeInfo, flow: Flow) -> bool:
-    return ranges.is_scaled_late(flow.values[info.node], flow.uses)
+    """Whether a matmul is divided by more than terms of random signs would call for."""
+    value, uses = flow.values[info.node], flow.uses
+    divisor = uses.shrunk.get(value, ONE).size / arithmetic.option(value.info, "alpha").size
+    if divisor <= SHRINKS or value.op in ops.ATTENTION:
+        return False
+    terms = arithmetic.terms_summed(value.info)
+    if value in uses.scores:
+        return divisor > max(_MAX_HEAD_DIM, 2 * math.sqrt(terms))
+    return divisor >= (max(64, terms / 2) if value.is_layer else max(32, 2 * math.sqrt(terms)))
 
 
 def large_operand(info: NodeInfo, flow: Flow) -> bool:

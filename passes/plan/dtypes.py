@@ -57,17 +57,6 @@ def _common(found: Iterable[torch.dtype | None]) -> torch.dtype:
     return FP32 if others or only is None else only
 
 
-def takes_mixed_dtypes(info: NodeInfo, context: Context) -> bool:
-    """Whether a norm's kernel accepts a 16-bit activation with float32 weights.
-
-    Where it does not, the norm runs in float32 between casts, which Inductor fuses into it.
-    """
-    assert info.device is not None
-    if info.op in _PER_CHANNEL_NORMS:
-        return True
-    return info.op != "rms_norm" and context.runs_on_cpu(info.device)
-
-
 class DtypeSolver:
     """Iterates to a fixed point. A follow node only ever moves from 16 bits to float32."""
 
@@ -163,9 +152,11 @@ class DtypeSolver:
         return {self._types[node].stored for node in info.floats if node is not info.first}
 
     def _runs_in_16_bits(self, norm: NodeInfo) -> bool:
-        assert norm.first is not None
+        """Whether a norm's kernel takes these dtypes. If not, Inductor fuses casts into it."""
+        assert norm.first is not None and norm.device is not None
         uniform = self._weight_dtypes(norm) <= {self._types[norm.first].stored}
-        return uniform or takes_mixed_dtypes(norm, self._context)
+        on_cpu = norm.op != "rms_norm" and self._context.runs_on_cpu(norm.device)
+        return uniform or on_cpu or norm.op in _PER_CHANNEL_NORMS
 
     def _upcast_what_does_not_pay(self) -> None:
         """Sweep from the outputs back, noting what the readers of each group ask of it."""

@@ -188,7 +188,8 @@ def gather(infos: NodeInfos) -> dict[fx.Node, Value]:
             assert info.first is not None
             tensors[node] = tensors.get(info.first, info.first)
             latest[tensors[node]] = value
-            whole: Any = _viewed(infos[info.first], infos) if info.op == "copy" else None
+            *views, base = walks.back(info.first, lambda each: infos[each].op in ops.VIEW)
+            whole: Any = base if views and info.op == "copy" else None
             if (whole := tensors.get(whole, whole)) in latest:  # how export spells setitem
                 value.parts.append((latest[whole], ONE))
                 latest[whole] = value
@@ -231,12 +232,6 @@ def _has_few_features(branch: Value) -> bool:
     if branch.base.operands:
         return matmuls.has_few_columns(branch.base.info)
     return arithmetic.elements(branch.shape[-1:]) <= matmuls.FEW_COLUMNS
-
-
-def _viewed(info: NodeInfo, infos: NodeInfos) -> Any:
-    """The node that this one is a view of, or None."""
-    *views, base = walks.back(info.node, lambda each: infos[each].op in ops.VIEW)
-    return base if views else None
 
 
 def _holds_floats(value: Value) -> bool:
@@ -397,9 +392,8 @@ def _compute(value: Value) -> None:
         _raise(value, first, power)
     elif sides:
         _combine(value, sides)
-        value.form = (
-            Form.PROBABILITIES if any(s.form is Form.PROBABILITIES for s in sides) else value.form
-        )
+        if any(side.form is Form.PROBABILITIES for side in sides):
+            value.form = Form.PROBABILITIES
     elif op in (*SUMS, "addcmul"):
         _add_up(value)
         if op == "add" and all(gain.number > 0 for _, gain in value.parts):

@@ -6,7 +6,7 @@ from amp_fx import compat
 from amp_fx.passes.context import Context
 from amp_fx.passes.graph import matmuls, weights
 from amp_fx.passes.graph.examples import tensor
-from amp_fx.passes.graph.nodes import NodeInfo, NodeInfos
+from amp_fx.passes.graph.nodes import NodeInfo
 from amp_fx.passes.plan.flow import Flow
 from amp_fx.policy import ops
 
@@ -15,10 +15,10 @@ _NAMES = ("head", "heads", "classifier", "score", "logits", "embed_out", "predic
 
 
 class Heads:
-    def __init__(self, infos: NodeInfos, context: Context) -> None:
-        self._infos, self._context, self._flow = infos, context, Flow(infos)
+    def __init__(self, flow: Flow, context: Context) -> None:
+        self._flow, self._context = flow, context
         self._inner: set[fx.Node] = set()  # a later layer depends on these
-        for node, info in reversed(infos.items()):
+        for node, info in reversed(flow.infos.items()):
             if info.in_place and info.first in self._inner:
                 self._inner.add(node)
             is_layer = info.op in ops.MATRIX and not matmuls.has_few_columns(info)
@@ -38,7 +38,7 @@ class Heads:
         columns, k = tensor(found.right).shape[:: 1 if info.op == "linear" else -1]
         path = self._context.modules.name(self._context.module_of(info)).lower().split(".")
         return info.node not in self._inner and (
-            any(self._infos[user].op == "embedding" for user in weight.users)
+            any(self._flow.infos[user].op == "embedding" for user in weight.users)
             or any(name.endswith(_NAMES) for name in path)
             or compat.known_true(columns >= max(_VOCABULARY, 8 * k))
         )

@@ -10,6 +10,7 @@ from amp_fx.passes.graph.nodes import ITEM, NodeInfo, NodeInfos, is_pure_cast, s
 from amp_fx.passes.plan import cost_model, dtypes, groups, layouts, quantization, roles
 from amp_fx.passes.plan.decisions import Decision, Plan
 from amp_fx.passes.plan.dtypes import FP32, NodeDtypes
+from amp_fx.passes.plan.flow import Flow
 from amp_fx.passes.plan.heads import Heads
 from amp_fx.passes.plan.roles import Choice
 from amp_fx.policy import Role, formats, ops
@@ -19,7 +20,8 @@ _ARGUMENT_NAMES = ("query", "key", "value")
 
 
 def make(infos: NodeInfos, scopes: dict[fx.Node, AutocastScope], context: Context) -> Plan:
-    return Plan(_Planner(infos, scopes, context).decisions())
+    planner = _Planner(infos, scopes, context)
+    return Plan(tuple(map(planner.decide, infos.values())))
 
 
 class _Planner:
@@ -27,8 +29,10 @@ class _Planner:
         self, infos: NodeInfos, scopes: dict[fx.Node, AutocastScope], context: Context
     ) -> None:
         self._infos, self._context = infos, context
-        self._choices = roles.assign(infos, scopes, context)
-        self._costs, heads = cost_model.CostModel(infos, context), Heads(infos, context)
+        flow = Flow(infos)
+        chooser = roles.Chooser(flow, scopes, context)
+        self._choices = {node: chooser.choose(info, scopes[node]) for node, info in infos.items()}
+        self._costs, heads = cost_model.CostModel(infos, context), Heads(flow, context)
         self._choices = self._costs.weigh(self._choices, scopes, heads)
         self._choices = quantization.choose(infos, self._choices, self._costs, heads, context)
         self._groups = groups.find(infos, self._choices)
@@ -49,10 +53,7 @@ class _Planner:
             return roles.keep(Authority.CONTRACT, "its result shares memory with an input")
         return choice
 
-    def decisions(self) -> tuple[Decision, ...]:
-        return tuple(map(self._decide, self._infos.values()))
-
-    def _decide(self, info: NodeInfo) -> Decision:
+    def decide(self, info: NodeInfo) -> Decision:
         node, context = info.node, self._context
         choice, types, group = self._choices[node], self._types[node], self._groups[node]
         inputs, mask = self._inputs(info, choice, types)
@@ -66,8 +67,7 @@ class _Planner:
             choice.role is Role.LOW and not choice.kernel and layouts.needs_folding(info, context)
         )
         has_bias = info.op == "linear" and info.argument(2, "bias") is not None
-        is_item = info.op == ITEM
-        parent = self._infos[info.first] if is_item and info.first else info
+        parent = self._infos[info.first] if info.op == ITEM and info.first else info
         planned_view = aliasing.is_view(parent) and self._choices[parent.node].role is not Role.KEEP
         return Decision(
             name=node.name,
@@ -155,9 +155,8 @@ class _Planner:
             ]
             note = f", so {', '.join(rounded)} is rounded to autocast's dtype on its way out"
             return choice.reason + (note if rounded else "")
-        if choice.role is not Role.FOLLOW or choice.greedy or types.compute is None:
-            return choice.reason
-        if aliasing.is_view(info):
+        is_solved = choice.role is Role.FOLLOW and not choice.greedy and types.compute is not None
+        if not is_solved or aliasing.is_view(info):
             return choice.reason
         if types.compute != FP32:
             return "its inputs are 16-bit, and upcasting them would gain nothing"

@@ -19,12 +19,8 @@ class Provenance:
         self.by_weights: set[fx.Node] = set()  # 16-bit because the model's weights are
         for node, info in infos.items():
             self._note(info, scopes[node])
-        stored = {
-            dtype
-            for info in infos.values()
-            if info.op in ops.MATRIX
-            for dtype in self.weight_dtypes(info)
-        }
+        matmuls = (info for info in infos.values() if info.op in ops.MATRIX)
+        stored = {dtype for info in matmuls for dtype in self.weight_dtypes(info)}
         self.checkpoint_dtype = stored.pop() if len(stored) == 1 else None
 
     def _note(self, info: NodeInfo, scope: AutocastScope) -> None:

@@ -47,13 +47,6 @@ def keep(by: Authority, reason: str) -> Choice:
     return Choice(Role.KEEP, by, reason)
 
 
-def assign(
-    infos: NodeInfos, scopes: dict[fx.Node, AutocastScope], context: Context
-) -> dict[fx.Node, Choice]:
-    chooser = Chooser(infos, scopes, context)
-    return {node: chooser.choose(info, scopes[node]) for node, info in infos.items()}
-
-
 def untouchable(info: NodeInfo, scope: AutocastScope, context: Context) -> Choice | None:
     """Why the contract or the program keeps a node as traced, if either does."""
     if not info.node.op.startswith("call"):
@@ -92,8 +85,7 @@ def untouchable(info: NodeInfo, scope: AutocastScope, context: Context) -> Choic
 
 def writes_float32(info: NodeInfo, dtype: torch.dtype | None, context: Context) -> bool:
     """Whether a kernel runs this matmul at full speed from `dtype` to a float32 result."""
-    assert info.device is not None
-    is_fast = dtype in context.target(info.device).fast_dtypes()
+    is_fast = dtype in context.target_of(info).fast_dtypes()
     device, format = context.device(info), formats.find(dtype)
     return is_fast and device.offers(Feature.FLOAT32_RESULT, info, context, format)
 
@@ -108,12 +100,11 @@ def _autocast(info: NodeInfo, scope: AutocastScope, context: Context) -> Autocas
 
 def user_rule(info: NodeInfo, context: Context, listed: Role | None) -> Rule | None:
     """The last rule that holds for a node. `listed` is the role that the table gives its op."""
-    assert info.device is not None
     rules = context.options.policy.rules
     for rule in reversed(rules and context.modules.candidates(rules, context.module_of(info))):
         if rule.op not in (None, info.op, *info.origins):
             continue
-        if rule.device not in (None, context.target(info.device).device):
+        if rule.device not in (None, context.target_of(info).device):
             continue
         if rule.source and not rule.matches_source(nodes.source_line(info.node)):
             continue
@@ -137,12 +128,11 @@ class Chooser:
     """Chooses roles in graph order."""
 
     def __init__(
-        self, infos: NodeInfos, scopes: dict[fx.Node, AutocastScope], context: Context
+        self, flow: dataflow.Flow, scopes: dict[fx.Node, AutocastScope], context: Context
     ) -> None:
-        self._infos, self._context = infos, context
+        self._flow, self._infos, self._context = flow, flow.infos, context
         self._policy = context.options.policy
-        self._flow = dataflow.Flow(infos)
-        self._provenance = Provenance(infos, scopes)
+        self._provenance = Provenance(flow.infos, scopes)
 
     def choose(self, info: NodeInfo, scope: AutocastScope) -> Choice:
         if info.op == ITEM:
@@ -150,12 +140,12 @@ class Chooser:
         if fixed := untouchable(info, scope, self._context):
             self._warn_if_switched_off(info, scope)
             return fixed
-        assert info.op is not None and info.device is not None
+        assert info.op is not None
         if info.op in ops.METADATA:
             return keep(Authority.CONTRACT, "it reads no values")
         if not _results_can_change(info, self._infos):
             return keep(Authority.CONTRACT, "its results are passed on as one tuple")
-        device = self._context.target(info.device).device
+        device = self._context.target_of(info).device
         listed = self._policy.table(device).get(info.op)
         if info.in_place and self._policy.mimics_autocast:
             listed = None  # autocast lists no in-place op
@@ -165,15 +155,19 @@ class Chooser:
         else:
             reason = rule.reason or f"a rule of the policy says {rule.role}"
             choice = Choice(rule.role, Authority.RULE, reason, rule.dtype, greedy=True, rule=rule)
-        if refusal := self._refusal(info, choice, listed, rule):
+        if refusal := self._refusal(info, choice, listed):
             return refusal
         if choice.role in LOW_ROLES:
-            choice = self._lowered(info, scope, choice, by_rule=rule is not None)
-        if protected := self._protected_from_overflow(info, choice):
+            choice = self._lowered(info, scope, choice)
+        is_ours = choice.by is Authority.TABLE and not self._policy.mimics_autocast
+        may_overflow = is_ours and choice.role is Role.LOW and formats.has_fp16_range(choice.dtype)
+        if may_overflow and (protected := self._protected(info, dataflow.RANGE_RULES)):
             return protected
         if info.is_custom and choice.role is Role.LOW:
             return self._with_kernel(info, choice)
-        if self._needs_float32_result(info, choice):
+        # A float32 result prevents the overflow, and keeps the node on tensor cores.
+        has_kernel = may_overflow and writes_float32(info, choice.dtype, self._context)
+        if has_kernel and dataflow.residual_write(info, self._flow):
             by, name = Authority.DATAFLOW, dataflow.residual_write.__name__
             return Choice(Role.LOW_INPUTS, by, dataflow.RESIDUAL_WRITE, choice.dtype, rule=name)
         return choice
@@ -190,35 +184,14 @@ class Chooser:
             return choice
         return keep(Authority.TABLE, f"no rule names {info.op}, and {refusal}")
 
-    def _protected_from_overflow(self, info: NodeInfo, choice: Choice) -> Choice | None:
-        is_ours = choice.by is Authority.TABLE and not self._policy.mimics_autocast
-        if is_ours and choice.role is Role.LOW and formats.has_fp16_range(choice.dtype):
-            return self._protected(info, dataflow.RANGE_RULES)
-        return None
-
     def _protected(self, info: NodeInfo, rules: dataflow.Rules) -> Choice | None:
         holds = dataflow.first_to_hold(rules, info, self._flow)
         return holds and Choice(Role.FP32, Authority.DATAFLOW, rules[holds], rule=holds.__name__)
 
-    def _needs_float32_result(self, info: NodeInfo, choice: Choice) -> bool:
-        """Whether a float32 result prevents an overflow, and keeps the node on tensor cores."""
-        return (
-            (choice.role, choice.by) == (Role.LOW, Authority.TABLE)
-            and formats.has_fp16_range(choice.dtype)
-            and not self._policy.mimics_autocast
-            and writes_float32(info, choice.dtype, self._context)
-            and dataflow.residual_write(info, self._flow)
-        )
-
     def _from_table(self, info: NodeInfo, listed: Role | None, table: str) -> Choice:
         if self._policy.mimics_autocast:
-            if listed is None:
-                return Choice(
-                    Role.FOLLOW, Authority.TABLE, f"{table} does not list it", greedy=True
-                )
-            return Choice(
-                listed, Authority.TABLE, f"{table} lists {info.op} as {listed}", greedy=True
-            )
+            says = "does not list it" if listed is None else f"lists {info.op} as {listed}"
+            return Choice(listed or Role.FOLLOW, Authority.TABLE, f"{table} {says}", greedy=True)
         if listed is None:
             return keep(Authority.TABLE, f"the {table} table does not list {info.op}")
         if info.dtype in formats.HALF and info.node not in self._provenance.by_autocast:
@@ -231,13 +204,11 @@ class Chooser:
             return protected
         return Choice(listed, Authority.TABLE, f"the {table} table lists {info.op} as {listed}")
 
-    def _refusal(
-        self, info: NodeInfo, choice: Choice, listed: Role | None, rule: Rule | None
-    ) -> Choice | None:
+    def _refusal(self, info: NodeInfo, choice: Choice, listed: Role | None) -> Choice | None:
         """Why a role cannot be given without risking a dtype error or a lost write."""
         if choice.role is Role.KEEP:
             return None
-        named = rule is not None and rule.op == info.op
+        named = isinstance(choice.rule, Rule) and choice.rule.op == info.op
         is_opaque = info.is_custom or isinstance(info.node.target, compat.HigherOrderOperator)
         is_known = info.op in ops.ATTENTION or (
             listed is Role.LOW and choice.role in (Role.LOW, Role.FP32)
@@ -283,11 +254,9 @@ class Chooser:
                     "Remove that block for mixed precision."
                 )
 
-    def _lowered(
-        self, info: NodeInfo, scope: AutocastScope, choice: Choice, *, by_rule: bool
-    ) -> Choice:
+    def _lowered(self, info: NodeInfo, scope: AutocastScope, choice: Choice) -> Choice:
         """Pick the 16-bit type of a low role, or float32 where the target is slow in it."""
-        assert info.device is not None
+        by_rule = choice.by is Authority.RULE
         if len(own := self._provenance.weight_dtypes(info)) > 1:
             return Choice(Role.FP32, Authority.CONTRACT, "its weights are of both 16-bit types")
         if own or (info.node in self._provenance.by_weights and not choice.dtype):
@@ -295,7 +264,7 @@ class Chooser:
             reason = choice.reason if by_rule else "the model's weights are already 16-bit"
             dtype = own[0] if own else info.dtype
             return dataclasses.replace(choice, reason=reason, dtype=dtype, is_stored_low=True)
-        options, target = self._context.options, self._context.target(info.device)
+        options, target = self._context.options, self._context.target_of(info)
         state = _autocast(info, scope, self._context)
         assert state is not None
         if state.dtype_is_chosen:
@@ -334,9 +303,7 @@ class Chooser:
             return self._context.options.dtype
         if state.enabled:
             return state.dtype
-        if (
-            self._provenance.checkpoint_dtype is not None
-        ):  # as for float32 adapters on a 16-bit model
+        if self._provenance.checkpoint_dtype:  # as for float32 adapters on a 16-bit model
             return self._provenance.checkpoint_dtype
         return state.dtype if self._policy.mimics_autocast else target.named_dtype(state.dtype)
 

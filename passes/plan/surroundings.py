@@ -13,8 +13,8 @@ from torch import fx
 
 from amp_fx import compat
 from amp_fx.passes.graph import examples, nodes
-from amp_fx.passes.graph.exits import Exit
 from amp_fx.passes.graph.nodes import NodeInfo, NodeInfos
+from amp_fx.passes.graph.stack import Exit
 from amp_fx.passes.plan import dataflow
 from amp_fx.policy import ops
 

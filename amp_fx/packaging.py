@@ -10,7 +10,6 @@ import torch
 from torch import nn
 
 from amp_fx import compat
-from amp_fx.compat import exporting
 from amp_fx.errors import AmpFxWarning, OptionError
 from amp_fx.inner import Inner
 from amp_fx.options import Options
@@ -48,7 +47,7 @@ def package(
             "package needs Inductor as the inner backend, and a path that ends in .pt2."
         )
     args = (args,) if isinstance(args, torch.Tensor) else tuple(args)
-    with torch.no_grad(), exporting.freezing():
+    with torch.no_grad(), compat.freezing():
         gm: Any = torch.export.export(model, args, dynamic_shapes=dynamic_shapes).module()
         examples.ensure(gm, args)
         plan = pipeline.run(gm, parsed)
@@ -57,4 +56,4 @@ def package(
         inner = Inner(gm, compat.pytree.tree_leaves(args), parsed, plan)
         settings = compat.settings_of(inner.compiler)
         lowered = torch.export.export(gm, args, dynamic_shapes=dynamic_shapes)
-        return exporting.write_package(lowered, os.fspath(path), settings)
+        return compat.write_package(lowered, os.fspath(path), settings)

@@ -115,3 +115,15 @@ def sort_topologically(graph: fx.Graph) -> None:
     from torch._inductor.pattern_matcher import stable_topological_sort
 
     stable_topological_sort(graph)
+
+
+def freezing() -> contextlib.AbstractContextManager[Any]:
+    return torch._inductor.config.patch(freezing=True)
+
+
+def write_package(
+    program: torch.export.ExportedProgram, path: str, settings: dict[str, Any]
+) -> str:
+    return torch._inductor.aoti_compile_and_package(
+        program, package_path=path, inductor_configs=settings
+    )

@@ -1,7 +1,7 @@
 """Private APIs of modules and FX graphs."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from torch import fx, nn
@@ -60,10 +60,6 @@ def clone_graph_module(gm: fx.GraphModule) -> fx.GraphModule:
             new._dynamo_source = old._dynamo_source
     clone.graph = graph
     return clone
-
-
-def flat_inputs(gm: fx.GraphModule, args: Sequence[Any]) -> Sequence[Any]:
-    return gm.graph.process_inputs(*args)
 
 
 def import_lines(names: Mapping[str, Any]) -> list[str]:

@@ -1,4 +1,4 @@
-"""Symbolic sizes."""
+"""Symbolic sizes and numbers."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -75,3 +75,23 @@ def shape_of(tensor: torch.Tensor) -> tuple[int | None, ...]:
         return (None,)
     hints = (s if type(s) is int else getattr(s.node, "hint", None) for s in tensor.shape)  # type: ignore[attr-defined]
     return tuple(None if h is None or isinstance(h, torch.SymInt) else int(h) for h in hints)
+
+
+def served_number(value: Any, wanted: int) -> float | None:
+    """Evaluate a number with each symbolic size as near to `wanted` as it can be, with no guard.
+
+    The result is None if `value` is no number, or depends on data or on a dynamic float.
+    """
+    if not isinstance(value, torch.SymInt | torch.SymFloat):
+        return float(value) if isinstance(value, int | float) else None
+    node: Any = value.node
+    if node.is_nested_int():
+        return None
+    symbols = node.expr.free_symbols
+    if not all(s.is_integer and s in node.shape_env.backed_var_to_val for s in symbols):
+        return None
+    try:
+        number = node.expr.xreplace(bounded(symbols, value, wanted))
+    except (ArithmeticError, ValueError):  # as in 1 / (a - b), where both become `wanted`
+        return None
+    return float(number) if isinstance(number, int | float) or number.is_Number else None

@@ -125,7 +125,7 @@ def _needs_value(gm: fx.GraphModule, node: fx.Node) -> bool:
 
 
 def _bind(gm: fx.GraphModule, args: Sequence[Any], mode: compat.FakeTensorMode) -> None:
-    given = list(compat.flat_inputs(gm, args))
+    given = list(gm.graph.process_inputs(*args))
     for node in gm.graph.find_nodes(op="placeholder"):
         if str(node.target).startswith("**"):
             node.meta[OURS] = {}

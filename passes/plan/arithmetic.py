@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from amp_fx.compat.numbers import served_number
+from amp_fx.compat.sizes import served_number
 from amp_fx.passes.graph import examples
 from amp_fx.passes.graph.nodes import ITEM, NodeInfo
 from amp_fx.passes.plan import costs

@@ -52,7 +52,7 @@ def test_the_cpp_wrapper_calls_our_kernels():
 
 def test_a_package_gets_the_settings_of_its_mode(tmp_path, monkeypatch):
     given = {}
-    monkeypatch.setattr("amp_fx.compat.exporting.write_package", lambda _, __, s: given.update(s))
+    monkeypatch.setattr("amp_fx.compat.write_package", lambda _, __, s: given.update(s))
     amp_fx.package(
         nn.Linear(2, 2), torch.ones(2), tmp_path / "a.pt2", mode="max-autotune", cost_model=False
     )

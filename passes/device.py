@@ -32,6 +32,25 @@ class Feature(enum.Enum):
 
 
 @dataclasses.dataclass(frozen=True)
+class Cost:
+    """The cost of a kernel that quantizes. The cost model prices all others as the stock kernel."""
+
+    # The kinds of `Target.matmul_rate` for the result, and for the input's and weight's gradients.
+    matmuls: tuple[str, str, str] = ("half", "half", "half")
+    # The bytes moved outside those matmuls, for each element: in forward, and in backward.
+    input_bytes: tuple[int, int] = (1, 0)
+    weight_bytes: tuple[int, int] = (1, 0)  # beyond reading it. A frozen weight costs nothing.
+    result_bytes: tuple[int, int] = (0, 0)
+    extra_seconds: float = 0.0  # of its additional launches
+    min_gain: float = 0.0  # the share of the time that it must save, for the estimate's own error
+
+    @property
+    def instructions(self) -> str:
+        """The instructions that the hardware must have."""
+        return self.matmuls[0]
+
+
+@dataclasses.dataclass(frozen=True)
 class Kernel:
     """One of amp_fx's kernels: its formats, its cost, and how it is put into a graph."""
 
@@ -46,9 +65,7 @@ class Kernel:
     # the kernel converts their operands. `refusal` says why it cannot run one of those nodes.
     ops: frozenset[str] = frozenset()
     refusal: Callable[[NodeInfo, Format, "Context"], str | None] = lambda *_: None
-    # Its cost. `instructions` is a key of `Target.quantized_rates`, or None for 16-bit ones.
-    instructions: str | None = None
-    copied_bytes: int = 0  # extra memory traffic for each element of an operand
+    cost: Cost = dataclasses.field(default_factory=Cost)
     # Each feature, with the test for whether it holds for a node.
     features: Mapping[Feature, Callable[[NodeInfo, "Context"], bool]] = dataclasses.field(
         default_factory=dict

@@ -3,8 +3,9 @@
 import torch
 from torch import fx
 
-from amp_fx import sources
+from amp_fx import compat, sources
 from amp_fx.autotune import OURS
+from amp_fx.compat import grouped_mm
 from amp_fx.custom_ops import experts
 from amp_fx.passes.context import Context
 from amp_fx.passes.device import Feature, Kernel
@@ -15,6 +16,8 @@ from amp_fx.policy import formats, ops
 from amp_fx.policy.formats import Format
 
 _ARGUMENTS = ("input", "weight", "offs")
+_GROUPED = "one grouped kernel multiplies all experts"
+_ONE_BY_ONE = "it casts only the experts that are read"
 
 
 def _refusal(info: NodeInfo, format: Format, context: Context) -> str | None:
@@ -38,14 +41,26 @@ def _uses_cpu_kernel(info: NodeInfo, context: Context) -> bool:
     )
 
 
+def _is_grouped(info: NodeInfo, weight: torch.Tensor, context: Context) -> bool:
+    """Whether the GPU multiplies all experts in one kernel, which takes fewer than 1,024."""
+    assert info.device is not None
+    count, k, n = weight.shape
+    fits = all(
+        compat.known_true(each) for each in (count < 1024, k % 8 == 0, n % 8 == 0, k * n > 0)
+    )
+    return fits and grouped_mm.is_fused(context.target(info.device).generation)
+
+
 def _install(gm: fx.GraphModule, infos: NodeInfos, plan: Plan, context: Context) -> Plan:
     changes = {}
     for node, decision in plan.assigned_to(KERNEL.name, infos).items():
         given = [infos[node].argument(*where) for where in enumerate(_ARGUMENTS)]
-        on_cpu_kernel = decision.dtype == torch.bfloat16 and _uses_cpu_kernel(infos[node], context)
+        is_bf16 = decision.dtype == torch.bfloat16
+        on_cpu_kernel = is_bf16 and _uses_cpu_kernel(infos[node], context)
+        is_grouped = is_bf16 and _is_grouped(infos[node], tensor(given[1]), context)
         node.target, node.kwargs = experts.OP, {}
-        node.args = (*given, decision.dtype, on_cpu_kernel, sources.digest())
-        reason = "it casts only the experts that are read"
+        node.args = (*given, decision.dtype, on_cpu_kernel, sources.digest(), is_grouped)
+        reason = _GROUPED if is_grouped else _ONE_BY_ONE
         changes[node.name] = {"kernel": KERNEL.name, "kernel_reason": reason}
     return plan.changed(changes)
 

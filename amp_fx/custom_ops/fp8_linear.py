@@ -22,11 +22,16 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from amp_fx import compat
 from amp_fx.compat import gpu
 from amp_fx.custom_ops import float32_matmul, fp8_quantize
 from amp_fx.custom_ops.fp8_quantize import FP8, MULTIPLE, Quantizer
 from amp_fx.custom_ops.quantize import Quantized, padded_size, quantize_rows
 from amp_fx.triton_kernels import ops
+
+# Up to here the row-wise kernel is no faster than bfloat16 on an H200, and the tensor-wise one
+# takes 0.6 of that time. So the scales are applied afterwards, where Inductor fuses them.
+FEW_ROWS = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,13 +55,27 @@ def _matmul(
     """``left @ right.T + bias``. Only forward uses fast accumulation: a gradient's K is long."""
     if left.values.dtype != FP8:  # cuBLAS needs an e4m3 operand, and bfloat16 holds any fp8 exactly
         sums = float32_matmul.OP(left.values.bfloat16(), right.values.bfloat16(), True, "")
-        result = sums * right.scales.T * left.scales
-        return (result if bias is None else result + bias).to(dtype)
-    is_float32 = dtype == torch.float32
-    written = torch.bfloat16 if is_float32 and not gpu.fp8_writes_float32(left.values) else dtype
+    elif is_forward and (compat.size_hint(left.values.shape[0]) or 0) <= FEW_ROWS:
+        one = left.scales.new_ones(())
+        sums = gpu.scaled_mm(left.values, right.values.T, one, one, None, torch.float32, True)
+    else:
+        return _rowwise_matmul(left, right, dtype, bias, is_forward)
+    result = sums * right.scales.T * left.scales
+    return (result if bias is None else result + bias).to(dtype)
+
+
+def _rowwise_matmul(
+    left: Quantized, right: Quantized, dtype: torch.dtype, bias: Tensor | None, use_fast_accum: bool
+) -> Tensor:
+    is_float32, written = dtype == torch.float32, dtype
+    if is_float32 and not gpu.fp8_writes_float32(left.values):
+        written = torch.bfloat16
+    # Before torch 2.14, CUTLASS gets a float16 result wrong without a bias (pytorch#187569).
+    if dtype == torch.float16 and bias is None and compat.TORCH_VERSION < (2, 14):
+        written = torch.bfloat16
     inside = None if bias is None or is_float32 else bias.to(dtype).contiguous()
     result = gpu.scaled_mm(
-        left.values, right.values.T, left.scales, right.scales.T, inside, written, is_forward
+        left.values, right.values.T, left.scales, right.scales.T, inside, written, use_fast_accum
     ).to(dtype)
     return result + bias if is_float32 and bias is not None else result
 

@@ -22,10 +22,16 @@ def quantize_rows(matrix: Tensor, dtype: torch.dtype) -> Quantized:
     """
     largest = (torch.finfo if dtype.is_floating_point else torch.iinfo)(dtype).max
     matrix = matrix.float()
-    scales = (matrix.abs().amax(1, keepdim=True) / largest).clamp_min(_TINY)
-    values = (matrix * scales.reciprocal().clamp_min(_TINY)).clamp(-largest, largest)
+    scales = _at_least(matrix.abs().amax(1, keepdim=True) / largest, _TINY)
+    values = _at_least(matrix * _at_least(scales.reciprocal(), _TINY), -largest)
+    values = torch.where(values > largest, largest, values)
     values = values if dtype.is_floating_point else values.round()
     return Quantized(values.to(dtype).contiguous(), scales)
+
+
+def _at_least(values: Tensor, least: float) -> Tensor:
+    """Triton has miscompiled ``clamp`` before a transposed fp8 store (triton#11111)."""
+    return torch.where(values < least, least, values)
 
 
 def padded_size(rows: int, multiple: int) -> int:

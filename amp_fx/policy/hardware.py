@@ -1,8 +1,10 @@
 """How fast each device computes in each format, from a static table. Nothing is timed here."""
 
 import dataclasses
+import math
 import os
 import re
+from collections.abc import Sequence
 
 import torch
 
@@ -105,6 +107,26 @@ class Target:
         name = "sm_90" if str(self) == "cuda" else self._row("quantized")
         return {kind: 1e9 * rate for kind, rate in _TABLE["quantized"].get(name, {}).items()}
 
+    def matmul_rate(self, kind: str, shape: tuple[int, int, int]) -> float:
+        """The operations a second of a matmul of this M, K and N.
+
+        `kind` is a column of the measured table, such as ``half``, ``int8`` or ``fp8_exact``.
+        """
+        if self.device != "cuda":
+            return self._peak(kind)
+        measured = Target("cuda", _TABLE["measured"]["arch"])
+        # int8 is slow on the measured GPU for want of a kernel, which says nothing about others.
+        column = "fp8_exact" if kind == "int8" and self.arch not in (None, measured.arch) else kind
+        rows = _TABLE["measured"]["rows"]
+        nearest = min(rows, key=lambda row: math.dist(_logs(row[:3]), _logs(shape)))
+        rate = 1e12 * nearest[_TABLE["measured"]["columns"].index(column)]
+        return rate * self._peak(kind) / measured._peak(column)
+
+    def _peak(self, kind: str) -> float:
+        if kind == "half":
+            return (self.rates() or NOMINAL_RATES).half
+        return self.quantized_rates()[kind.partition("_")[0]]
+
     def _row(self, table: str) -> str:
         if self.generation:
             known = [int(name[3:]) for name in _TABLE[table] if name.startswith("sm_")]
@@ -113,6 +135,10 @@ class Target:
 
     def __str__(self) -> str:
         return f"{self.device}:{self.arch}" if self.arch else self.device
+
+
+def _logs(sizes: Sequence[int]) -> list[float]:
+    return [math.log(max(size, 1)) for size in sizes]
 
 
 def onednn_is_on() -> bool:

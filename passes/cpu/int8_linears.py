@@ -6,7 +6,7 @@ from torch import fx
 from amp_fx.cpu_kernels import int8, library
 from amp_fx.passes.context import Context
 from amp_fx.passes.cpu import activations
-from amp_fx.passes.device import AtenPass, AtenPassContext, Kernel
+from amp_fx.passes.device import AtenPass, AtenPassContext, Cost, Kernel
 from amp_fx.passes.graph import aten_graph as g
 from amp_fx.passes.graph import editing, matmuls
 from amp_fx.passes.graph.aten_graph import aten, value
@@ -89,6 +89,6 @@ KERNEL = Kernel(
     install=_install,
     ops=ops.MATMUL,
     refusal=_refusal,
-    instructions="int8",
+    cost=Cost(("int8", "half", "half")),
 )
 FUSE_ACTIVATIONS = AtenPass(fuse_int8_activations, _key)

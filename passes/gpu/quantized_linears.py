@@ -2,6 +2,8 @@
 
 import functools
 import operator
+import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,7 +13,7 @@ from amp_fx import compat, sources, triton_kernels
 from amp_fx.compat import gpu
 from amp_fx.custom_ops import fp8_linear, int8_linear
 from amp_fx.passes.context import Context
-from amp_fx.passes.device import Kernel
+from amp_fx.passes.device import Cost, Kernel
 from amp_fx.passes.gpu import low_inputs, match_linears, replacing, triton_ops
 from amp_fx.passes.gpu.match_linears import Block
 from amp_fx.passes.gpu.reading import Reader
@@ -26,7 +28,10 @@ from amp_fx.policy.formats import Format, Scaling
 def _refusal(info: NodeInfo, format: Format, context: Context) -> str | None:
     found = matmuls.operands(info)
     assert info.device is not None and found is not None
-    if reason := low_inputs.why_no_cublas(info.device, context):
+    reason = low_inputs.why_no_cublas(info.device, context)
+    if sys.platform == "win32" and format.dtype == fp8_linear.FP8:
+        reason = "PyTorch has no row-wise fp8 kernel on Windows"
+    if reason:
         context.warn(f"No layer runs in {format}, because {reason}.")
         return reason
     x, sizes = tensor(found.left), list(tensor(found.right).shape)
@@ -148,14 +153,20 @@ def _is_e4m3(format: Format) -> bool:
     return _is_fp8(format) and format.dtype == fp8_linear.FP8
 
 
-def _kernel(name: str, accepts: Any, **cost: Any) -> Kernel:
+def _kernel(name: str, accepts: Callable[[Format], bool], cost: Cost) -> Kernel:
     install = functools.partial(_install, name)
-    return Kernel(name, accepts, install, ops=ops.MATMUL, refusal=_refusal, **cost)
+    return Kernel(name, accepts, install, ops=ops.MATMUL, refusal=_refusal, cost=cost)
 
+
+# The fp8 bytes are fitted to the profile of a Llama training step on an H200. Backward transposes
+# both saved operands, and reads the gradient twice to quantize it by rows and by columns.
+_FP8 = Cost(("fp8", "fp8_exact", "fp8_float32"), (3, 2), (3, 2), (0, 10), 2e-6, min_gain=0.15)
+# The rotation is a pass of its own, and the int32 result is written and read again.
+_INT8 = Cost(("int8", "int8", "half"), (7, 6), (7, 9), (6, 7), 4e-6, min_gain=0.15)
+_UPCAST_FP8 = Cost(("half", "half", "half"), (7, 6), (7, 6), (6, 16))
 
 KERNELS = (
-    _kernel("gpu_int8_linear", _is_int8, instructions="int8"),
-    _kernel("fp8_linear", _is_e4m3, instructions="fp8"),
-    # The upcast to bfloat16 reads one byte and writes two, and the matmul reads one more.
-    _kernel("upcast_fp8_linear", _is_fp8, copied_bytes=4),
+    _kernel("gpu_int8_linear", _is_int8, _INT8),
+    _kernel("fp8_linear", _is_e4m3, _FP8),
+    _kernel("upcast_fp8_linear", _is_fp8, _UPCAST_FP8),
 )

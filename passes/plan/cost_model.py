@@ -13,7 +13,7 @@ import torch
 from torch import fx
 
 from amp_fx.passes.context import Context
-from amp_fx.passes.device import Feature, Kernel
+from amp_fx.passes.device import Cost, Feature, Kernel
 from amp_fx.passes.graph import aliasing, examples, matmuls, weights
 from amp_fx.passes.graph.autocast import AutocastScope
 from amp_fx.passes.graph.examples import tensor
@@ -127,30 +127,54 @@ class CostModel:
     def quantization_loss(self, info: NodeInfo, kernel: Kernel) -> str | None:
         """The estimates as text, if a quantized kernel would not speed this linear layer up."""
         assert info.device is not None
-        rates, largest = self._context.target(info.device).rates(), self._sizes.largest
+        rates = self._context.target(info.device).rates()
         if rates is None or info.node not in self._estimates:
             return None
-        estimate = self._estimate(info, rates, largest)
-        is_low = self._choices[info.node].role is Role.LOW
-        now = estimate.half + estimate.casts if is_low else estimate.fp32
-        then = self._quantized_seconds(info, kernel, largest)
-        return None if then < now else f"an estimated {_duration(then)} against {_duration(now)}"
+        now = self._seconds_as_chosen(info, rates)
+        then = self._quantized_seconds(info, kernel.cost, self._sizes.largest)
+        if then < now * (1 - kernel.cost.min_gain):
+            return None
+        margin = ", too close to count on" if then < now else ""
+        return f"an estimated {_duration(then)} against {_duration(now)}{margin}"
 
-    def _quantized_seconds(self, info: NodeInfo, kernel: Kernel, value: Evaluate) -> float:
+    def pays_if_frozen(self, info: NodeInfo, kernel: Kernel) -> bool:
+        """Whether a quantized kernel would pay if it did not quantize weights on each call."""
+        assert info.device is not None
+        now = self._seconds_as_chosen(
+            info, self._context.target(info.device).rates() or NOMINAL_RATES
+        )
+        then = self._quantized_seconds(info, kernel.cost, self._sizes.largest, is_frozen=True)
+        could_freeze = not info.differentiable and not self._context.caller.freezing
+        return could_freeze and then < now * (1 - kernel.cost.min_gain)
+
+    def _seconds_as_chosen(self, info: NodeInfo, rates: Rates) -> float:
+        estimate = self._estimate(info, rates, self._sizes.largest)
+        is_low = self._choices[info.node].role is Role.LOW
+        return estimate.half + estimate.casts if is_low else estimate.fp32
+
+    def _quantized_seconds(
+        self, info: NodeInfo, cost: Cost, value: Evaluate, is_frozen: bool = False
+    ) -> float:
         found = matmuls.operands(info)
         assert info.device is not None and found is not None
         target, weight = self._context.target(info.device), weights.behind(found.right)
-        rates = target.rates() or NOMINAL_RATES
-        rate = target.quantized_rates()[kernel.instructions] if kernel.instructions else rates.half
-        left, right, result = (
-            value(self._sizes.product(tensor(node).shape)) or 0 for node in (*found[:2], info.node)
+        memory, (m, k, n) = (target.rates() or NOMINAL_RATES).memory, self._shape(info, value)
+        is_frozen = is_frozen or (weight is not None and _is_frozen(weight, info, self._context))
+        passes, least = 1 + info.differentiable, (m * k + k * n + 2 * m * n) / memory
+        moved = m * k * sum(cost.input_bytes[:passes]) + m * n * sum(cost.result_bytes[:passes])
+        if not is_frozen:
+            moved += k * n * (tensor(found.right).itemsize + sum(cost.weight_bytes[:passes]))
+        matmul_seconds = sum(
+            max(2 * m * k * n / target.matmul_rate(kind, shape), least)
+            for kind, shape in zip(cost.matmuls, _shapes(info, m, k, n), strict=False)
         )
-        flops = value(costs.flops(info, self._sizes)) or 0
-        matmul = max(flops / rate, (left + right + 2 * result) / rates.memory)
-        is_frozen = weight is not None and _is_frozen(weight, info, self._context)
-        converted = left + (0 if is_frozen else right * (tensor(found.right).itemsize + 1))
-        converted += kernel.copied_bytes * (left + right)
-        return (1 + _BACKWARD * info.differentiable) * (matmul + converted / rates.memory)
+        return matmul_seconds + moved / memory + passes * cost.extra_seconds
+
+    def _shape(self, info: NodeInfo, value: Evaluate) -> tuple[int, int, int]:
+        """The M, K and N of a matrix op, with all of its batches in M."""
+        shape = info.results[0].shape
+        outputs, n = (value(self._sizes.product(sizes)) or 1 for sizes in (shape, shape[-1:]))
+        return outputs // n, (value(costs.flops(info, self._sizes)) or 0) // (2 * outputs), n
 
     def flops(self, info: NodeInfo) -> int:
         return self._flops.get(info.node, 0)
@@ -160,7 +184,7 @@ class CostModel:
         if (estimate := self._estimates.get(info.node)) is None:
             return 0.0
         if choice.format and choice.kernel:
-            return self._quantized_seconds(info, choice.kernel, self._sizes.hint)
+            return self._quantized_seconds(info, choice.kernel.cost, self._sizes.hint)
         if dtype not in formats.HALF:
             return estimate.fp32
         is_slow = choice.role is Role.LOW_INPUTS and not writes_float32(info, dtype, self._context)
@@ -205,9 +229,16 @@ class CostModel:
         for weight in info.layer.parameters() if info.layer is not None else ():
             cast_bytes += weight.numel() * _OWN_KERNEL * (1 + info.differentiable)
         rows = value(costs.rows(info, self._sizes)) if flops else 1
+        half_rates = [rates.half] * passes
+        if flops and info.op in ops.MATMUL:
+            target, shapes = (
+                self._context.target(info.device),
+                _shapes(info, *self._shape(info, value)),
+            )
+            half_rates = [target.matmul_rate("half", shape) for shape in shapes]
         return Estimate(
             fp32=passes * device.float32_seconds(flops, float32_bytes, rows or 1, rates),
-            half=passes * max(flops / rates.half, half_bytes / rates.memory),
+            half=sum(max(flops / rate, half_bytes / rates.memory) for rate in half_rates),
             casts=cast_bytes / rates.memory,
         )
 
@@ -228,6 +259,11 @@ class CostModel:
             gradient = reader.differentiable and self._infos[arg].differentiable
             return elements * _OWN_KERNEL * (1 + gradient)
         return 0 if alone else elements * _EXTRA_OUTPUT  # Inductor fuses it into its source
+
+
+def _shapes(info: NodeInfo, m: int, k: int, n: int) -> list[tuple[int, int, int]]:
+    """The shape of a matmul, and those of the two in its backward if it has one."""
+    return [(m, k, n), (m, n, k), (n, m, k)][: 1 + _BACKWARD * info.differentiable]
 
 
 def _is_frozen(weight: fx.Node, reader: NodeInfo, context: Context) -> bool:

@@ -21,10 +21,13 @@ from amp_fx.policy.tables import Authority
 _HEAD = "it is the output head, whose error no later layer averages"
 _NO_LAYER = "it is not a linear layer"
 _NO_GAIN = "that does not pay"
+_NOT_FROZEN = "that does not pay unless the weight is frozen"
 _ADVICE = {
     _NO_LAYER: "they are convolutions or stacked experts, and only linear layers have that path",
-    _NO_GAIN: "at these sizes, as in decoding, quantizing the weights on each call costs more than "
-    "it saves. Set torch._inductor.config.freezing = True to quantize them once",
+    _NO_GAIN: "at these sizes, on this hardware, quantizing costs about as much as it saves. Pass "
+    "cost_model=False to quantize regardless",
+    _NOT_FROZEN: "at these sizes, as in decoding, quantizing the weights on each call costs more "
+    "than it saves. Set torch._inductor.config.freezing = True to quantize them once",
 }
 
 
@@ -58,7 +61,8 @@ def choose(
             )
             if reason is None and context.options.cost_model and rule is None:
                 loss = costs.quantization_loss(info, kernel)
-                reason = loss and f"{_NO_GAIN}: {loss}"
+                cause = _NOT_FROZEN if loss and costs.pays_if_frozen(info, kernel) else _NO_GAIN
+                reason = loss and f"{cause}: {loss}"
         if rule is None and reason != _HEAD:
             elements[reason and reason.partition(":")[0]] += _weight_elements(info)
         elif rule is not None and reason is not None and _weight_elements(info):
@@ -99,8 +103,8 @@ def _kernel(info: NodeInfo, format: Format, context: Context) -> Kernel | None:
     """The device's linear kernel for this format, if the target has its instructions."""
     assert info.device is not None
     kernel = context.device(info).kernel_for("linear", format)
-    has_instructions = (None, *context.target(info.device).quantized_rates())
-    return kernel if kernel and kernel.instructions in has_instructions else None
+    has_instructions = ("half", *context.target(info.device).quantized_rates())
+    return kernel if kernel and kernel.cost.instructions in has_instructions else None
 
 
 def _no_path(info: NodeInfo, format: Format, context: Context) -> str:

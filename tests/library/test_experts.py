@@ -34,14 +34,16 @@ def evenly(rows, count=4, inner=24):
     return torch.randn(rows, inner), (torch.arange(1, count + 1) * rows // count).int()
 
 
-@pytest.mark.parametrize("own_kernel", [False, long(True)])
+@pytest.mark.parametrize("kernel", ["stock", "grouped", long("ours")])
 @pytest.mark.parametrize("seed", range(8))
-def test_the_op_agrees_with_transformers_own(seed, own_kernel):
+def test_the_op_agrees_with_transformers_own(seed, kernel):
     """With idle experts, rows past the last one, odd strides and values that are not finite."""
+    own_kernel, grouped = kernel == "ours", kernel == "grouped"
     if own_kernel and not library.available():
         pytest.skip("this CPU does not have our kernels")
     torch.manual_seed(seed)
     count, inner, outer, length = torch.randint(1, 40, (4,)).tolist()
+    inner, outer = (8 * inner, 8 * outer) if grouped else (inner, outer)
     model = Experts(count, inner, outer, transposed=seed % 2)
     rows = torch.randn(length, 2 * inner)[:, ::2].bfloat16().float().requires_grad_()
     ends = torch.randint(length + 1, (count,)).sort().values.int()
@@ -50,7 +52,7 @@ def test_the_op_agrees_with_transformers_own(seed, own_kernel):
         model.weight[ends.diff(prepend=ends.new_zeros(1)) == 0] = torch.nan
         rows[0, 0] = torch.inf if seed % 4 == 0 else 1
     weight = model.weight.mT if model.transposed else model.weight
-    got = torch.ops.amp_fx.experts(rows, weight, ends, BF16, own_kernel, "")
+    got = torch.ops.amp_fx.experts(rows, weight, ends, BF16, own_kernel, "", grouped)
     want, incoming = model(rows, ends), torch.randn(length, outer).bfloat16().float()
     results = [(y, *torch.autograd.grad(y, (rows, model.weight), incoming)) for y in (got, want)]
     torch.testing.assert_close(*results, rtol=2**-8, atol=1e-5, equal_nan=True)
@@ -71,6 +73,30 @@ def test_only_the_experts_that_are_read_are_cast():
         (event.name, event.input_shapes[0]) for event in profile.events() if event.input_shapes
     ]
     assert events.count(("aten::_to_copy", [24, 40])) == 2
+
+
+@pytest.mark.parametrize(
+    ("options", "inner", "grouped"),
+    [
+        ({"target": "cuda:sm_90"}, 24, 3),
+        ({"target": "cuda:sm_100"}, 24, 3),
+        ({"target": "cuda:sm_90"}, 20, 0),
+        ({"target": "cuda:sm_90", "dtype": "fp16"}, 24, 0),
+        ({"target": "cuda:sm_80"}, 24, 0),
+    ],
+)
+def test_a_gpu_with_a_grouped_kernel_runs_one_for_each_of_three_matmuls(options, inner, grouped):
+    model, (rows, ends) = Experts(inner=inner), evenly(64, inner=inner)
+    run, leaves = (
+        compiled(model, inner="aot_eager", **options),
+        (rows.requires_grad_(), model.weight),
+    )
+    want = torch.autograd.grad(model(rows, ends).square().sum(), leaves)
+    run(rows, ends).sum().backward()
+    with torch.profiler.profile() as profile:
+        got = torch.autograd.grad(run(rows, ends).square().sum(), leaves)
+    assert_rounded(got, want)
+    assert [event.name for event in profile.events()].count("aten::_grouped_mm") == grouped
 
 
 def _inputs(gm, *candidates):

@@ -127,7 +127,8 @@ def test_the_rotation_spreads_an_outlier():
     x[:, 7], model.weight.data[:, 7] = 60, 0
     scale = x.abs().amax(1, keepdim=True) / 127
     unrotated = error(model((x / scale).round() * scale), model(x))
-    assert error(compiled(model, **OPTIONS["int8"])(x), model(x)) < unrotated / 3
+    got, graphs = rewritten(model, x, **OPTIONS["int8"])
+    assert graphs.dtypes("linear") == [INT8] and error(got, model(x)) < unrotated / 3
 
 
 @both

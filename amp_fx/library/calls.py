@@ -12,7 +12,7 @@ from torch import nn
 
 from amp_fx import backend, compat
 from amp_fx.compat import frames
-from amp_fx.library import caches, checkpoints, layers
+from amp_fx.library import caches, checkpoints, layers, losses
 from amp_fx.library.settings import Settings
 from amp_fx.policy import formats
 
@@ -29,7 +29,8 @@ class Compiler:
         self.classes = weakref.WeakValueDictionary[Any, type]()
         # Not decorators, which would import Dynamo along with amp_fx.
         torch.compiler.assume_constant_result(_is_nested)
-        frames.skip_frames_of(forward, call_with_hooks, _plain, _is_nested)
+        frames.skip_frames_of(forward, call_with_hooks, _plain, _traced, _is_nested)
+        frames.skip_frames_of(losses.only, losses.found_in)
         self.call = torch.compiler.disable(_call, reason=frames.COMPILES_ITSELF)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -51,6 +52,7 @@ class Part:
         self.takes_calls = takes_calls  # a ``forward`` on the instance hides ours
         self.arguments = compiler, overflows_fp16, takes_calls  # to give a copy its class
         self.options = compiler.settings.given  # `explain` and `tune` read them
+        self.loss_only = compiler.settings.loss_only
         self.decisions: dict[Any, Any] = {}  # for the layers that Dynamo does not capture
         self.broken: set[tuple[Any, ...]] = set()  # the kinds of call that are not one graph
         self._functions: dict[Callable[..., Any], Callable[..., Any]] = {}
@@ -104,19 +106,27 @@ def _is_nested(number: str) -> bool:
     return _RUNNING.get() == number or torch.compiler.is_exporting()
 
 
+def _traced(self: Any, with_hooks: bool, args: Any, kwargs: Any) -> Any:
+    """The call that Dynamo captures."""
+    output = _plain(self, with_hooks, args, kwargs)
+    if torch.is_grad_enabled() and getattr(type(self), compat.PART).loss_only:
+        return losses.only(output)
+    return output
+
+
 def _as_one_graph(self: Any, with_hooks: bool, args: Any, kwargs: Any) -> Any:
     """Return the result in a tuple. If Dynamo skips this frame, run nothing and return None."""
     if not torch.compiler.is_dynamo_compiling():
         return None
     with frames.refusing_breaks():
         try:
-            return (_plain(self, with_hooks, args, kwargs),)
+            return (_traced(self, with_hooks, args, kwargs),)
         except Exception:  # left to leave the block, it would make Dynamo skip this frame for good
             frames.break_graph()
 
 
 def _with_graph_breaks(self: Any, with_hooks: bool, args: Any, kwargs: Any) -> Any:
-    return _plain(self, with_hooks, args, kwargs)
+    return _traced(self, with_hooks, args, kwargs)
 
 
 def _call(module: nn.Module, with_hooks: bool, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -133,7 +143,10 @@ def _call(module: nn.Module, with_hooks: bool, args: Any, kwargs: dict[str, Any]
             if marks := settings.dynamic is None:
                 kwargs = caches.with_dynamic_lengths(cache, kwargs)
         with casting or contextlib.nullcontext(), frames.library_settings(dynamic_lengths=marks):
-            return _run_compiled(part, module, with_hooks, args, kwargs)
+            output = _run_compiled(part, module, with_hooks, args, kwargs)
+        if settings.loss_only and torch.is_grad_enabled() and not losses.found_in(output):
+            backend.amp_fx.warn_once([losses.NO_LOSS.format(name=type(module).__name__)])
+        return output
     finally:
         _RUNNING.reset(running)
 

@@ -17,6 +17,7 @@ def compile(
     fullgraph: bool = False,
     autocast: bool = True,
     cache_dtype: torch.dtype | str | None = None,
+    loss_only: bool = False,
     **options: Any,
 ) -> Model:
     """Compile a module or a pipeline with amp_fx, in place, and return it.
@@ -40,6 +41,10 @@ def compile(
         cache_dtype: The dtype in which an empty KV cache of transformers stores keys and values:
             ``"bf16"``, ``"fp16"``, ``"fp32"`` or that ``torch.dtype``. With None, ``generate``
             stores each layer in the dtype in which that layer's attention runs.
+        loss_only: Whether a call that needs gradients and has a loss returns only that, so that
+            large logits need never be held whole. The loss is the field or key named ``loss``, or
+            the scalars of a tuple. Other fields and items become None, and other keys are left
+            out. Calls without gradients or without a loss are unchanged.
         **options: The backend's options, such as `dtype`, `policy` and `mode`, and Inductor's.
 
     Returns:
@@ -51,7 +56,8 @@ def compile(
         PolicyError: The policy is not valid, or its file cannot be read.
     """
     roots = parts.roots(model)
-    compiler = calls.Compiler(Settings.parse(options, dynamic, fullgraph, autocast, cache_dtype))
+    flags = {"fullgraph": fullgraph, "autocast": autocast, "loss_only": loss_only}
+    compiler = calls.Compiler(Settings.parse(options, dynamic, cache_dtype, **flags))
     for root in roots:
         earlier = [module for module in root.modules() if calls.part_of(module)]
         overflowing = parts.overflowing_fp16(root)

@@ -23,10 +23,11 @@ class Settings:
     fullgraph: bool
     autocast: bool
     cache_dtype: torch.dtype | None
+    loss_only: bool = False
 
     @classmethod
     def parse(
-        cls, given: Mapping[str, Any], dynamic: Any, fullgraph: Any, autocast: Any, cache_dtype: Any
+        cls, given: Mapping[str, Any], dynamic: Any, cache_dtype: Any, **flags: Any
     ) -> "Settings":
         if "options" in given or "backend" in given:
             raise OptionError(
@@ -38,8 +39,7 @@ class Settings:
                 compat.inductor_backend(options.mode, options.inductor)
             except RuntimeError as error:  # a value of the wrong type
                 raise OptionError(f"Inductor refuses an option: {error}.") from None
-        flags = {"dynamic": False if dynamic is None else dynamic}
-        for name, value in (flags | {"fullgraph": fullgraph, "autocast": autocast}).items():
+        for name, value in {"dynamic": False if dynamic is None else dynamic, **flags}.items():
             if not isinstance(value, bool):
                 raise OptionError(unknown(name, value, ["True", "False"]))
         if cache_dtype is not None:
@@ -48,7 +48,7 @@ class Settings:
                 raise OptionError(unknown("cache_dtype", cache_dtype, names))
             cache_dtype = found.dtype
         given = {**given, "policy": options.policy}  # a file is read now, and only now
-        return cls(given, dynamic, fullgraph, autocast, cache_dtype)
+        return cls(given, dynamic, cache_dtype=cache_dtype, **flags)
 
     @functools.cached_property
     def options(self) -> Options:
@@ -59,8 +59,9 @@ class Settings:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # Stored models may also hold `options`, with the fields of the release that wrote them.
-        vars(self).update({field.name: state[field.name] for field in dataclasses.fields(self)})
+        # Stored models may lack newer fields, and hold the `options` of an older release.
+        fields = dataclasses.fields(self)
+        vars(self).update({field.name: state.get(field.name, field.default) for field in fields})
 
     def low_dtype(self, device: torch.device) -> torch.dtype | None:
         """Return the 16-bit type that the plan gives to float32 matmuls, if it gives one."""

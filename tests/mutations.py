@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parents[1]
-DATAFLOW, RANGES = "passes/plan/dataflow.py", "passes/plan/ranges.py"
+DATAFLOW, FLOW = "passes/plan/dataflow.py", "passes/plan/flow.py"
 HEADS, QUANTIZE = "passes/plan/heads.py", "amp_fx/custom_ops/quantize.py"
 FP8, INT8 = "amp_fx/custom_ops/fp8_linear.py", "amp_fx/custom_ops/int8_linear.py"
 OF_DATAFLOW, OF_HEADS = "passes/test_dataflow.py", "passes/test_heads.py"
@@ -103,12 +103,12 @@ _DATAFLOW = [
     (DATAFLOW, "logarithms and _may_cancel(value)", "logarithms", OF_DATAFLOW, "underflow"),
     (DATAFLOW, "in flow.residual_terms", "in ()", OF_DATAFLOW, "residual_stream"),
     (DATAFLOW, "operand.form is Form.POWER", "False", OF_DATAFLOW, "powers"),
-    (RANGES, "_LONG = 512", "_LONG = 1024", OF_DATAFLOW, "long_sum"),
-    (RANGES, "_SHRINKS = 8", "_SHRINKS = 64", OF_DATAFLOW, "late_scale"),
+    (FLOW, "_LONG = 512", "_LONG = 1024", OF_DATAFLOW, "long_sum"),
+    (FLOW, "SHRINKS = 8", "SHRINKS = 64", OF_DATAFLOW, "late_scale"),
     (
-        RANGES,
-        "is_large = terms in found or (grows",
-        "is_large = terms in found and (grows",
+        FLOW,
+        "in found or is_long",
+        "in found and is_long",
         OF_DATAFLOW,
         "large_operand",
     ),
@@ -128,10 +128,10 @@ _QUANTIZATION = [
     ),
     ("amp_fx/custom_ops/fp8_quantize.py", "whole * input_scales", "whole", OF_8_BITS, "own_scale"),
     (FP8, "start += width", "pass", OF_8_BITS, "share_one and fp8"),
-    (FP8, "written, is_forward", "written, True", OF_8_BITS, "fast_accumulation"),
+    (FP8, "written, use_fast_accum", "written, True", OF_8_BITS, "fast_accumulation"),
     ("passes/plan/quantization.py", "None if rule else heads", "None", OF_HEADS, "a_head_does_not"),
     (HEADS, "in self._flow.uses.logits", "in ()", OF_HEADS, "a_head_does_not"),
-    (HEADS, 'self._infos[user].op == "embedding"', "False", OF_HEADS, "tied"),
+    (HEADS, 'self._flow.infos[user].op == "embedding"', "False", OF_HEADS, "tied"),
 ]
 
 MUTATIONS = [Mutation(*row) for row in (*_CORE, *_DATAFLOW, *_QUANTIZATION)]

@@ -13,7 +13,8 @@ from amp_fx import compat
 from amp_fx.compat import gpu
 from amp_fx.custom_ops import fp8_linear, quantize
 from amp_fx.policy.hardware import Target
-from tests.support import BF16, FP16, Kernels, error, rewritten
+from tests.support import BF16, FP16, Kernels, error
+from tests.support.no_cost_model import rewritten
 
 
 class Layers(nn.Module):

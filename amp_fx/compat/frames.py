@@ -77,6 +77,35 @@ def mark_dynamic(tensor: torch.Tensor, dim: int) -> None:
     torch._dynamo.maybe_mark_dynamic(tensor, dim % tensor.ndim)
 
 
+def mark_static_address(tensor: torch.Tensor) -> None:
+    torch._dynamo.mark_static_address(tensor)
+
+
+def has_static_address(tensor: object) -> bool:
+    return getattr(tensor, "_dynamo_static_input_type", None) is not None
+
+
+def saves_compiled_graphs() -> bool:
+    """Whether ``aot_compile`` or Dynamo's cache will save the inner backend's result alone."""
+    import torch._functorch.config as config
+
+    return bool(config.bundled_autograd_cache)
+
+
+class _Ignored(set[Any]):
+    """Dynamo's ignored functions with one more, which a copy of the settings leaves out.
+
+    torch 2.11 writes such a copy as JSON for each graph, and logs a traceback if it cannot.
+    """
+
+    def __init__(self, theirs: set[Any], ours: Any) -> None:
+        super().__init__({ours, *theirs})
+        self._theirs = theirs
+
+    def __deepcopy__(self, memo: Any) -> set[Any]:
+        return set(self._theirs)
+
+
 def _patch(dynamic_lengths: bool) -> Callable[[], None]:
     """Apply the settings of `library_settings`, and return a function that restores them."""
     from torch._dynamo import config
@@ -85,7 +114,7 @@ def _patch(dynamic_lengths: bool) -> Callable[[], None]:
     if config.recompile_limit == _DEFAULT_RECOMPILES:
         changes["recompile_limit"] = _RECOMPILES
     if hint := getattr(logging.Logger, "warning_once", None):  # transformers adds this method
-        changes["ignore_logging_functions"] = {hint, *config.ignore_logging_functions}
+        changes["ignore_logging_functions"] = _Ignored(config.ignore_logging_functions, hint)
     undo = contextlib.ExitStack()
     undo.callback(config._make_closure_patcher(**changes)())
     if dynamic_lengths:

@@ -115,7 +115,7 @@ def test_evaluation_and_generate_are_unchanged(set_up):
 
 
 def test_a_loss_that_needs_no_gradient_leaves_the_logits(set_up):
-    set_up(model := Head(dict).requires_grad_(False), loss_only=True)
+    set_up(model := Head(dict).requires_grad_(False), loss_only=True, cost_model=False)
     assert list(model(*batch())) == ["logits", "loss"]
 
 

@@ -1,6 +1,8 @@
 """The options of the backend and of `rewrite`, checked once."""
 
 import dataclasses
+import math
+import numbers
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -31,6 +33,9 @@ class Options:
     # Set where a graph runs eagerly, but must get the plan of a compile with these options.
     emulated_options: "Options | None" = None
     format: Format | None = None  # the `dtype` option, if it names a quantized format
+    save_dtype: Format | None = None  # the format that activations are saved in for backward
+    check: bool = True
+    tolerance: float | None = None
 
     @property
     def planned(self) -> "Options":
@@ -52,6 +57,11 @@ class Options:
         ours = {k: _READERS[k](v) for k, v in given.items() if k in _READERS and v is not None}
         if named := ours.pop("dtype", None):
             ours |= {"format": named} if named.is_quantized else {"dtype": named.dtype}
+        if "tolerance" in ours and not ours.get("check", True):
+            raise OptionError(
+                "tolerance is the mark for the first call's check, which check=False turns off. "
+                "Pass only one of them."
+            )
         return cls(
             **ours, inductor=_inductor({k: v for k, v in given.items() if k not in _READERS})
         )
@@ -70,10 +80,24 @@ def _policy(value: object) -> Policy:
     raise PolicyError(unknown("policy", value, BUILT_IN, see=see))
 
 
-def _cost_model(value: object) -> bool:
+def _flag(kind: str, value: object) -> bool:
     if not isinstance(value, bool):
-        raise OptionError(unknown("cost_model", value, ["True", "False"]))
+        raise OptionError(unknown(kind, value, ["True", "False"]))
     return value
+
+
+def _tolerance(value: Any) -> float:
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not (is_number and 0 < value < math.inf):
+        raise OptionError(f"tolerance must be a positive finite number, not {value!r}.")
+    return float(value)
+
+
+def _save_dtype(value: object) -> Format:
+    found = formats.find(value, formats.SAVE_FORMATS)
+    if found is None:
+        raise OptionError(unknown("save_dtype", value, [row.name for row in formats.SAVE_FORMATS]))
+    return found
 
 
 def _inner(value: Any) -> str | compat.Compiler:
@@ -106,7 +130,10 @@ def _inductor(given: dict[str, Any]) -> dict[str, Any]:
 _READERS: dict[str, Any] = {
     "dtype": lambda value: formats.parse(value, OptionError),
     "policy": _policy,
-    "cost_model": _cost_model,
+    "cost_model": lambda value: _flag("cost_model", value),
+    "check": lambda value: _flag("check", value),
+    "tolerance": _tolerance,
+    "save_dtype": _save_dtype,
     "kernels": lambda value: _one_of("kernels", value, ["auto", "amp_fx", "triton", "inductor"]),
     "target": Target.parse,
     "inner": _inner,

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+from collections.abc import Iterable
 
 import torch
 
@@ -25,6 +26,7 @@ class Format:
     scaling: Scaling | None = None
     rotation: int = 0  # the size of the Hadamard blocks that operands are rotated by, if any
     aliases: tuple[str, ...] = ()
+    group_size: int = 0  # with `Scaling.GROUP`, the neighbouring values that share a scale
 
     @property
     def is_quantized(self) -> bool:
@@ -50,6 +52,8 @@ FORMATS = {
         Format("int8", torch.int8, Scaling.ROW, rotation=64, aliases=("i8",)),
     )
 }
+# The formats that `save_dtype` may name. Nothing computes in them.
+SAVE_FORMATS = (Format("int8", torch.int8, Scaling.GROUP, aliases=("i8",), group_size=32),)
 # The dtypes that a plan may give to a value in the graph.
 MANAGED = tuple(row.dtype for row in FORMATS.values() if not row.is_quantized)
 HALF = tuple(dtype for dtype in MANAGED if dtype.itemsize == 2)
@@ -59,10 +63,10 @@ def name_of(dtype: torch.dtype | None) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def find(value: object) -> Format | None:
+def find(value: object, among: Iterable[Format] = FORMATS.values()) -> Format | None:
     """The format that a `torch.dtype`, a name or any usual spelling stands for."""
     spelling = str(value).strip().lower().removeprefix("torch.")
-    return next((row for row in FORMATS.values() if spelling in row.spellings), None)
+    return next((row for row in among if spelling in row.spellings), None)
 
 
 def short_name(value: object) -> str:

@@ -7,6 +7,7 @@ would run, and never how fast or how well. ``STUB_SM`` picks the compute capabil
 
 import ctypes
 import dataclasses
+import gc
 import importlib.util
 import os
 import re
@@ -15,6 +16,7 @@ import sys
 import tempfile
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 assert "torch" not in sys.modules, "the stub runtime must be loaded before torch"
 _FOLDER = tempfile.TemporaryDirectory()
@@ -80,6 +82,7 @@ class Step:
 
 
 _compiled = []
+_runs_wrappers = False
 
 
 def measure(step):
@@ -88,6 +91,36 @@ def measure(step):
     _compiled.clear()
     step()
     return Step(list(_compiled))
+
+
+def measure_peak(step):
+    """`measure`, and the most bytes that a second call holds above what was held before it.
+
+    Inductor's wrappers really run here, with their Triton launches skipped, so CUDA's caching
+    allocator sees each allocation and each free. Libraries' workspaces are missing. cuDNN and
+    row-wise fp8 matmuls ask the GPU for more than the stub can answer, and do not run.
+    """
+    from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+    from triton.runtime.jit import JITFunction
+
+    attention = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    with (
+        mock.patch.dict(globals(), _runs_wrappers=True),
+        mock.patch.object(CachingAutotuner, "run", _skip),
+        mock.patch.object(JITFunction, "run", _skip),
+        sdpa_kernel(attention),
+    ):
+        found = measure(step)
+        gc.collect()
+        before = torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        step()
+        return found, torch.cuda.max_memory_allocated() - before
+
+
+def _skip(*args, **kwargs):
+    pass
 
 
 def _hint(size):
@@ -147,7 +180,8 @@ def _install():
         result = compile_graph(gm, inputs, **options)
         is_backward = options.get("is_backward", False)
         _compiled.append(Compiled(is_backward, result.source_code, moved.pop(), made))
-        result.current_callable = lambda args: [*map(_blank, values)]
+        if not _runs_wrappers:
+            result.current_callable = lambda args: [*map(_blank, values)]
         return result
 
     GraphLowering.codegen, compile_fx._compile_fx_inner = counting, recording

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from amp_fx import compat, sources
+from amp_fx import compat, output_casts, sources
 from amp_fx.autotune import cache
 from amp_fx.errors import OptionError
 from amp_fx.options import Options
@@ -75,8 +75,10 @@ class Inner:
         given = [examples.tensors_of(n) for n in self._gm.graph.find_nodes(op="placeholder")]
         shapes = [(t.dtype, t.shape, t.requires_grad) for each in given for t in each]
         key = repr((self._keys, self._gm.code, shapes, compat.inductor_setting("freezing")))
+        upcast = output_casts.remove(self._gm)
         with compat.backward_without_autocast():
             compiled = self.compiler(self._gm, self._inputs, **self._keywords)
+        compiled = output_casts.restore(compiled, upcast)
         if self._context is None or not self._keys:
             return compiled, self._plan
         # A graph that Inductor's cache serves runs none of our passes.

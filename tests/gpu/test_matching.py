@@ -262,9 +262,9 @@ def test_a_16_bit_model_gets_the_kernels_in_its_own_dtype(qkv):
     assert error(got, ATTENTIONS["sdpa"](*qkv)) < 2e-3
 
 
-def test_a_norm_writes_16_bits_through_a_view():
+def test_a_norm_writes_16_bits_through_a_view(device):
     def program(x, weight):
         return F.linear(F.rms_norm(x, [16])[:, 0:], weight)
 
-    graphs = run(program, torch.randn(2, 5, 16), torch.randn(8, 16) / 4)
+    graphs = run(program, torch.randn(2, 5, 16).to(device), torch.randn(8, 16).to(device) / 4)
     assert names(graphs) == ["rms_norm"] and BF16 in ours(graphs)[0].args

@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+GPU_JSON ?= gpu.json
 BIN := $(VENV)/bin
 
 .PHONY: demo quick test test-long test-mutations test-versions lint bench gpu docs
@@ -34,8 +35,9 @@ bench: $(VENV)/.dev
 	$(BIN)/python benchmarks/models.py
 
 # With the host's own torch, from this checkout. It installs nothing, so it needs no network.
+# For example: make gpu STAGES="tests library:generate" GPU_JSON=/tmp/gpu.json
 gpu:
-	$(PYTHON) benchmarks/gpu_suite.py
+	$(PYTHON) benchmarks/gpu_suite.py --json $(GPU_JSON) $(STAGES)
 
 docs: $(VENV)/.core
 	$(BIN)/python docs/generate_ops.py > docs/ops.md

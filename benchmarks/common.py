@@ -1,6 +1,7 @@
 """The names, arguments and output that the benchmark scripts share."""
 
 import argparse
+import copy
 import importlib.util
 import json
 from collections.abc import Iterable
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+from amp_fx import AmpFxError, atomic
 from amp_fx.policy import formats
 
 OURS, PEER = "amp_fx", "autocast_inductor"
@@ -33,11 +35,17 @@ def round_count(given: str) -> int:
 
 
 def write_json(path: Path | None, results: object) -> None:
+    """Write the whole file or none of it, since the process may be killed at any time."""
     if path:
-        path.write_text(json.dumps(results, indent=2) + "\n")
+        atomic.write(path, json.dumps(results, indent=2) + "\n", AmpFxError)
 
 
 def missing(packages: Iterable[str]) -> str | None:
     """Return a status that names the packages which are not installed, if there are any."""
     absent = [name for name in packages if importlib.util.find_spec(name) is None]
     return f"skipped for want of {', '.join(absent)}" if absent else None
+
+
+def sharing_weights(model: torch.nn.Module) -> torch.nn.Module:
+    """Return a copy of `model` that has its own modules and the same parameters."""
+    return copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})

@@ -1,6 +1,5 @@
 """Time a training step of a decoder layer of Llama-8B's size in fp8, beside bf16 and two peers."""
 
-import copy
 import functools
 import sys
 from collections.abc import Callable
@@ -17,7 +16,7 @@ if not __package__:  # run as a script
 from amp_fx.backend import amp_fx
 from amp_fx.compat import gpu
 from benchmarks import gpu_timing
-from benchmarks.common import PEER, missing
+from benchmarks.common import PEER, missing, sharing_weights
 
 TARGET = 1.4  # times the peer's speed
 LLAMA_8B = {"width": 4096, "hidden": 14336, "heads": 32, "groups": 8}
@@ -102,13 +101,10 @@ def ours(layer: nn.Module, **options: Any) -> Program:
     return layer, torch.compile(layer, backend=amp_fx, options={"dtype": "fp8"} | options)
 
 
-def measure(device: torch.device, name: str) -> dict[str, Any]:
-    """Measure one program beside autocast, so that a time limit loses only the later peers."""
+def measure(device: torch.device) -> dict[str, Any]:
     on_gpu = device.type == "cuda"
-    if on_gpu and (torch.version.hip or torch.cuda.get_device_capability() < (8, 9)):
+    if on_gpu and not gpu_timing.has_fp8():
         return {"status": "skipped, because this GPU has no fp8 path"}
-    if reason := missing(["torchao"] if name == "torchao" else []):
-        return {"status": reason}
     sizes = LLAMA_8B if on_gpu else {"width": 32, "hidden": 48, "heads": 2, "groups": 1}
     batch, length = TOKENS if on_gpu else (1, 16)
     with device:
@@ -116,23 +112,24 @@ def measure(device: torch.device, name: str) -> dict[str, Any]:
         x = torch.randn(batch, length, sizes["width"], requires_grad=True)
     inner = "inductor" if on_gpu else "eager"
     emulated = {"target": "cuda:sm_90", "cost_model": False, "kernels": "triton", "inner": inner}
-    programs = {PEER: peer(layer, device.type, inner)}
-    if name.startswith("amp_fx"):
-        options = {"kernels": "inductor"} if name == "amp_fx_inductor" else {}
-        programs[name] = ours(layer, **({} if on_gpu else emulated) | options)
-    else:
-        converted = (with_torchao if name == "torchao" else with_scaled_mm)(copy.deepcopy(layer))
-        programs[name] = peer(converted, device.type, inner)
+    options = {} if on_gpu else emulated
+    programs = {
+        PEER: peer(layer, device.type, inner),
+        "amp_fx": ours(layer, **options),
+        "amp_fx_inductor": ours(layer, **options | {"kernels": "inductor"}),
+        "scaled_mm": peer(with_scaled_mm(sharing_weights(layer)), device.type, inner),
+    }
+    if on_gpu and not missing(["torchao"]):
+        programs["torchao"] = peer(with_torchao(sharing_weights(layer)), device.type, inner)
 
     def gradients(model: nn.Module, run: Callable[[Tensor], Tensor]) -> tuple[Tensor, ...]:
         return torch.autograd.grad(run(x), [x, *model.parameters()])
 
     steps = {n: functools.partial(gradients, *program) for n, program in programs.items()}
-    report = gpu_timing.training(steps, name, lambda: gradients(layer, layer), device)
-    return report | ({"meets_target": report["speedup"] >= TARGET} if name == "amp_fx" else {})
+    return gpu_timing.compare(steps, lambda: gradients(layer, layer), device, {"amp_fx": TARGET})
 
+
+CASES = {"layer": gpu_timing.Case(measure, 14)}
 
 if __name__ == "__main__":
-    names = ("amp_fx", "scaled_mm", "torchao", "amp_fx_inductor")
-    cases = {name: functools.partial(measure, name=name) for name in names}
-    gpu_timing.main(__doc__, cases, dry_cases=["amp_fx", "scaled_mm"])
+    sys.exit(gpu_timing.main(__doc__, CASES))

@@ -17,6 +17,7 @@ if not __package__:  # run as a script
 from amp_fx import triton_kernels
 from benchmarks import gpu_timing
 from benchmarks.common import OURS
+from benchmarks.gpu_timing import Case
 
 LOW, EPS = torch.bfloat16, 1e-5
 ATTENTION_TARGET = 0.9  # of the best back end's speed
@@ -98,12 +99,12 @@ def norm(device: torch.device, name: str, width: int) -> dict[str, Any]:
     return report
 
 
-CASES: dict[str, gpu_timing.Case] = {
-    "attention_64": functools.partial(attention, width=64, length=2048),
-    "layer_norm_1024": functools.partial(norm, name="layer_norm", width=1024),
-    "attention_128": functools.partial(attention, width=128, length=4096),
-    "rms_norm_4096": functools.partial(norm, name="rms_norm", width=4096),
+CASES = {
+    "attention_64": Case(functools.partial(attention, width=64, length=2048), 4),
+    "layer_norm_1024": Case(functools.partial(norm, name="layer_norm", width=1024), 8),
+    "attention_128": Case(functools.partial(attention, width=128, length=4096), 6),
+    "rms_norm_4096": Case(functools.partial(norm, name="rms_norm", width=4096), 8),
 }
 
 if __name__ == "__main__":
-    gpu_timing.main(__doc__, CASES, dry_cases=list(CASES))
+    sys.exit(gpu_timing.main(__doc__, CASES))

@@ -15,7 +15,7 @@ if not __package__:  # run as a script
 
 from amp_fx.backend import amp_fx
 from benchmarks import gpu_timing
-from benchmarks.common import PEER, missing
+from benchmarks.common import PEER
 from examples.gpt import GPT, loss_of
 
 Loss = Callable[[], torch.Tensor]
@@ -84,8 +84,6 @@ SIZES = {
 
 
 def measure(device: torch.device, name: str) -> dict[str, Any]:
-    if reason := missing(NEEDS.get(name, ())):
-        return {"status": reason}
     on_gpu = device.type == "cuda"
     dtype, scale = (torch.float16, 4096) if name.endswith("fp16") else (torch.bfloat16, 1)
     with device:
@@ -103,10 +101,13 @@ def measure(device: torch.device, name: str) -> dict[str, Any]:
         return lambda: torch.autograd.grad(program() * scale, weights)
 
     steps = {name: step(program) for name, program in programs.items()}
-    report = gpu_timing.training(steps, "amp_fx_auto", step(loss), device)
-    return report | {"meets_target": report["speedup"] >= TARGET}
+    return gpu_timing.compare(steps, step(loss), device, {"amp_fx_auto": TARGET})
 
+
+CASES = {
+    name: gpu_timing.Case(functools.partial(measure, name=name), 14, NEEDS.get(name, ()))
+    for name in MODELS
+}
 
 if __name__ == "__main__":
-    cases = {name: functools.partial(measure, name=name) for name in MODELS}
-    gpu_timing.main(__doc__, cases, dry_cases=["gpt"])
+    sys.exit(gpu_timing.main(__doc__, CASES))

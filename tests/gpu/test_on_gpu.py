@@ -1,4 +1,10 @@
-"""What only a GPU can show. The other tests of kernels and passes also use one if they can."""
+"""What only a GPU can show. The other tests of kernels and passes also use one if they can.
+
+test_suite.py rehearses the tests that take `on` with CPU tensors.
+"""
+
+import collections
+import contextlib
 
 import pytest
 import torch
@@ -9,8 +15,10 @@ import amp_fx
 from amp_fx import triton_kernels
 from amp_fx.compat import gpu
 from benchmarks import gpu_fp8
+from benchmarks.attention_launches import AttentionLaunches
+from benchmarks.common import sharing_weights
 from examples.gpt import GPT, loss_of
-from tests.support import BF16, error, hostile
+from tests.support import BF16, FP16, FP32, Kernels, error, hostile
 from tests.support.no_cost_model import compiled, planned
 from tests.support.trouble import CASES
 from tests.triton_kernels.accuracy import with_gradients
@@ -75,7 +83,10 @@ def test_a_norm_of_more_than_two_billion_elements():
     assert error(dx[-8:], torch.autograd.grad(want, tail, tail.detach().roll(1, 1))) < 1e-2
 
 
-def test_auto_times_both_kernels_and_says_so():
+def test_auto_times_both_kernels_and_says_so(monkeypatch):
+    # Earlier tests of this process may have used up the time that is allowed for autotuning.
+    monkeypatch.setattr("amp_fx.autotune.benchmarking._spent", collections.deque())
+
     def attend(q):
         return F.scaled_dot_product_attention(q, q, q, is_causal=True)
 
@@ -145,7 +156,7 @@ def test_grouped_queries_train_at_any_length(kernels):
 
 def skip_without(dtype):
     if torch.version.hip or torch.cuda.get_device_capability() < (8, 9 if dtype == "fp8" else 0):
-        pytest.skip(f"needs an NVIDIA card with {dtype}")
+        pytest.skip(f"needs an NVIDIA GPU with {dtype}")
 
 
 @pytest.mark.parametrize(
@@ -185,3 +196,119 @@ def test_the_gpu_carries_nan_and_infinity_through_8_bits(dtype, rows):
         torch.testing.assert_close(got[:4], want[:4], rtol=0, atol=0, equal_nan=True)
         assert torch.equal(got[4:], run(clean)[4:])
     assert 3e-3 < error(got[4:], want[4:]) < 6e-2
+
+
+def options_for(on, **options):
+    emulated = {"target": "cuda:sm_90", "inner": "aot_eager", "mode": None}
+    return options | {"cost_model": False} | ({} if on == "cuda" else emulated)
+
+
+def llama(on, words=256):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "vocab_size": words}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
+    config = transformers.LlamaConfig(**sizes, **heads, num_hidden_layers=1, eos_token_id=None)
+    return transformers.LlamaForCausalLM(config).to(on)
+
+
+@pytest.mark.parametrize(
+    ("rows", "stored"), [(1, BF16), (16, FP16), (17, FP16), (17, BF16), (3, FP32)], ids=str
+)
+def test_fp8_is_right_on_both_sides_of_the_limit_for_few_rows(rows, stored, on="cuda"):
+    """Up to 16 rows it is the tensor-wise kernel. Above, float16 with no bias needs care."""
+    if on == "cuda":
+        skip_without("fp8")
+    layer = torch.nn.Linear(1024, 512, bias=False, device=on, dtype=stored)
+    x = (torch.randn(rows, 1024) * torch.logspace(-1, 2, rows)[:, None]).to(on, stored)
+    run = torch.compile(layer, backend="amp_fx", options=options_for(on, dtype="fp8"))
+    with torch.no_grad(), Kernels() as kernels:
+        got, want = run(x), F.linear(x.float(), layer.weight.float())
+    assert "_scaled_mm" in kernels.calls and got.dtype == stored
+    assert all(2e-2 < error(*pair) < 6e-2 for pair in zip(got, want, strict=True))
+
+
+@contextlib.contextmanager
+def refusing_to_synchronize(on):
+    if on == "cuda":
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        if on == "cuda":
+            torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_grouped_experts_match_a_loop_and_never_synchronize(is_transposed, on="cuda"):
+    """With an idle expert, runs of odd lengths, and rows past the last expert's."""
+    if on == "cuda" and (torch.version.hip or torch.cuda.get_device_capability()[0] not in (9, 10)):
+        pytest.skip("needs an NVIDIA GPU with a grouped matmul")
+    ends = torch.tensor([37, 37, 38, 201], dtype=torch.int32, device=on)
+    rows, weight = torch.randn(211, 128, device=on), torch.randn(4, 128, 72, device=on)
+    weight, probe = weight.mT.contiguous().mT if is_transposed else weight, rows[:, :72].flip(0)
+    leaves = rows.requires_grad_(), weight.requires_grad_()
+    results = []
+    for grouped in (True, False):
+        with refusing_to_synchronize(on) if grouped else contextlib.nullcontext():
+            out = torch.ops.amp_fx.experts(*leaves, ends, BF16, False, "", grouped)
+            results.append([out, *torch.autograd.grad(out, leaves, probe)])
+    assert max(map(error, *results)) < 4e-3
+    out, of_rows, of_weight = results[0]
+    assert not (out[201:].any() or of_rows[201:].any() or of_weight[1].any())
+    assert 1e-5 < error(out[:37], rows[:37] @ weight[0]) < 1e-2
+
+
+def gradients_of(model, **inputs):
+    return torch.autograd.grad(model(**inputs, use_cache=False).loss, list(model.parameters()))
+
+
+def test_attention_is_only_causal_until_a_batch_is_padded(on="cuda"):
+    model, tokens = llama(on), torch.randint(256, (2, 200), device=on)
+    fast = amp_fx.compile(sharing_weights(model), **options_for(on, kernels="inductor"))
+    for padding in (0, 60):
+        mask = torch.ones_like(tokens)
+        mask[0, :padding] = 0
+        labels = tokens.masked_fill(mask.roll(1, 1) * mask == 0, -100)
+        inputs = {"input_ids": tokens, "attention_mask": mask, "labels": labels}
+        got = gradients_of(fast, **inputs)
+        assert 1e-5 < max(map(error, got, gradients_of(model, **inputs))) < 3e-2
+        with AttentionLaunches() as attention:
+            fast(**inputs, use_cache=False)
+        (launch,) = attention.launches
+        if padding:
+            assert launch["has_mask"]
+        else:
+            assert launch == {"has_mask": False, "is_causal": True, "key_heads": 2}
+
+
+@pytest.mark.parametrize(
+    ("dtype", "cache", "mode"),
+    [
+        ("bf16", "static", None),
+        ("bf16", "static", "reduce-overhead"),
+        ("bf16", "dynamic", "reduce-overhead"),
+        ("fp8", "static", None),
+    ],
+)
+def test_decoding_replays_cuda_graphs_and_its_results_last(
+    dtype, cache, mode, monkeypatch, on="cuda"
+):
+    if on == "cuda" and dtype == "fp8":
+        skip_without(dtype)
+    model, replays, replay = llama(on).eval(), [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda self: replays.append(replay(self)))
+    fast = amp_fx.compile(sharing_weights(model), **options_for(on, dtype=dtype, mode=mode))
+    settings = {"max_new_tokens": 12, "output_logits": True, "return_dict_in_generate": True}
+    # The tokens are forced, because a random model's near ties would let two runs part.
+    settings["prefix_allowed_tokens_fn"] = lambda row, tokens: [len(tokens)]
+    prompts = torch.randint(256, (3, 2, 9), device=on)
+    skips = torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+    with torch._inductor.config.patch(freezing=dtype == "fp8"):
+        results = [fast.generate(each, cache_implementation=cache, **settings) for each in prompts]
+    least, most = (1e-2, 0.15) if dtype == "fp8" else (1e-5, 3e-2)
+    for prompt, got in zip(prompts, results, strict=True):  # each is read after the last replay
+        errors = list(map(error, got.logits, model.generate(prompt, **settings).logits))
+        assert least < min(errors) and max(errors) < most
+    if on == "cuda" and cache == "static":
+        assert len(replays) >= 3 * (11 - 2)  # a new cache costs a warm-up and a recording
+        assert torch._dynamo.utils.counters["inductor"]["cudagraph_skips"] == skips

@@ -1,8 +1,9 @@
 """The backend that gets the rewritten graph, and the passes that Inductor runs for the plan."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import fx
@@ -11,41 +12,77 @@ from amp_fx import compat, output_casts, sources
 from amp_fx.autotune import cache
 from amp_fx.errors import OptionError
 from amp_fx.options import Options
-from amp_fx.passes import pipeline
+from amp_fx.passes import pipeline, saving
 from amp_fx.passes.apply.verify import verified
 from amp_fx.passes.device import TAG, AtenPassContext
 from amp_fx.passes.graph import examples
 from amp_fx.passes.plan import Decision, Plan
+from amp_fx.passes.plan.decisions import SavedTensor
 from amp_fx.policy import Role
+
+if TYPE_CHECKING:
+    from amp_fx.compat.partitioning import Partitioner
+
+_PARTITIONER = "custom_partitioner_fn"
 
 
 class Inner:
-    """One compile by the inner backend."""
+    """One compile by the inner backend.
+
+    With `lists_saved`, the plan gets what each node keeps for backward even without `save_dtype`.
+    """
 
     def __init__(
-        self, gm: fx.GraphModule, inputs: Sequence[Any], options: Options, plan: Plan
+        self,
+        gm: fx.GraphModule,
+        inputs: Sequence[Any],
+        options: Options,
+        plan: Plan,
+        *,
+        lists_saved: bool = False,
     ) -> None:
         self._gm, self._inputs, self._plan = gm, inputs, plan
         self._keys: list[str] = []
+        self._saved: dict[str, list[SavedTensor]] = {}  # by tag
         self._context: AtenPassContext | None = None
+        self._keywords: dict[str, Any] = {}
+        partitions = (lists_saved or options.save_dtype) and options.inner in saving.INNER_BACKENDS
         if options.inner != "inductor":
             mode = None if options.mode == "default" else options.mode
             given = {"mode": mode, "options": options.inductor}
             self._keywords = {name: value for name, value in given.items() if value}
             self.compiler = compat.lookup_backend(options.inner)
-            return
-        self._keywords = {}
+            if not partitions:
+                return
         self._context = AtenPassContext(
             options,
             dict(_tagged(gm, plan)),
             frozenset(t.device for t in inputs if isinstance(t, torch.Tensor)),
             tuple(i for i, t in enumerate(inputs) if isinstance(t, torch.nn.Parameter)),
         )
+        if options.inner != "inductor":
+            self.compiler = self._partitioner(self._context).aot_eager(options.planned.inner)
+            return
         settings = self._settings(self._context)
+        if partitions:
+            theirs = compat.inductor_setting(_PARTITIONER, settings)
+            settings[_PARTITIONER] = self._partitioner(self._context, theirs)
         try:
             self.compiler = compat.inductor_backend(options.mode, settings)
         except RuntimeError as error:  # a value of the wrong type
             raise OptionError(f"Inductor refuses an option: {error}.") from None
+
+    def _partitioner(self, context: AtenPassContext, theirs: Any = None) -> "Partitioner":
+        from amp_fx.compat.partitioning import Partitioner
+        from amp_fx.passes.saving import saved_tensors
+
+        # A rule can protect a node and leave the graph as it was, so the key needs the plan.
+        roles = [(tag, d.role.value, d.by.value) for tag, d in context.decisions.items()]
+        self._keys.append(f"{sources.digest()} {context.options.save_dtype!r} {roles}")
+        saved = self._saved
+        return Partitioner(
+            lambda each: saved.update(saved_tensors.shrink(each, context)), self._keys[-1], theirs
+        )
 
     def _settings(self, context: AtenPassContext) -> dict[str, Any]:
         """The user's Inductor options, with the settings and graph passes that the plan needs."""
@@ -71,7 +108,7 @@ class Inner:
         return settings
 
     def compile(self) -> tuple[Callable[..., Any], Plan]:
-        """Return the compiled graph, and the plan with the kernels chosen inside Inductor."""
+        """Return the compiled graph, and the plan with what was chosen inside the compile."""
         given = [examples.tensors_of(n) for n in self._gm.graph.find_nodes(op="placeholder")]
         shapes = [(t.dtype, t.shape, t.requires_grad) for each in given for t in each]
         key = repr((self._keys, self._gm.code, shapes, compat.inductor_setting("freezing")))
@@ -82,9 +119,30 @@ class Inner:
         if self._context is None or not self._keys:
             return compiled, self._plan
         # A graph that Inductor's cache serves runs none of our passes.
-        if kernels := self._context.kernels:
-            cache.write(key, {"kernels": kernels})
-        return compiled, self._plan.changed(kernels or (cache.read(key) or {}).get("kernels", {}))
+        rows = {tag: [*map(dataclasses.astuple, each)] for tag, each in self._saved.items()}
+        found: Any = {"kernels": self._context.kernels, "saved": rows}
+        if any(found.values()):
+            cache.write(key, found)
+        else:
+            found |= cache.read(key) or {}
+        saved = {
+            tag: {"saved": tuple(SavedTensor(tuple(shape), *rest) for shape, *rest in tensors)}
+            for tag, tensors in found["saved"].items()
+        }
+        return compiled, self._plan.changed(found["kernels"]).changed(saved)
+
+
+def with_saved(gm: fx.GraphModule, inputs: Sequence[Any], options: Options, plan: Plan) -> Plan:
+    """Add to the plan of a rewritten graph what each node keeps for backward, and generate no code.
+
+    This partitions the ops that Inductor would, but without its passes over the joint graph.
+    """
+    if options.inner not in saving.INNER_BACKENDS:
+        return plan
+    eager = dataclasses.replace(
+        options, inner="aot_eager", mode=None, inductor={}, emulated_options=options
+    )
+    return Inner(compat.clone_graph_module(gm), inputs, eager, plan, lists_saved=True).compile()[1]
 
 
 def _run(

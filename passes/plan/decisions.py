@@ -15,6 +15,24 @@ from amp_fx.policy.tables import Authority
 
 
 @dataclasses.dataclass(frozen=True)
+class SavedTensor:
+    """A tensor that forward keeps for a node's gradient.
+
+    Attributes:
+        shape: Its sizes, as traced.
+        format: The format that it is kept in, such as ``"int8"`` or ``"bf16"``, or
+            ``"recomputed"`` if backward computes it again.
+        nbytes: The memory that it holds, with its scales.
+        reason: Why `save_dtype` does not quantize it, or "".
+    """
+
+    shape: tuple[int, ...]
+    format: str
+    nbytes: int
+    reason: str
+
+
+@dataclasses.dataclass(frozen=True)
 class Decision:
     """What the plan decided for one node.
 
@@ -31,6 +49,8 @@ class Decision:
         seconds: A matrix op's estimated time as planned, with its casts and its backward.
         kernel: The name of the amp_fx kernel that runs it, or "" for the stock kernel.
         kernel_reason: Why that kernel runs, if there was a choice.
+        saved: What forward keeps for its gradient, besides the graph's inputs. A tensor that
+            several nodes need is listed once. It is known only after a compile with `save_dtype`.
     """
 
     name: str
@@ -47,6 +67,7 @@ class Decision:
     seconds: float = 0.0
     kernel: str = ""
     kernel_reason: str = ""
+    saved: tuple[SavedTensor, ...] = ()
     format: Format | None = None  # set if its operands are quantized
     assigned: str = ""  # the `Kernel` that must run it, and that converts its operands
     # The rest tells `apply` what to do.

@@ -87,3 +87,9 @@ def test_formats_may_share_a_storage_dtype_and_need_a_kernel_for_their_scaling(r
     with pytest.warns(amp_fx.AmpFxWarning, match="has no int8_groups path.*It has int8"):
         _, graphs = rewritten(nn.Linear(64, 48), torch.randn(4, 64), policy=policy, **H100)
     assert graphs.dtypes("linear") == [BF16]
+
+
+def test_a_format_for_saved_tensors_is_no_format_to_compute_in():
+    (row,) = formats.SAVE_FORMATS
+    assert row.scaling is Scaling.GROUP and row not in formats.low()
+    assert formats.parse("int8", amp_fx.OptionError).scaling is Scaling.ROW

@@ -33,6 +33,7 @@ def compare(
     *,
     train: bool = False,
     loss: Callable[[Any], torch.Tensor] | None = None,
+    loss_only: bool = False,
     rounds: int | None = None,
     progress: bool = True,
     **options: Any,
@@ -51,10 +52,12 @@ def compare(
             `explain`. The default is inference under ``no_grad``.
         loss: A function from the output to the scalar that backward starts from. It implies
             `train`. In float16 the loss is scaled by 1024.
+        loss_only: Whether to measure `compile`'s option of this name too. It implies `train`.
         rounds: The number of timing rounds. The default is 5 to 40, as fit in ten seconds.
         progress: Whether to show a progress bar.
         **options: The backend's options. `mode`, Inductor's options and a 16-bit `dtype` hold for
-            autocast's row too. A quantized `dtype` adds a row.
+            autocast's row too. A quantized `dtype` adds a row. In training, `save_dtype` and
+            `loss_only` add one together.
 
     Returns:
         One row of measurements for each setup.
@@ -66,18 +69,21 @@ def compare(
     args, kwargs = calls.checked("compare", model, args, kwargs, loss)
     if rounds is not None and (type(rounds) is not int or rounds < 2):
         raise OptionError(f"rounds must be a whole number of 2 or more, not {rounds!r}.")
-    if not isinstance(train, bool):
-        raise OptionError(f"train must be True or False, not {train!r}.")
+    for name, flag in {"train": train, "loss_only": loss_only}.items():
+        if not isinstance(flag, bool):
+            raise OptionError(f"{name} must be True or False, not {flag!r}.")
+    if loss_only and loss is not None:
+        raise OptionError("loss_only needs a model that returns its own loss, so pass no loss=.")
     options = calls.options_of(model) | options
     parsed = Options.parse(options)
-    call = Call(model, args, kwargs, train or loss is not None, loss)
+    call = Call(model, args, kwargs, train or loss_only or loss is not None, loss)
     if call.device.type == "meta" or call.device.type not in compat.autocast_devices():
         raise OptionError(f"compare runs the model, and cannot on the device {call.device.type}.")
     if torch.is_autocast_enabled(call.device.type):
         raise OptionError(
             "Call compare outside torch.autocast. It opens a block for that row only."
         )
-    all_setups = _setups(call, parsed, options | {"policy": parsed.policy})
+    all_setups = _setups(call, parsed, options | {"policy": parsed.policy}, loss_only)
     bar = tqdm(total=len(all_setups) + 1, desc="compare", leave=False, disable=not progress)
     with own_errors(), bar:
         bar.set_postfix_str("float32 reference")
@@ -85,11 +91,12 @@ def compare(
         return _comparison(call, all_setups, rounds, bar)
 
 
-def _setups(call: Call, parsed: Options, options: dict[str, Any]) -> list[Setup]:
+def _setups(call: Call, parsed: Options, options: dict[str, Any], loss_only: bool) -> list[Setup]:
     target = parsed.target or Target.of(call.device)
     own = torch.get_autocast_dtype(target.device)
     low = parsed.dtype or (own if parsed.policy.mimics_autocast else target.current_dtype())
     call.loss_scale = _LOSS_SCALE if formats.has_fp16_range(low) else 1.0
+    options = options | {"save_dtype": None}
     all_setups = [
         Setup("eager, as it is" if call.has_half_tensors else "float32, eager"),
         Setup("autocast + Inductor", options, autocast=low),
@@ -97,6 +104,11 @@ def _setups(call: Call, parsed: Options, options: dict[str, Any]) -> list[Setup]
     ]
     if parsed.format:
         all_setups.append(Setup(f"amp_fx, {parsed.format}", options))
+    if call.trains and (parsed.save_dtype or loss_only):
+        last, names = all_setups[-1], ["loss_only"] * loss_only
+        names += [f"saving {parsed.save_dtype}"] * bool(parsed.save_dtype)
+        lean = {**(last.options or {}), "save_dtype": parsed.save_dtype}
+        all_setups.append(Setup(", ".join([last.name, *names]), lean, loss_only=loss_only))
     return all_setups
 
 

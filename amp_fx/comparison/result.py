@@ -57,8 +57,8 @@ class Comparison:
 
     Attributes:
         title: What was measured, and on which device.
-        rows: Eager mode, autocast + Inductor, amp_fx in 16 bits, and amp_fx in a quantized format
-            if one was asked for.
+        rows: Eager mode, autocast + Inductor, amp_fx in 16 bits, and then amp_fx in a quantized
+            format and with `loss_only` or `save_dtype`, if those were asked for.
         notes: Remarks, such as that amp_fx lowered less than 90% of the matrix FLOPs.
     """
 
@@ -92,6 +92,8 @@ class Comparison:
                 f"{row.name} is {median:.2f}x as fast as {autocast.name} "
                 f"(quartiles {low:.2f} to {high:.2f} over {len(row.times)} rounds)."
             )
+            if row.peak_bytes and autocast.peak_bytes:
+                verdicts[-1] += f" Its peak memory is {row.peak_bytes / autocast.peak_bytes:.2f}x."
         return verdicts
 
     def __str__(self) -> str:

@@ -11,6 +11,7 @@ from torch import fx
 from amp_fx import compat, timing
 from amp_fx.backend import Backend
 from amp_fx.errors import OptionError
+from amp_fx.library import losses
 from amp_fx.observe import calls, dropout
 from amp_fx.observe.metrics import floats_in, relative_l2
 from amp_fx.observe.replay import Replay, Variant
@@ -24,6 +25,7 @@ class Setup:
     name: str
     options: Mapping[str, Any] | None = None  # amp_fx's, or None for eager mode
     autocast: torch.dtype | None = None  # with it, Inductor gets its part of `options` directly
+    loss_only: bool = False
 
     @property
     def is_ours(self) -> bool:
@@ -82,12 +84,13 @@ class Call:
             options = {**setup.options, **(more if parsed.inner == "inductor" else {})}
             return own(gm, inputs, options=options)
 
+        program = _returning_loss(self.model) if setup.loss_only else self.model
         backend.__name__ = calls.BACKEND_NAME if setup.is_ours else setup.name
         with compat.isolated(backend) as compile_:
             # Forcing a backend slows each call, and only a compiled part of the model needs it.
             is_nested = any(map(compat.is_compiled, self._modules))
             stance = {"force_backend": backend} if is_nested else {}
-            yield Step(self, setup, compile_(self.model), stance)
+            yield Step(self, setup, compile_(program), stance)
 
     def run(self, program: Callable[..., Any], autocast: torch.dtype | None) -> Any:
         """Return the output or, in training, the gradients."""
@@ -104,6 +107,10 @@ class Call:
             raise OptionError("A training step needs an output that depends on a trainable weight.")
         self._seeds = self._seeds or [self.loss_scale * calls.direction(root) for root in roots]
         return torch.autograd.grad(roots, self._leaves, self._seeds, allow_unused=True)
+
+
+def _returning_loss(model: Any) -> Callable[..., Any]:
+    return lambda *args, **kwargs: losses.only(model(*args, **kwargs))
 
 
 @dataclasses.dataclass(frozen=True)

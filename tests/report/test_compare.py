@@ -127,6 +127,29 @@ def test_a_mistake_is_named(call, message):
         call()
 
 
+def test_save_dtype_adds_a_row_with_a_lower_peak_in_training(no_inductor):
+    layers = [each for _ in range(6) for each in (nn.Linear(32, 32), nn.GELU())]
+    model, x = nn.Sequential(*layers), torch.randn(1024, 32)
+    result = compare(model, x, train=True, save_dtype="int8", inner="aot_eager", dtype="bf16")
+    plain, lean = result.rows[2:]
+    assert lean.name == "amp_fx, bf16, saving int8" and "peak memory is" in " ".join(
+        str(result).split()
+    )
+    assert lean.peak_bytes < plain.peak_bytes and plain.error != lean.error < 2e-2
+    assert len(compare(model, x, save_dtype="int8").rows) == 3
+
+
+def test_loss_only_adds_a_row_whose_graph_returns_only_the_loss(no_inductor):
+    class Labelled(nn.Linear):
+        def forward(self, x):
+            logits = super().forward(x)
+            return {"loss": logits.square().mean(), "logits": logits}
+
+    result = compare(Labelled(8, 8), X, loss_only=True)
+    assert result.rows[-1].name.endswith(", loss_only") and result.rows[-1].error < 2e-2
+    assert [len(gm.graph.output_node().args[0]) for gm in no_inductor] == [2, 2, 1]
+
+
 @pytest.mark.long
 def test_a_quantized_format_adds_a_row_through_inductor():
     model = nn.Sequential(nn.Linear(128, 256), nn.GELU(), nn.Linear(256, 128))

@@ -10,11 +10,12 @@ from amp_fx.options import Options
 from amp_fx.passes.apply import autocast_switches, casts, sliced_casts
 from amp_fx.passes.apply.subgraphs import Subgraphs
 from amp_fx.passes.apply.verify import verify
-from amp_fx.passes.canonical import fuse_attention
+from amp_fx.passes.canonical import causal_masks, fuse_attention, grouped_queries
 from amp_fx.passes.canonical.inline import inline
+from amp_fx.passes.canonical.known_tensors import Inputs, KnownTensors
 from amp_fx.passes.context import Context
 from amp_fx.passes.devices import DEVICES
-from amp_fx.passes.graph import autocast
+from amp_fx.passes.graph import autocast, nodes
 from amp_fx.passes.graph.caller import Caller
 from amp_fx.passes.plan import Plan, planner, surroundings
 
@@ -32,33 +33,47 @@ def run(gm: fx.GraphModule, options: Options, caller: Caller | None = None) -> P
     caller = caller or Caller.capture(gm, target=options.target)
     context = Context.of(options, caller, DEVICES)
     with caller.restored():
-        plan = rewrite(Subgraphs(), gm, context)
+        plan = rewrite(Subgraphs(), grouped_queries.flash_is_enabled(gm), gm, context, {})
     warnings, partial_rules = tuple(context.warnings), frozenset(context.partial_rules)
     PLANS[gm] = plan = dataclasses.replace(plan, warnings=warnings, partial_rules=partial_rules)
     return plan
 
 
-def rewrite(subgraphs: Subgraphs, gm: fx.GraphModule, context: Context) -> Plan:
+def rewrite(
+    subgraphs: Subgraphs, has_flash: bool, gm: fx.GraphModule, context: Context, inputs: Inputs
+) -> Plan:
     """Rewrite Dynamo's graph, or the body of a higher-order op in it."""
     # Canonicalize.
     infos = inline(gm, context)
     context = context.for_graph(infos)
     if not context.is_subgraph:
         surroundings.note_rules(gm, context.caller.exit)
-    changed, unfused = fuse_attention.fuse(gm, infos, context)
-    infos = inline(gm, context) if changed else infos
+    known = KnownTensors(gm, infos, inputs)
+    changed = causal_masks.drop(gm, infos, known, context)
+    fused, unfused = fuse_attention.fuse(gm, infos, known if has_flash else None, context)
+    if changed or fused:
+        known.erase_unread()
+        infos = inline(gm, context)
+    grouped = grouped_queries.group(gm, infos, context) if has_flash else {}
+    infos = nodes.describe_all(gm) if grouped else infos
     # Plan. No later step changes a precision.
     scopes = autocast.track(gm.graph, context.scope)
     plan = planner.make(infos, scopes, context)
     plan = plan.changed({name: {"kernel_reason": reason} for name, reason in unfused.items()})
+    repeated = grouped_queries.in_float32(grouped, infos, plan, context)
+    plan = causal_masks.with_notes(plan, infos)
     # Apply.
     dtypes = casts.insert(gm, infos, plan)
-    bodies = subgraphs.rewrite(gm, infos, scopes, context, functools.partial(rewrite, subgraphs))
+    grouped_queries.repeat_again(gm, repeated)
+    rewrite_body = functools.partial(rewrite, subgraphs, has_flash)
+    bodies = subgraphs.rewrite(gm, infos, scopes, known, context, rewrite_body)
     autocast_switches.insert(gm, infos, scopes, plan, context.is_subgraph)
     # Put in the kernels that autograd must see.
     for kernel in KERNELS.values():
         if kernel.install is not None:
             plan = kernel.install(gm, infos, plan, context)
+    if bodies:  # they may have stopped reading a mask
+        known.erase_unread()
     verify(gm, infos, plan, dtypes)
     gm.recompile()
     return dataclasses.replace(plan, subgraphs=bodies)

@@ -10,13 +10,15 @@ from collections.abc import Callable
 from torch import fx
 
 from amp_fx import compat
+from amp_fx.passes.canonical.closed_forms import Piecewise
+from amp_fx.passes.canonical.known_tensors import Inputs, KnownTensors
 from amp_fx.passes.context import Context
 from amp_fx.passes.graph import autocast, module_names, nodes
 from amp_fx.passes.graph.autocast import AutocastScope
 from amp_fx.passes.graph.nodes import NodeInfos
 from amp_fx.passes.plan import Plan
 
-Rewrite = Callable[[fx.GraphModule, Context], Plan]
+Rewrite = Callable[[fx.GraphModule, Context, Inputs], Plan]
 
 
 class Subgraphs:
@@ -24,7 +26,7 @@ class Subgraphs:
 
     def __init__(self) -> None:
         self._first_call: dict[int, tuple[fx.GraphModule, list[module_names.ModulePath]]] = {}
-        self._rewritten: dict[object, tuple[fx.GraphModule, Plan]] = {}
+        self._rewritten: dict[object, tuple[fx.GraphModule, Plan, list[int]]] = {}
         self._variants: dict[object, list[tuple[str, ...]]] = {}
 
     def rewrite(
@@ -32,6 +34,7 @@ class Subgraphs:
         gm: fx.GraphModule,
         infos: NodeInfos,
         scopes: dict[fx.Node, AutocastScope],
+        known: KnownTensors,
         context: Context,
         rewrite: Rewrite,
     ) -> tuple[tuple[str, Plan], ...]:
@@ -45,11 +48,20 @@ class Subgraphs:
                 inner = dataclasses.replace(
                     context, scope=starts[call], renames=renames, is_subgraph=True
                 )
-                key = (id(body), inner.scope, renames if context.options.policy.rules else ())
+                inputs = known.inputs_of(call, body)
+                key = (
+                    id(body),
+                    inner.scope,
+                    renames if context.options.policy.rules else (),
+                    _text(inputs),
+                )
                 if key not in self._rewritten:
                     clone = compat.clone_graph_module(body)
-                    self._rewritten[key] = clone, rewrite(clone, inner)
-                clone, plan = self._rewritten[key]
+                    plan = rewrite(clone, inner, inputs)
+                    self._rewritten[key] = clone, plan, _erase_unread(clone, inputs)
+                clone, plan, erased = self._rewritten[key]
+                given = enumerate(call.args, -len(call.args))
+                call.args = tuple(arg for at, arg in given if at not in erased)
                 suffix = self._suffix(call, body, clone)
                 if (name := f"{reference.target}{suffix}") not in installed:
                     gm.add_submodule(name, clone)
@@ -85,6 +97,27 @@ class Subgraphs:
             if old and old != new:
                 renames[old] = context.renamed(new)
         return tuple(sorted(renames.items(), key=lambda pair: -len(pair[0])))
+
+
+def _text(inputs: Inputs) -> str:
+    """Closed forms as a key. A tensor's own text would round its values."""
+    return str(
+        [
+            (at, form.tests, form.table.tolist()) if isinstance(form, Piecewise) else (at, form)
+            for at, form in inputs.items()
+        ]
+    )
+
+
+def _erase_unread(body: fx.GraphModule, inputs: Inputs) -> list[int]:
+    """Erase the known inputs that a body no longer reads. Returns their positions from the end."""
+    placeholders = body.graph.find_nodes(op="placeholder")
+    unread = [at - len(placeholders) for at in inputs if not placeholders[at].users]
+    for at in unread:
+        body.graph.erase_node(placeholders[at])
+    if unread:
+        body.recompile()
+    return unread
 
 
 def _shape(graph: fx.Graph) -> str:

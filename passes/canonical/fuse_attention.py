@@ -16,8 +16,9 @@ import torch.nn.functional as F
 from torch import fx
 
 from amp_fx import compat
-from amp_fx.passes.canonical import inline
+from amp_fx.passes.canonical import causal_masks, inline
 from amp_fx.passes.canonical.fusion_checks import SDPA, FusionChecks
+from amp_fx.passes.canonical.known_tensors import KnownTensors
 from amp_fx.passes.canonical.manual_attention import ManualAttention, Mask, Matcher
 from amp_fx.passes.context import Context
 from amp_fx.passes.graph import aliasing, editing, examples, nodes, saturation, strides
@@ -28,8 +29,13 @@ _CHAINED = "its scores are the result of another attention"
 _MINIMUM = torch.finfo(torch.float32).min
 
 
-def fuse(gm: fx.GraphModule, infos: NodeInfos, context: Context) -> tuple[bool, dict[str, str]]:
-    """Fuse each manual attention. Returns whether any was, and by node name why one was not."""
+def fuse(
+    gm: fx.GraphModule, infos: NodeInfos, known: KnownTensors | None, context: Context
+) -> tuple[bool, dict[str, str]]:
+    """Fuse each manual attention. Returns whether any was, and by node name why one was not.
+
+    Masks that `known` proves to be causal become ``is_causal``.
+    """
     options = context.options.planned
     # Other backends may differentiate twice, which no fused attention kernel can.
     is_wanted = options.inner == "inductor" and not options.policy.mimics_autocast
@@ -43,6 +49,8 @@ def fuse(gm: fx.GraphModule, infos: NodeInfos, context: Context) -> tuple[bool, 
     fuser = _Fuser(gm, infos, context, checks := FusionChecks(gm, infos, context))
     verdicts, taken = [], set[fx.Node]()
     for found in candidates:
+        if proof := known and causal_masks.prove_manual(found, known, context):
+            found.masks, found.proof = [], proof
         is_chained = not taken.isdisjoint(found.inside)
         verdicts.append((found, _CHAINED if is_chained else checks.refusal(found)))
         taken.update(() if verdicts[-1][1] else found.inside)
@@ -133,6 +141,9 @@ class _Fuser:
         ]
         dropout = self._proxy(found.dropout)
         result = self._new.call(F.scaled_dot_product_attention, *arguments, dropout, scale=scale)
+        if found.proof is not None:
+            result.node.update_kwarg("is_causal", found.proof.is_causal)
+            found.proof.use(result.node)
         result.node.meta[saturation.SATURATES_KEY] = bias.may_saturate
         result.node.meta[saturation.REPLACES_KEY] = any(mask.is_by_row for mask in found.masks)
         if len(batch) > 2:

@@ -55,6 +55,7 @@ class ManualAttention:
     factors: list[tuple[fx.Node, bool]] = dataclasses.field(default_factory=list)
     masks: list[Mask] = dataclasses.field(default_factory=list)  # in the order of use
     dropout: Any = 0.0
+    proof: Any = None  # the `causal_masks.Proof` that stands in for its masks, if there is one
 
 
 class Matcher:

@@ -154,6 +154,9 @@ def _splice(
         added.append(new := graph.create_node(op, target, args, kwargs))
         editing.inherit(new, node)
         new.meta.update({nodes.ORIGINS_KEY: origins, module_names.OWNER_KEY: owner})
+        if info.op == compat.CHUNKED_LOSS:
+            rows = node.args[8]
+            new.meta[decompositions.CHUNK_ROWS_KEY] = rows if isinstance(rows, int) else 1
         new.meta[key] = examples.evaluate(gm, new, mode)
         return new
 

@@ -4,6 +4,7 @@ from torch import fx
 
 from amp_fx.autotune import OURS
 from amp_fx.passes import experts
+from amp_fx.passes.canonical import chunked_loss
 from amp_fx.passes.cpu import (
     attention,
     byte_masks,
@@ -25,6 +26,7 @@ from amp_fx.policy import ops
 
 _KERNELS = (
     experts.KERNEL,
+    chunked_loss.KERNEL,
     int8_linears.KERNEL,
     attention.DROPOUT_KERNEL,
     matmuls.KERNEL,

@@ -3,6 +3,7 @@
 import math
 
 from amp_fx.passes import experts
+from amp_fx.passes.canonical import chunked_loss
 from amp_fx.passes.device import AtenPass, AtenPassContext, Device
 from amp_fx.passes.gpu import (
     low_inputs,
@@ -42,6 +43,7 @@ def _key_of_gradients(context: AtenPassContext) -> str | None:
 GPU = Device(
     kernels=(
         experts.KERNEL,
+        chunked_loss.KERNEL,
         low_inputs.KERNEL,
         *quantized_linears.KERNELS,
         triton_ops.KERNEL,

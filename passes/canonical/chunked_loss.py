@@ -40,7 +40,7 @@ def _install(gm: fx.GraphModule, infos: NodeInfos, plan: Plan, context: Context)
     options = context.options
     if options.emulated_options and options.kernels == "inductor":  # a replay probes the logits
         return plan
-    decisions, changes = dict(zip(infos, plan.decisions, strict=True)), {}
+    decisions, changes = dict(zip(infos, plan.decisions, strict=True)), dict[str, Any]()
     for node in [node for node, info in infos.items() if info.op == "cross_entropy_loss"]:
         found = logits.find(nodes.of(node))
         if found is not None and (count := _chunk_count(found, decisions, context)):

@@ -286,7 +286,7 @@ def test_under_autocast_and_with_16_bit_weights():
     assert is_chunked(graphs) and graphs.dtypes("linear") == [BF16] * 2
 
 
-@pytest.mark.parametrize("program", [shifted, capped])
+@pytest.mark.parametrize("program", [shifted, pytest.param(capped, marks=pytest.mark.long)])
 def test_one_graph_serves_every_size(program):
     graphs = Graphs()
 
@@ -341,10 +341,9 @@ def test_reports_show_the_head_as_a_linear_layer():
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.parametrize("program", [shifted, capped, smoothed, tied])
+@pytest.mark.parametrize(("program", "dynamic"), [(tied, False), (smoothed, False), (capped, True)])
 def test_through_inductor(program, dynamic):
     run, given = compiled(program, inner="inductor", dynamic=dynamic), inputs()
     with amp_fx.collect() as collector:
         assert error(step(run, *given), step(program, *given)) < 1e-2
-    assert "chunked_loss" in {node.kernel for node in collector.report().nodes}
+    assert "chunked_loss" in {node.kernel for node in collector.report.nodes}

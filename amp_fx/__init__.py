@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from amp_fx import cpu_kernels, migrations, triton_kernels  # noqa: F401  (stored files need them)
 from amp_fx.errors import AmpFxError, AmpFxWarning, OptionError, PolicyError
-from amp_fx.library import compile
+from amp_fx.library import compile, uncompile
 from amp_fx.observe import record
 from amp_fx.packaging import package
 from amp_fx.policy import Policy, Role, Rule
@@ -39,6 +39,7 @@ __all__ = [
     "plan_of",
     "rewrite",
     "tune",
+    "uncompile",
 ]
 
 

@@ -3,6 +3,6 @@
 None of those libraries is imported unless the model comes from it.
 """
 
-from amp_fx.library.installing import compile
+from amp_fx.library.installing import compile, uncompile
 
-__all__ = ["compile"]
+__all__ = ["compile", "uncompile"]

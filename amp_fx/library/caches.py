@@ -38,9 +38,20 @@ _TOKENS = {
 }
 
 
+def is_cache(value: object) -> bool:
+    return is_instance(value, _MODULE, "Cache")
+
+
+def layers_of(cache: Any) -> list[Any]:
+    """Return the layers of a cache, with those of an encoder-decoder's cross-attention."""
+    names = ("self_attention_cache", "cross_attention_cache")
+    halves = [getattr(cache, name) for name in names if hasattr(cache, name)] or [cache]
+    return [layer for half in halves for layer in getattr(half, "layers", ())]
+
+
 def find(arguments: Iterable[Any]) -> Any:
     """Return the KV cache among a call's arguments, if it has the attributes that we rely on."""
-    cache = next((value for value in arguments if is_instance(value, _MODULE, "Cache")), None)
+    cache = next(filter(is_cache, arguments), None)
     own = getattr(cache, "self_attention_cache", cache)
     if type(own).__module__ == _MODULE and (missing := _missing(own)):
         backend.amp_fx.warn_once([_UNKNOWN.format(missing=missing)])
@@ -60,23 +71,25 @@ def _missing(cache: Any) -> str | None:
 
 
 def store_as(
-    cache: Any, model: nn.Module, dtype: torch.dtype | None
+    cache: Any, model: nn.Module, dtype: torch.dtype | None, is_new_static: bool
 ) -> contextlib.AbstractContextManager[None] | None:
     """Make an empty cache store `dtype`. The model still gets back the dtype that it put in.
 
     If `dtype` is None inside ``generate``, this returns a context manager for the call that fills
     the cache. On exit, that casts each layer to the dtype in which its attention ran.
+    A new static cache may be allocated and yet empty, as it is for a prompt read in chunks.
     """
     cache = getattr(cache, "self_attention_cache", cache)
     if type(cache).__module__ != _MODULE:
         return None
-    if any(getattr(layer, "is_initialized", False) for layer in cache.layers):
+    allocated = (layer for layer in cache.layers if getattr(layer, "is_initialized", False))
+    if any(not (is_new_static and _is_plain(each)) or each.get_seq_length() for each in allocated):
         return None
     if dtype is None:
         return _following_attention(cache, model) if _is_generating() else None
     if dtype in formats.HALF:
         for layer in _self_attention_layers(cache, model).values():
-            layer.__class__ = _casting_class(layer.__class__, dtype)
+            _cast(layer, dtype)
         template = getattr(cache, "layer_class_to_replicate", None)
         if template and not _cross_attention_layers(model):
             cache.layer_class_to_replicate = _casting_class(template, dtype)
@@ -107,16 +120,27 @@ def _following_attention(cache: Any, model: nn.Module) -> Iterator[None]:
         yield
     for index, layer in _self_attention_layers(cache, model).items():
         dtype = next((half for half in formats.HALF if seen[index] == {half}), None)
-        if dtype is None or type(layer).__name__ not in _PLAIN:
-            continue
-        casting = _casting_class(layer.__class__, dtype)
-        stored = {getattr(each, "dtype", None) for each in (layer.keys, layer.values)}
-        if casting is not type(layer) and torch.float32 in stored:
-            layer.__class__, layer.dtype = casting, dtype
-            layer.keys, layer.values = (
-                each.to(dtype, memory_format=torch.contiguous_format)
-                for each in (layer.keys, layer.values)
-            )
+        if dtype is not None and _is_plain(layer):
+            stored = {getattr(each, "dtype", None) for each in (layer.keys, layer.values)}
+            if torch.float32 in stored:
+                _cast(layer, dtype)
+
+
+def _is_plain(layer: Any) -> bool:
+    return type(layer).__module__ == _MODULE and type(layer).__name__ in _PLAIN
+
+
+def _cast(layer: Any, dtype: torch.dtype) -> None:
+    """Make a plain layer store `dtype` from now on."""
+    if not _is_plain(layer):
+        return
+    layer.__class__ = _casting_class(layer.__class__, dtype)
+    if layer.is_initialized:
+        layer.dtype = dtype
+        layer.keys, layer.values = (
+            each.to(dtype, memory_format=torch.contiguous_format)
+            for each in (layer.keys, layer.values)
+        )
 
 
 def _layer_indices(model: nn.Module) -> dict[str, int]:
@@ -172,17 +196,15 @@ def __getattr__(name: str) -> Any:
 
 def with_dynamic_lengths(cache: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """Mark the lengths as dynamic from the first call, which saves Dynamo a recompile."""
-    halves = ("self_attention_cache", "cross_attention_cache")
-    for half in [getattr(cache, name) for name in halves if hasattr(cache, name)] or [cache]:
-        for layer in getattr(half, "layers", ()):
-            for name in ("keys", "values"):
-                stored = getattr(layer, name, None)
-                if isinstance(stored, torch.Tensor) and stored.ndim > 2:
-                    # Inductor leaves a prompt's heads interleaved, unlike those of later steps.
-                    if stored.stride(-2) != stored.shape[-1]:
-                        stored = stored.clone(memory_format=torch.contiguous_format)
-                        setattr(layer, name, stored)
-                    frames.mark_dynamic(stored, -2)
+    for layer in layers_of(cache):
+        for name in ("keys", "values"):
+            stored = getattr(layer, name, None)
+            if isinstance(stored, torch.Tensor) and stored.ndim > 2:
+                # Inductor leaves a prompt's heads interleaved, unlike those of later steps.
+                if stored.stride(-2) != stored.shape[-1]:
+                    stored = stored.clone(memory_format=torch.contiguous_format)
+                    setattr(layer, name, stored)
+                frames.mark_dynamic(stored, -2)
     marked = dict(kwargs)
     for name, value in kwargs.items():
         if (dim := _TOKENS.get(name.removeprefix("decoder_"))) is not None:

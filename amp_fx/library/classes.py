@@ -13,7 +13,7 @@ from torch import fx, nn
 
 from amp_fx import compat
 from amp_fx.compat import frames
-from amp_fx.library import calls
+from amp_fx.library import calls, cuda_graphs, losses
 from amp_fx.library.calls import Compiler, Part
 from amp_fx.library.subclasses import Unregistered, named_like
 
@@ -34,6 +34,25 @@ def attach(module: nn.Module, compiler: Compiler, overflows_fp16: bool) -> None:
         type(module).forward = earlier.owner.forward
     for name in methods:
         state[name] = types.MethodType(type(module).forward, module)
+
+
+def detach(module: nn.Module) -> None:
+    """Give `module` the class that it would have without `compile`."""
+    state = vars(module)
+    object.__setattr__(module, "__class__", _plain_class(module.__class__))
+    for name in _KEPT_METHODS:
+        if inspect.ismethod(method := state.get(name)) and _is_ours(method.__func__):
+            state[name] = types.MethodType(type(module).forward, module)
+
+
+def _plain_class(kind: Any) -> Any:
+    """Return `kind` without our classes. FSDP2's or a parametrization's on top is remade."""
+    if not hasattr(kind, compat.PART):
+        return kind
+    if part := _own_part(kind):
+        return _plain_class(part.base)
+    bases = tuple(map(_plain_class, kind.__bases__))
+    return types.new_class(kind.__name__, bases, exec_body=lambda new: new.update(vars(kind)))
 
 
 def _own_part(kind: object) -> Any:
@@ -79,8 +98,11 @@ def _subclass(base: Any, compiler: Compiler, overflows_fp16: bool, takes_calls: 
 
 def _overrides(base: Any, takes_calls: bool) -> dict[str, Any]:
     found = {"forward": _like(base.forward), "__prepare_scriptable__": _for_torchscript}
+    found[losses.METHOD] = staticmethod(losses.only_in_graph)
     if takes_calls:
         found[frames.CALL] = calls.call_with_hooks
+    if hasattr(base, "get_compiled_call"):
+        found["get_compiled_call"] = cuda_graphs.get_compiled_call
     copiers = [name for name in ("__copy__", "__deepcopy__") if hasattr(base, name)]
     as_base = [*copiers, *["recompile"] * issubclass(base, fx.GraphModule)]
     return found | {name: _as_base(name) for name in as_base}

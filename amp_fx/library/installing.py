@@ -1,8 +1,9 @@
-"""The public `compile`."""
+"""The public `compile` and `uncompile`."""
 
 from typing import Any, TypeVar
 
 import torch
+from torch import nn
 
 from amp_fx.library import calls, classes, parts
 from amp_fx.library.settings import Settings
@@ -63,4 +64,26 @@ def compile(
         overflowing = parts.overflowing_fp16(root)
         for module in dict.fromkeys([*parts.of(root), *earlier]):
             classes.attach(module, compiler, module in overflowing)
+    return model
+
+
+def uncompile(model: Model) -> Model:
+    """Undo `compile`, in place, and return the plain model.
+
+    Its weights, hooks and wrappers stay, and copies that were made earlier stay compiled. A model
+    that is not compiled is left as it is.
+
+    Args:
+        model: An ``nn.Module``, or a pipeline of diffusers or transformers.
+
+    Returns:
+        `model` itself.
+
+    Raises:
+        OptionError: `model` is neither a module nor a pipeline.
+    """
+    for root in [model] if isinstance(model, nn.Module) else parts.roots(model):
+        for module in root.modules():
+            if calls.part_of(module):
+                classes.detach(module)
     return model

@@ -3,17 +3,50 @@
 import dataclasses
 from typing import Any
 
+import torch
 from torch import Tensor
 
-NO_LOSS = (
+from amp_fx import backend
+
+METHOD = "amp_fx_loss_only"  # the name of `only_in_graph` on a generated class
+_NO_LOSS = (
     "loss_only=True has no effect on a call of {name} that returns no loss. Pass the labels to "
     'the model, and return the loss as a field or key named "loss", or as a scalar in a tuple.'
 )
+_TOO_LATE = (
+    "loss_only=True saves no memory in {name}, because its forward does not end in a compiled "
+    "graph. amp_fx.explain shows the graph breaks."
+)
 
 
-def only(output: Any) -> Any:
+def only_in_graph(output: Any) -> Any:
+    """Drop all but the loss while Dynamo traces. Otherwise `checked` does, and says so."""
+    is_traced = torch.compiler.is_dynamo_compiling() and torch.is_grad_enabled()
+    return _only(output) if is_traced else output
+
+
+def checked(output: Any, name: str) -> Any:
+    """Return the loss of a finished call of the model `name`, and warn if nothing was saved."""
+    kept = _only(output)
+    if not _losses(output):
+        backend.amp_fx.warn_once([_NO_LOSS.format(name=name)])
+    elif _count(kept) < _count(output):
+        backend.amp_fx.warn_once([_TOO_LATE.format(name=name)])
+    return kept
+
+
+def _count(output: Any) -> int:
+    if isinstance(output, Tensor):
+        return 1
+    if dataclasses.is_dataclass(output):
+        output = [getattr(output, field.name, None) for field in dataclasses.fields(output)]
+    values = output.values() if isinstance(output, dict) else output
+    return sum(value is not None for value in values)
+
+
+def _only(output: Any) -> Any:
     """Return `output` with nothing but its loss, if it has one that needs a gradient."""
-    if not any(loss.requires_grad for loss in found_in(output)) or isinstance(output, Tensor):
+    if not any(loss.requires_grad for loss in _losses(output)) or isinstance(output, Tensor):
         return output
     kind = type(output)
     if dataclasses.is_dataclass(kind):  # as the outputs of transformers are
@@ -26,7 +59,7 @@ def only(output: Any) -> Any:
     return kind([each if _is_scalar(each) else None for each in output])
 
 
-def found_in(output: Any) -> list[Tensor]:
+def _losses(output: Any) -> list[Tensor]:
     """Return the tensor that is named "loss", or the scalars of an output that has no names."""
     if dataclasses.is_dataclass(type(output)) or _is_named_tuple(output):
         loss = getattr(output, "loss", None)

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import nn
@@ -11,12 +12,23 @@ from amp_fx.errors import OptionError
 
 _WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 _PRETRAINED = ("transformers.modeling_utils", "PreTrainedModel")
+_PEFT = ("peft.peft_model", "PeftModel")
 
 
 def is_instance(value: object, module: str, name: str) -> bool:
     """Like ``isinstance``, for a class of a library that may not have been imported."""
     kind = getattr(sys.modules.get(module), name, None)
     return kind is not None and isinstance(value, kind)
+
+
+def is_from_transformers(module: nn.Module) -> bool:
+    """Whether `module` is a model of transformers, or PEFT's wrapper of one."""
+    return is_instance(module, *_PRETRAINED) or is_instance(module, *_PEFT)
+
+
+def without_peft(module: Any) -> nn.Module:
+    """Return the model that PEFT wraps, whose output it passes on, or else `module`."""
+    return module.get_base_model() if is_instance(module, *_PEFT) else module
 
 
 def roots(model: object) -> list[nn.Module]:

@@ -9,6 +9,7 @@ import torch
 
 from amp_fx import compat
 from amp_fx.errors import OptionError, unknown
+from amp_fx.library import cuda_graphs
 from amp_fx.options import Options
 from amp_fx.policy import formats
 from amp_fx.policy.hardware import Target
@@ -54,6 +55,11 @@ class Settings:
     def options(self) -> Options:
         """Parsed on first use, so that a model loads before its inner backend is registered."""
         return Options.parse(self.given)
+
+    @functools.cached_property
+    def cuda_graphs(self) -> bool | None:
+        """Whether the options turn CUDA graphs on, or None if they leave that open."""
+        return cuda_graphs.asked_by(self.options)
 
     def __getstate__(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}

@@ -11,6 +11,8 @@ from tests.recipes.models import cache_of, llama, prompt, stored, text
 from tests.support import BF16, FP16, FP32, error
 from tests.support.slices import long
 
+PROTECTED = Policy().with_rule(module="*.layers.0.self_attn", role="fp32")
+
 
 def dtypes(output):
     return [layer.keys.dtype for layer in cache_of(output).layers]
@@ -74,3 +76,42 @@ def test_a_transformers_that_lacks_what_we_rely_on_warns_and_runs(set_up, monkey
         got = model.generate(**inputs)
     assert sum(each.category is AmpFxWarning for each in warned) == 1
     assert dtypes(got) == [FP32] and 1e-5 < error(got.logits, want) < 2e-2
+
+
+def is_static(cache):
+    """Whether all that decoding writes is marked as CUDA graphs need it to be."""
+    tensors = [t for layer in cache.layers for t in vars(layer).values() if torch.is_tensor(t)]
+    return all(hasattr(each, "_dynamo_static_input_type") for each in tensors)
+
+
+@pytest.mark.parametrize(
+    ("reading", "options", "want"),
+    [
+        long({}, {}, [BF16, BF16]),
+        ({"prefill_chunk_size": 4}, {}, [BF16]),
+        long({"prefill_chunk_size": 4}, {"cache_dtype": "fp16"}, [FP16]),
+        long({"prefill_chunk_size": 4}, {"policy": PROTECTED}, [FP32, BF16]),
+    ],
+)
+def test_a_static_cache_is_marked_and_16_bit_however_the_prompt_is_read(
+    reading, options, want, set_up
+):
+    model = llama(len(want)).eval()
+    inputs = prompt(8) | reading | {"cache_implementation": "static", "max_new_tokens": 2}
+    logits = model.generate(**inputs).logits
+    set_up(model, **options)
+    got = model.generate(**inputs)
+    assert dtypes(got) == want and is_static(cache_of(got)) and error(got.logits, logits) < 2e-2
+
+
+@pytest.mark.long
+def test_a_static_cache_that_the_user_has_filled_keeps_its_memory(set_up):
+    model, inputs = llama().eval(), prompt(8)
+    want = model.generate(**inputs).logits
+    cache = transformers.StaticCache(model.config, max_cache_len=16)
+    with torch.no_grad():
+        model(inputs["input_ids"][:, :4], past_key_values=cache)
+    keys = cache.layers[0].keys
+    set_up(model)
+    assert error(model.generate(**inputs, past_key_values=cache).logits, want) < 2e-2
+    assert cache.layers[0].keys is keys

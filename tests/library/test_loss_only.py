@@ -160,3 +160,66 @@ def test_a_pickle_without_the_setting_returns_everything(set_up, monkeypatch):
 def test_it_takes_only_a_bool():
     with pytest.raises(OptionError, match="loss_only"):
         amp_fx.compile(Head(dict), loss_only="yes")
+
+
+def with_breaks(model):
+    """Break the graph in each block, as FSDP2's hooks do."""
+    for name, module in model.named_modules():
+        if name.endswith(".mlp"):
+            module.register_forward_hook(torch.compiler.disable(lambda *_: None))
+    return model
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("adapters", [False, True])
+def test_no_graph_returns_the_logits_after_a_graph_break(adapters, set_up):
+    model, given = with_breaks(with_lora(llama()) if adapters else llama()), text()
+    want = gradients(model, given)
+    set_up(model, loss_only=True, cost_model=False, inner=(outputs := Outputs()))
+    assert_rounded(gradients(model, given), want)
+    assert len(outputs) > 1 and not outputs.has_logits
+    with torch.compiler.set_stance("force_eager"):
+        assert model(**given).logits is not None
+
+
+class Branching(Head):
+    def forward(self, x, labels, *, scale=2):
+        torch._dynamo.graph_break()
+        logits = (lambda: F.linear(x, self.weight))()  # `self` is a cell
+        return logits if labels is None else (logits, F.cross_entropy(logits * scale, labels))
+
+
+class Looping(Head):
+    def forward(self, x, labels):
+        for _ in range(2):
+            torch._dynamo.graph_break()
+        return super().forward(x, labels)
+
+
+def test_a_forward_with_a_graph_break_keeps_its_branches_and_defaults(set_up):
+    model, given = Branching(None), batch()
+    want = model(*given)[1]
+    set_up(model, loss_only=True, inner=(outputs := Outputs()))
+    logits, loss = model(*given)
+    assert logits is None and outputs == [()] and abs(loss - want) < 0.02
+
+
+def test_a_forward_that_dynamo_gives_up_on_returns_the_loss_and_says_so(set_up):
+    set_up(model := Looping(dict), loss_only=True)
+    with pytest.warns(AmpFxWarning, match="saves no memory in Looping"):
+        assert list(model(*batch())) == ["loss"]
+
+
+@pytest.mark.long
+def test_a_model_inside_another_still_returns_its_logits_to_it(set_up):
+    class Distilling(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.student = llama()
+
+        def forward(self, given):
+            output = self.student(**given)
+            return {"loss": output.loss + output.logits.mean(), "logits": output.logits}
+
+    set_up(model := Distilling(), loss_only=True, cost_model=False)
+    assert list(model(text())) == ["loss"]

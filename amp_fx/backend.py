@@ -10,9 +10,12 @@ from torch import fx
 from amp_fx import compat
 from amp_fx.errors import AmpFxWarning
 from amp_fx.inner import Inner
-from amp_fx.observe import record
+from amp_fx.observe import check, deferred, record
+from amp_fx.observe.replay import TracedGraph
+from amp_fx.observe.verdict import Verdict, warnings_for
 from amp_fx.options import Options
 from amp_fx.passes import pipeline
+from amp_fx.passes.graph.caller import Caller
 
 _FREEZING = (
     "options={'freezing': True} alone freezes nothing, because Dynamo reads the global setting "
@@ -38,24 +41,31 @@ class Backend:
         options: Mapping[str, Any] | None = None,
     ) -> Callable[..., Any]:
         parsed = Options.parse({"mode": mode, **(options or {})})
-        made = record.rewrite(gm, example_inputs, parsed)
+        graph = None
+        if not check.why_off(parsed):
+            graph = TracedGraph(gm, Caller.capture(gm, target=parsed.target))
+        made = record.rewrite(gm, example_inputs, parsed, graph)
         inner = Inner(gm, example_inputs, parsed, made.plan)
         if hasattr(inner.compiler, "reset") and inner.compiler not in self._resettable:
             self._resettable.append(inner.compiler)
         if parsed.inductor.get("freezing") and not compat.inductor_setting("freezing"):
             self.warn_once([_FREEZING])
-        self.warn_once(made.plan.warnings)
+        self.warn_once([*made.plan.warnings, *warnings_for(made.check, parsed.tolerance)])
         try:
             compiled, pipeline.PLANS[gm] = inner.compile()
         finally:  # a log is wanted most where the inner backend fails
             made = dataclasses.replace(made, plan=pipeline.PLANS[gm])
             for subscriber in record.ON_COMPILE:
                 subscriber(made)
+        if graph is not None and made.check.verdict is Verdict.PENDING:
+            waiting = graph, made.plan, parsed, made.check
+            compiled = deferred.Deferred(compiled, *waiting, self.warn_once)
         return record.observable(compiled, made)
 
     def reset(self) -> None:
         """Called by ``torch.compiler.reset()``."""
         self._warned.clear()
+        deferred.forget()
         while self._resettable:
             self._resettable.pop().reset()
 

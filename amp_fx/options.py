@@ -4,7 +4,7 @@ import dataclasses
 import math
 import numbers
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ import torch
 
 from amp_fx import compat
 from amp_fx.errors import OptionError, PolicyError, unknown
-from amp_fx.policy import Policy, formats
+from amp_fx.policy import Policy, Rule, formats
 from amp_fx.policy.formats import Format
 from amp_fx.policy.hardware import Target
 from amp_fx.policy.tables import BUILT_IN
@@ -50,6 +50,11 @@ class Options:
     def times_kernels(self) -> bool:
         """Whether kernels other than the stock ones may run where autotuning finds them faster."""
         return self.kernels == "auto" and self.cost_model and self.inner == "inductor"
+
+    def with_first(self, rules: Iterable[Rule]) -> "Options":
+        """Return a copy with more rules, which the policy's own override."""
+        policy = Policy(self.policy.base, (*rules, *self.policy.rules))
+        return dataclasses.replace(self, policy=policy)
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> "Options":

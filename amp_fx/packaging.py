@@ -1,7 +1,6 @@
 """An AOTInductor package that calls amp_fx's kernels."""
 
 import os
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,10 +9,10 @@ import torch
 from torch import nn
 
 from amp_fx import compat
-from amp_fx.errors import AmpFxWarning, OptionError
+from amp_fx.errors import OptionError
 from amp_fx.inner import Inner
+from amp_fx.observe import check
 from amp_fx.options import Options
-from amp_fx.passes import pipeline
 from amp_fx.passes.graph import examples
 
 
@@ -31,7 +30,8 @@ def package(
 
     Args:
         model: The model. It is not changed.
-        args: Example inputs, as for ``torch.export.export``.
+        args: Example inputs, as for ``torch.export.export``. The result is checked on them, so
+            give real data.
         path: The file to write. It must end in ``.pt2``.
         dynamic_shapes: As for ``torch.export.export``.
         **options: The backend's options. `inner` must be Inductor.
@@ -50,9 +50,7 @@ def package(
     with torch.no_grad(), compat.freezing():
         gm: Any = torch.export.export(model, args, dynamic_shapes=dynamic_shapes).module()
         examples.ensure(gm, args)
-        plan = pipeline.run(gm, parsed)
-        for message in plan.warnings:
-            warnings.warn(f"amp_fx: {message}", AmpFxWarning, stacklevel=2)
+        plan = check.rewrite_and_warn(gm, args, parsed)
         inner = Inner(gm, compat.pytree.tree_leaves(args), parsed, plan)
         settings = compat.settings_of(inner.compiler)
         lowered = torch.export.export(gm, args, dynamic_shapes=dynamic_shapes)

@@ -1,7 +1,6 @@
 """The rewrite without ``torch.compile``."""
 
 import dataclasses
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +8,8 @@ import torch
 from torch import fx
 
 from amp_fx import compat
-from amp_fx.errors import AmpFxWarning, OptionError
+from amp_fx.errors import OptionError
+from amp_fx.observe import check
 from amp_fx.options import Options
 from amp_fx.passes import pipeline
 from amp_fx.passes.apply import scripting
@@ -25,6 +25,7 @@ def rewrite(gm: fx.GraphModule, args: Sequence[Any], **options: Any) -> fx.Graph
             ``torch.export.export(...).module()``. It is not changed.
         args: Example inputs. They are not changed.
         **options: The backend's options. `inner`, `mode` and Inductor's options have no effect.
+            The result is checked against float32 only if `tolerance` is given.
 
     Returns:
         A copy of `gm` that shares its parameters and buffers.
@@ -44,8 +45,7 @@ def rewrite(gm: fx.GraphModule, args: Sequence[Any], **options: Any) -> fx.Graph
         raise OptionError(f"args must be a tuple of example inputs, not {type(args).__name__}.")
     result = compat.clone_graph_module(gm)
     examples.ensure(result, args)
-    for message in pipeline.run(result, parsed).warnings:
-        warnings.warn(f"amp_fx: {message}", AmpFxWarning, stacklevel=2)
+    check.rewrite_and_warn(result, args, dataclasses.replace(parsed, check=bool(parsed.tolerance)))
     scripting.make_scriptable(result)
     return result
 

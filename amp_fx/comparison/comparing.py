@@ -169,4 +169,4 @@ def _title(call: Call) -> str:
     where = f"{device}, {torch.get_num_threads()} threads" if device.type == "cpu" else device
     if call.trains:
         return f"Forward and backward on {where}. The error is the gradients' relative L2."
-    return f"Inference on {where}. The error is the outputs' relative L2."
+    return f"Inference on {where}. The error is the worst output's L2 over its spread."

@@ -17,8 +17,8 @@ class Row:
         name: The setup, such as ``"autocast + Inductor"``.
         times: The seconds of one call in each round. Every round times every row, in an order that
             reverses, and every call starts from the same state.
-        error: The relative L2 error against float32, over all outputs or, in training, all
-            gradients. It is None for float32 itself.
+        error: The L2 error of the worst output over its spread in float32 or, in training, the
+            relative L2 error of all gradients together. It is None for float32 itself.
         peak_bytes: The most that one call holds in tensors at once, on a CPU or CUDA. It leaves out
             the weights, the inputs, and the copies of weights that freezing keeps.
         compile_seconds: What the first call took beyond the second.

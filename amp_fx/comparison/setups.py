@@ -13,7 +13,7 @@ from amp_fx.backend import Backend
 from amp_fx.errors import OptionError
 from amp_fx.library import losses
 from amp_fx.observe import calls, dropout
-from amp_fx.observe.metrics import floats_in, relative_l2
+from amp_fx.observe.metrics import error, floats_in, relative_l2
 from amp_fx.observe.replay import Replay, Variant
 from amp_fx.observe.state import Saved
 from amp_fx.options import Options
@@ -133,4 +133,4 @@ class Step:
 
     def error(self) -> float:
         with self.ready() as run:
-            return relative_l2(run(), self.call.want)
+            return (relative_l2 if self.call.trains else error)(run(), self.call.want)

@@ -48,7 +48,7 @@ class Suspect:
         return self.decision.module, self.decision.op, self.decision.source
 
 
-def _suspects_of(trial: Trial) -> list[Suspect]:
+def suspects_of(trial: Trial) -> list[Suspect]:
     """Return the suspects of a run, the worst first."""
     found: dict[object, list[Suspect]] = collections.defaultdict(list)
     for (step, phase), share in trial.shares().items():
@@ -101,6 +101,7 @@ class Repair:
     rule: Rule
     before: float  # the error with the rules that were tried before it
     after: float | None = None  # the error with this rule too, if it was tried
+    needs: tuple[Rule, ...] = ()  # the other rules of the run that gave `after`
 
     @property
     def has_helped(self) -> bool:
@@ -109,9 +110,9 @@ class Repair:
 
 def find(trials: Trials, planned: Trial) -> list[Repair]:
     """Return the repairs for `planned`, a run of `trials` with no extra rule, the best first."""
-    rules = _RuleWriter(planned)
+    rules = RuleWriter(planned)
     repairs: list[Repair] = []
-    trial, suspects = planned, _suspects_of(planned)
+    trial, suspects = planned, suspects_of(planned)
     for _ in range(MOST_TRIALS):
         known = {member.identity for repair in repairs for member in repair.members}
         suspects = [suspect for suspect in suspects if suspect.identity not in known]
@@ -127,7 +128,8 @@ def find(trials: Trials, planned: Trial) -> list[Repair]:
         else:
             repairs.append(last := Repair([top], rules.most_specific(top), trial.error))
         trial = trials.run([repair.rule for repair in repairs])
-        last.after, suspects = trial.error, _suspects_of(trial)
+        last.after, suspects = trial.error, suspects_of(trial)
+        last.needs = tuple(repair.rule for repair in repairs[:-1])
     repairs += [
         Repair([suspect], rules.most_specific(suspect), trial.error)
         for suspect in suspects
@@ -140,10 +142,11 @@ def find(trials: Trials, planned: Trial) -> list[Repair]:
     return repairs
 
 
-class _RuleWriter:
+class RuleWriter:
     """Writes float32 rules that reach given suspects, and little other lowered work."""
 
-    def __init__(self, trial: Trial) -> None:
+    def __init__(self, trial: Trial, finder: str = "explain") -> None:
+        self._finder = finder
         self._lowered = [
             _named(trial, step, at.blamed)
             for step in trial.probes.steps
@@ -202,7 +205,7 @@ class _RuleWriter:
             for place in filter(None, (line, file)):
                 matchers += [{"module": module, "op": each, "source": place} for each in (op, None)]
             matchers.append({"module": module, "op": op})
-        reason = f"{members[0].cause}, which explain found to harm the results"
+        reason = f"{members[0].cause}, which {self._finder} found to harm the results"
         for fields in matchers:
             yield Rule(Role.FP32, reason=reason, **fields)
 

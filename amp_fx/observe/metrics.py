@@ -13,14 +13,38 @@ from amp_fx.policy import formats
 
 MASK = 1e38  # a larger magnitude stands for infinity, as float32's minimum does in masks
 CHUNK = 1 << 20  # the number of elements that are upcast to float64 at once
+FEW = 8  # this many elements or fewer have no spread to speak of
+_CONSTANT = 2e-6  # a smaller spread, relative to the values, is only float32's rounding
+
+
+def error(got: Any, want: Any) -> float:
+    """Return the error of the worst floating-point tensor of a result.
+
+    That is its L2 error over the spread of `want` about its mean, which shows values that all round
+    to one number. Elements that are masked or not finite in `want` do not count. The first call's
+    check, `explain`, `tune` and `compare` all report this.
+    """
+    ours, theirs = floats_in(got), floats_in(want)
+    if len(ours) != len(theirs):
+        return math.inf
+    errors = (relative_l2(a, b) * size_over_spread(b) for a, b in zip(ours, theirs, strict=True))
+    return max((math.inf if math.isnan(each) else each for each in errors), default=0.0)
+
+
+def size_over_spread(want: torch.Tensor) -> float:
+    """Return the ratio of a tensor's norm to its spread, or 1 for few or for constant elements."""
+    count, total, squares = 0, 0.0, 0.0
+    for chunk in want.detach().reshape(-1).split(CHUNK):
+        values = (chunk.cpu() if chunk.is_mps else chunk).double()
+        values = values[values.abs() < MASK]
+        count += len(values)
+        total, squares = total + values.sum().item(), squares + values.square().sum().item()
+    spread = squares - total**2 / max(count, 1)
+    return math.sqrt(squares / spread) if count > FEW and spread > _CONSTANT**2 * squares else 1.0
 
 
 def relative_l2(got: Any, want: Any) -> float:
-    """Return the relative L2 error over all the floating-point tensors of two results.
-
-    Every error that `explain`, `tune` and `compare` report comes from here. Elements that are
-    masked or not finite in `want` do not count.
-    """
+    """Return the relative L2 error over all the floating-point tensors of two results together."""
     ours, theirs = floats_in(got), floats_in(want)
     if [t.shape for t in ours] != [t.shape for t in theirs]:
         return math.inf

@@ -30,8 +30,8 @@ class Stats:
     that size.
 
     Attributes:
-        error: The relative L2 error against float32, which includes what the node inherits. It is
-            None if the float32 run had no such value.
+        error: The L2 error over the spread of float32's value, which includes what the node
+            inherits. It is None if the float32 run had no such value.
         largest: The largest finite magnitude.
         underflow: The share of elements that are not zero in float32, but zero or subnormal in
             this dtype.
@@ -124,7 +124,7 @@ class Probes:
             if not getattr(gm, name).meta.get(_PROBED):  # one body may serve several graphs
                 self.insert(owner, getattr(gm, name), body, f"{path}/{name}")
         gm.meta[_PROBED] = True
-        start = next(node for node in gm.graph.nodes if node.op != "placeholder").prev
+        start = [next(iter(gm.graph.nodes)).prev, *gm.graph.find_nodes(op="placeholder")][-1]
         for node, at in places.of(gm.graph, plan, (owner, path)).items():
             with gm.graph.inserting_after(start if node.op == "placeholder" else node):
                 probe = gm.graph.call_function(self._probe(at), (node, *node.all_input_nodes))

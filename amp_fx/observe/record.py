@@ -9,7 +9,10 @@ import torch
 from torch import fx
 
 from amp_fx import compat
+from amp_fx.observe import check, deferred, repair
+from amp_fx.observe.replay import TracedGraph
 from amp_fx.observe.snapshot import Snapshot
+from amp_fx.observe.verdict import Check, Verdict
 from amp_fx.options import Options
 from amp_fx.passes import pipeline
 from amp_fx.passes.graph import stack
@@ -22,32 +25,42 @@ class Record:
     """One compile as plain data. It lives as long as the compiled graph does."""
 
     plan: Plan
-    policy: Policy
+    policy: Policy  # with the rules that the check added
     devices: frozenset[str]  # the types that a rule's `device` was compared with
     function: str  # the one that Dynamo was compiling
     before: Snapshot
     after: Snapshot
     ends_at: compat.Stop | None
+    check: Check
+    options: Options  # as the user gave them
 
 
 ON_COMPILE: list[Callable[[Record], None]] = []
 OBSERVERS: list[Callable[[Record], None]] = []  # called before each run of a graph
 
 
-def rewrite(gm: fx.GraphModule, inputs: Sequence[Any], options: Options) -> Record:
-    """Rewrite `gm` in place, and return the record of that."""
+def rewrite(
+    gm: fx.GraphModule, inputs: Sequence[Any], options: Options, graph: TracedGraph | None = None
+) -> Record:
+    """Rewrite `gm` in place, and return the record of that. With its traced `graph`, check it."""
     before = Snapshot.of(gm)
-    plan = pipeline.run(gm, options)
+    if graph is None:
+        plan, outcome = pipeline.run(gm, options), Check(Verdict.OFF, check.why_off(options))
+    else:
+        plan, outcome = check.rewrite(gm, graph, inputs, options, deferred.earlier_repair)
+    outcome.tolerance = outcome.tolerance or options.tolerance or repair.default_tolerance(plan)
     frame = compat.frame_being_compiled()
     devices = {t.device.type for t in inputs if isinstance(t, torch.Tensor)}
     return Record(
         plan,
-        options.policy,
+        outcome.policy(options.policy),
         frozenset([options.target.device] if options.target else devices),
         frame[0].co_name if frame and stack.is_users(frame[0].co_filename) else "",
         before,
         Snapshot.of(gm),
         compat.break_after(gm),
+        outcome,
+        options,
     )
 
 

@@ -21,7 +21,7 @@ from amp_fx.passes import pipeline
 from amp_fx.passes.graph import examples
 from amp_fx.passes.graph.caller import Caller
 from amp_fx.passes.plan import Plan
-from amp_fx.policy import formats
+from amp_fx.policy import Rule, formats
 
 Planned = tuple[fx.GraphModule, Plan]
 Edit = Callable[["TracedGraph", fx.GraphModule, Plan], None]  # instruments a rewritten graph
@@ -37,10 +37,12 @@ class TracedGraph:
         bodies = (each for each in gm.modules() if isinstance(each, fx.GraphModule))
         values = (t for body in bodies for n in body.graph.nodes for t in examples.tensors_of(n))
         self.has_half_values = any(value.dtype in formats.HALF for value in values)
+        self.follows_a_break = caller.is_dynamo_frame and not caller.is_outermost
+        self.rules: tuple[Rule, ...] = ()  # those that the first call's check has added
 
     def rewritten(self, options: Options) -> Planned:
         gm = compat.clone_graph_module(self.gm)
-        return gm, pipeline.run(gm, options, self.caller)
+        return gm, pipeline.run(gm, options.with_first(self.rules), self.caller)
 
     def may_write(self, args: Sequence[Any], plan: Plan) -> Iterator[torch.Tensor]:
         """Yield every input and constant but the parameters that the graph only reads."""

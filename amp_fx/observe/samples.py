@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from amp_fx import compat
-from amp_fx.observe.metrics import MASK, relative_l2
+from amp_fx.observe.metrics import MASK, relative_l2, size_over_spread
 from amp_fx.policy import formats
 
 SAMPLE = 1 << 15  # elements kept of each float32 value, so that memory does not grow with the batch
@@ -51,6 +51,7 @@ class Error:
     is_broken: bool = False  # it is not finite where float32 is
     overflows: bool = False  # float32's value is beyond this dtype's range
     dtype: torch.dtype | None = None
+    size_over_spread: float = 1.0  # of float32's value
 
     @classmethod
     @torch.no_grad()
@@ -62,7 +63,7 @@ class Error:
             counted = (want.values.abs() < MASK) & got.values.isfinite()
             ours, theirs = got.values[counted].double(), want.values[counted].double()
             relative, distance = relative_l2(ours, theirs), float((ours - theirs).norm())
-            rounding = 0.0
+            rounding, ratio = 0.0, size_over_spread(theirs)
             if got.dtype in formats.HALF:
                 limit = torch.finfo(got.dtype).max
                 rounding = relative_l2(theirs.clamp(-limit, limit).to(got.dtype), theirs)
@@ -73,11 +74,13 @@ class Error:
             got.nonfinite > max(want.nonfinite, want.masked),
             formats.has_fp16_range(got.dtype) and torch.finfo(got.dtype).max < want.largest < MASK,
             got.dtype,
+            ratio,
         )
 
     @property
     def size(self) -> float:
-        return math.inf if self.is_broken else self.relative
+        """The error as `metrics.error` defines it."""
+        return math.inf if self.is_broken else self.relative * self.size_over_spread
 
 
 def underflow(want: Sample, dtype: torch.dtype) -> float:

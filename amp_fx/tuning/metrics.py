@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from amp_fx.errors import TuneError, unknown
-from amp_fx.observe.metrics import CHUNK, floats_in, in_chunks, relative_l2
+from amp_fx.observe.metrics import CHUNK, error, floats_in, in_chunks
 
 Distance = Callable[[Any, Any], Any]
 
@@ -23,10 +23,10 @@ class Metric:
 def l2(got: Any, want: Any) -> float:
     if not floats_in(want):
         raise TuneError(
-            "The model returns no floating-point tensor, so it has no relative L2 error. Pass "
+            "The model returns no floating-point tensor, so it has no L2 error. Pass "
             "metric=, a function of the outputs and of float32's outputs."
         )
-    return relative_l2(got, want)
+    return error(got, want)
 
 
 def kl(got: Any, want: Any) -> float:
@@ -60,7 +60,7 @@ def _logits(output: Any) -> torch.Tensor:
     return found.reshape(-1, found.shape[-1])
 
 
-_L2, _KL = Metric("relative L2 error", l2), Metric("KL divergence", kl)
+_L2, _KL = Metric("L2 error", l2), Metric("KL divergence", kl)
 _NAMED = {"l2": _L2, "kl": _KL, "top1": Metric("top-1 disagreement", top1, _KL)}
 _SPELLINGS = {"relativel2": "l2", "rell2": "l2", "kldiv": "kl", "top1disagreement": "top1"}
 

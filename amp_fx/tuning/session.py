@@ -171,7 +171,7 @@ class Session:
                 self._run_search()
 
     def _real_backend(self, roles: Roles) -> Callable[..., Any]:
-        options = {**self.given, "policy": self._writer.policy(roles)}
+        options = {**self.given, "policy": self._writer.policy(roles), "check": False}
         if self.work.replay.is_random and self.options.inner == "inductor":
             options["fallback_random"] = True  # draw the numbers that the reference drew
         real = Backend()
@@ -199,7 +199,7 @@ class Session:
             stopped=self._stopped,
             passes=self.work.passes,
             seconds=time.monotonic() - self.started,
-            options={**self.given, "policy": policy},
+            options={**self.given, "policy": policy, "check": False},
         )
 
     def _curve(self, best: Trial) -> tuple[Point, ...]:

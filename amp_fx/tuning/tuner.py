@@ -42,7 +42,8 @@ def tune(
     """Find the fastest policy whose error against float32 is within `tolerance` on every batch.
 
     Dynamo traces the model once, and each trial rewrites those graphs and runs them eagerly,
-    without dropout. The model, the batches and the random state are restored afterwards. At the
+    without dropout, under the caller's autocast block if there is one.
+    The model, the batches and the random state are restored afterwards. At the
     time limit or on Ctrl-C, it warns and returns the best policy so far.
 
     Args:
@@ -50,8 +51,8 @@ def tune(
         batches: A list, a ``DataLoader`` or any iterable. A batch is a tensor, a tuple or list of
             arguments, or a dict of keyword arguments.
         tolerance: The largest error that is allowed on any one batch.
-        metric: ``"l2"``, the default, is the relative L2 error over all the floating-point outputs
-            together. ``"kl"`` is the mean KL divergence from float32's softmax, and ``"top1"`` the
+        metric: ``"l2"``, the default, is the L2 error of the worst output, over its spread in
+            float32. ``"kl"`` is the mean KL divergence from float32's softmax, and ``"top1"`` the
             share of positions whose largest logit changes. Both read the last dimension of the
             output named ``logits``, or else of the first floating-point output that is no scalar.
             A function ``metric(got, want)`` takes the outputs and returns a number.
@@ -74,7 +75,7 @@ def tune(
 
     Raises:
         TuneError: An argument is not valid, there is no batch, the float32 reference is not finite,
-            even float32 misses the budget, or the call is inside ``torch.autocast``.
+            or even float32 misses the budget.
         OptionError: An option is not valid.
     """
     parsed = Options.parse(options)
@@ -92,11 +93,6 @@ def tune(
         weight = tolerance / gradient_tolerance
     headroom, most = _number("headroom", headroom, 1), int(_number("max_batches", max_batches, 1))
     limit = math.inf if time_limit in (None, math.inf) else _number("time_limit", time_limit)
-    if compat.autocast_depth() or any(map(torch.is_autocast_enabled, compat.autocast_devices())):
-        raise TuneError(
-            "tune is called inside torch.autocast. Call it outside, and pass dtype= for the 16-bit "
-            "type."
-        )
     measure, started = metrics.parse(metric), time.monotonic()
 
     # Saved() restores the random state, from which a DataLoader draws too.

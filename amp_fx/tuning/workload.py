@@ -1,5 +1,6 @@
 """Run a program on the user's batches, and score its results against the float32 reference."""
 
+import contextlib
 import copy
 import dataclasses
 import inspect
@@ -17,6 +18,7 @@ from amp_fx.errors import AmpFxError, AmpFxWarning, TuneError, cause
 from amp_fx.observe import emulate
 from amp_fx.observe.metrics import copy_of, floats_in, is_finite, relative_l2, tensors_in
 from amp_fx.observe.replay import GraphHook, Replay, Variant
+from amp_fx.passes.graph import autocast
 from amp_fx.tuning import metrics
 
 Program = Callable[..., Any]
@@ -115,9 +117,10 @@ class Workload:
                     got = copy_of(self._run(index, candidate))
         if not is_finite(got):
             return Score(math.inf, math.inf)
-        error = smooth = _distance(self.metric, got.output, want.output)
-        if self.metric.smooth is not None and floats_in(want.output):
-            smooth = _distance(self.metric.smooth, got.output, want.output)
+        with _without_autocast():
+            error = smooth = _distance(self.metric, got.output, want.output)
+            if self.metric.smooth is not None and floats_in(want.output):
+                smooth = _distance(self.metric.smooth, got.output, want.output)
         if not want.gradients:
             return Score(error, smooth)
         pairs = [(got.gradients.get(k, 0 * g), g) for k, g in want.gradients.items()]
@@ -146,8 +149,15 @@ class Workload:
         leaves = {key: t for key, t in named.items() if t.requires_grad and t.is_leaf}
         if not leaves or not loss.requires_grad:
             raise TuneError("loss= is given, but it depends on nothing that requires a gradient.")
-        found = torch.autograd.grad(loss, list(leaves.values()), allow_unused=True)
+        with _without_autocast():
+            found = torch.autograd.grad(loss, list(leaves.values()), allow_unused=True)
         return {key: g for key, g in zip(leaves, found, strict=True) if g is not None}
+
+
+def _without_autocast() -> contextlib.AbstractContextManager[None]:
+    """Leave the caller's autocast block, as a program does before backward."""
+    switches = tuple((device, False, dtype) for device, _, dtype in autocast.current_switches())
+    return autocast.switched_to(switches)
 
 
 def _distance(metric: metrics.Metric, got: Any, want: Any) -> float:

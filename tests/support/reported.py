@@ -7,8 +7,8 @@ import amp_fx
 
 
 def explain(model, *args, kwargs=None, **options):
-    """Lowered on any machine."""
-    return amp_fx.explain(model, args, kwargs, **({"cost_model": False} | options))
+    """Lowered on any machine, and not repaired by the first call's check."""
+    return amp_fx.explain(model, args, kwargs, **({"cost_model": False, "check": False} | options))
 
 
 def linears(report):

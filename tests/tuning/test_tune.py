@@ -391,8 +391,6 @@ def test_bad_input_gets_a_clear_error(arguments, message):
         tune(**{"model": nn.Linear(16, 4), "batches": [X]} | arguments)
 
 
-def test_an_unknown_option_or_ambient_autocast_is_refused():
+def test_an_unknown_option_is_refused():
     with pytest.raises(OptionError, match="dtype"):
         tune(Model(), [X], dtyp="bf16")
-    with torch.autocast("cpu"), pytest.raises(TuneError, match="Call it outside"):
-        tune(Model(), [X])

@@ -7,6 +7,7 @@ import weakref
 from torch import fx
 
 from amp_fx.options import Options
+from amp_fx.passes import saving
 from amp_fx.passes.apply import autocast_switches, casts, sliced_casts
 from amp_fx.passes.apply.subgraphs import Subgraphs
 from amp_fx.passes.apply.verify import verify
@@ -46,6 +47,7 @@ def rewrite(
     # Canonicalize.
     infos = inline(gm, context)
     context = context.for_graph(infos)
+    saving.warn_if_idle(context)
     if not context.is_subgraph:
         surroundings.note_rules(gm, context.caller.exit)
     known = KnownTensors(gm, infos, inputs)

@@ -149,7 +149,7 @@ def test_our_cpu_kernels_train_grouped_causal_attention(dropout):
     want = program(*inputs)
     gradients = [torch.autograd.grad(each.square().sum(), inputs) for each in (got, want)]
     assert 1e-5 < error(got, want) < 2e-2 and error(*gradients) < 2e-2
-    (node,) = [n for g in collected.report().graphs for n in g.nodes if n.op == SDPA]
+    (node,) = [n for g in collected.report.graphs for n in g.nodes if n.op == SDPA]
     assert node.kernel == "cpu_attention" and "is_causal" in node.reason and "gqa" in node.reason
 
 

@@ -49,30 +49,28 @@ def _only(output: Any) -> Any:
     if not any(loss.requires_grad for loss in _losses(output)) or isinstance(output, Tensor):
         return output
     kind = type(output)
-    if dataclasses.is_dataclass(kind):  # as the outputs of transformers are
-        fields = {field.name: None for field in dataclasses.fields(output) if field.init}
-        return kind(**{**fields, "loss": output.loss})
-    if isinstance(output, dict):
-        return {"loss": output["loss"]}
-    if _is_named_tuple(output):
+    if kind in (tuple, list):
+        return kind([each if _is_scalar(each) else None for each in output])
+    if isinstance(output, tuple):
         return kind(*[output.loss if name == "loss" else None for name in kind._fields])
-    return kind([each if _is_scalar(each) else None for each in output])
+    if not dataclasses.is_dataclass(kind):
+        return {"loss": output["loss"]}
+    # The outputs of transformers are dataclasses, and dicts too.
+    fields = {field.name: None for field in dataclasses.fields(output) if field.init}
+    return kind(**{**fields, "loss": output.loss})
 
 
 def _losses(output: Any) -> list[Tensor]:
     """Return the tensor that is named "loss", or the scalars of an output that has no names."""
-    if dataclasses.is_dataclass(type(output)) or _is_named_tuple(output):
+    if isinstance(output, Tensor):
+        return [output] if _is_scalar(output) else []
+    if type(output) in (tuple, list):
+        return [each for each in output if _is_scalar(each)]
+    if isinstance(output, tuple) or dataclasses.is_dataclass(type(output)):
         loss = getattr(output, "loss", None)
-    elif isinstance(output, dict):
-        loss = output.get("loss")
     else:
-        items = output if type(output) in (tuple, list) else [output]
-        return [each for each in items if _is_scalar(each)]
+        loss = output.get("loss") if isinstance(output, dict) else None
     return [loss] if isinstance(loss, Tensor) else []
-
-
-def _is_named_tuple(value: Any) -> bool:
-    return isinstance(value, tuple) and hasattr(type(value), "_fields")
 
 
 def _is_scalar(value: Any) -> bool:

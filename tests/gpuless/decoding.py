@@ -18,8 +18,9 @@ with tempfile.TemporaryDirectory() as folder:
         ctypes.CDLL(f"{folder}/graphs.so", ctypes.RTLD_GLOBAL), "launched_graphs"
     )
 
-from tests.gpuless import stub_card  # noqa: I001  (it loads the runtime)
+from tests.gpuless import stub_card
 
+# isort: split
 import torch
 import transformers
 from torch._dynamo.utils import counters

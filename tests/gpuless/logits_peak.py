@@ -2,11 +2,13 @@
 
 import json
 
+from tests.gpuless import stub_card
+
+# isort: split
 import torch
 import transformers
 
 import amp_fx
-from tests.gpuless import stub_card
 
 
 def main():

@@ -1,6 +1,8 @@
 """`amp_fx.compile` on models of transformers and PEFT."""
 
 import copy
+import json
+import logging
 import os
 import pickle
 
@@ -10,6 +12,7 @@ import transformers
 
 import amp_fx
 from amp_fx import Policy, compile
+from amp_fx.compat import frames
 from tests.recipes.models import (
     cache_of,
     checkpointed,
@@ -186,3 +189,10 @@ def test_it_outlives_accelerates_wrapper(set_up, monkeypatch):
         assert matrix_dtypes(copy.deepcopy(model), **batch)[-2:] == [BF16, FP32]
     finally:
         accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+
+
+def test_dynamo_can_write_its_settings_to_its_log():
+    """torch 2.11 logs two tracebacks for each graph if it cannot."""
+    with frames.library_settings(dynamic_lengths=False):
+        assert logging.Logger.warning_once in torch._dynamo.config.ignore_logging_functions
+        assert "recompile_limit" in json.loads(torch._dynamo.utils._get_dynamo_config_for_logging())

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import amp_fx
+from tests.cpu.conftest import kernels  # noqa: F401  (a fixture)
 from tests.passes.test_causal_masks import EXACT, SDPA, Attention, checked, operands
 from tests.support import BF16, compiled, error, planned, python
 from tests.support.slices import long
@@ -137,6 +138,7 @@ def test_training_on_a_cpu_keeps_the_repeat_where_threads_would_be_idle():
 
 
 @pytest.mark.long
+@pytest.mark.usefixtures("kernels")
 @pytest.mark.parametrize("dropout", [0.0, 1e-9])
 def test_our_cpu_kernels_train_grouped_causal_attention(dropout):
     def program(q, k, v):

@@ -29,5 +29,5 @@ report = amp_fx.explain(
 )
 print(report.to_text(table=False))
 
-policy = policy.with_rule(module=report.first_nonfinite.module, role="fp32")
+policy = report.repair.policy
 print(f"\nWith that rule the loss is {loss_with(policy):.4f}.")

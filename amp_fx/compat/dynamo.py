@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import fx
 
+_RESUMED = "torch_dynamo_resume_in_"
+
 
 def copy_backend_attributes(wrapper: Any, compiled: Callable[..., Any]) -> Callable[..., Any]:
     """Give `wrapper` the attributes by which Dynamo learns how to call and to save `compiled`."""
@@ -78,7 +80,7 @@ def resumes(code: CodeType) -> bool:
 
 def is_resumed(code: CodeType) -> bool:
     """Whether this is the part of a function that follows a graph break."""
-    return code.co_name.startswith("torch_dynamo_resume_in_")
+    return code.co_name.startswith(_RESUMED)
 
 
 def in_resumed_frame() -> bool:
@@ -129,6 +131,13 @@ def break_after(gm: fx.GraphModule) -> Stop | None:
 
 def _skip(metrics: Any) -> Stop:
     where = (metrics.co_filename or "", metrics.co_firstlineno or 0)
+    # A resumed function starts at the line of an earlier break, which is not why it was skipped.
+    if (metrics.co_name or "").startswith(_RESUMED) and metrics.fail_user_frame_lineno:
+        return Stop(
+            metrics.fail_reason,
+            (where, (metrics.fail_user_frame_filename, metrics.fail_user_frame_lineno)),
+            metrics.co_name,
+        )
     return Stop(metrics.fail_reason, (where,), metrics.co_name or "")
 
 

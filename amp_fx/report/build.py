@@ -1,6 +1,7 @@
 """Turn the record of a compile into the graphs of a report."""
 
 import collections
+import copy
 import math
 from collections.abc import Iterable, Iterator, Mapping
 
@@ -27,6 +28,7 @@ def graphs(
     modules: Modules | None = None,
 ) -> Iterator[Graph]:
     """Yield the graph, then its subgraphs, which are named ``<name>/<attribute>``."""
+    requested = record.options.format
 
     def walk(
         name: str, plan: Plan, before: Snapshot, after: Snapshot, calls: int, own: Modules | None
@@ -34,7 +36,13 @@ def graphs(
         builder = _Builder(name, plan, before, after)
         nodes = tuple(map(builder.node, plan.decisions))
         casts = tuple(builder.casts())
-        yield Graph(name, record.function, calls, tuple(served), nodes, casts, (before, after), own)
+        yield Graph(
+            *(name, record.function, calls, tuple(served), nodes, casts, (before, after), own),
+            # A pending check is filled in later, and a report must not change.
+            check=copy.copy(record.check) if plan is record.plan else None,
+            policy=record.check.policy(record.options.policy),
+            requested=requested.name if requested and requested.is_quantized else None,
+        )
         uses: collections.Counter[str] = collections.Counter()
         for node in nodes:  # the second body of an autograd.Function is its backward
             uses.update(node.bodies[:1] if node.op == "autograd_function_apply" else node.bodies)
@@ -98,6 +106,7 @@ class _Builder:
             kernel_reason=decision.kernel_reason,
             bodies=tuple(f"{self._name}/{body}" for body in bodies),
             format=decision.format.name if decision.format else None,
+            saved=decision.saved,
         )
 
     def _inputs(self, name: str) -> tuple[str, ...]:

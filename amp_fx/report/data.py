@@ -9,7 +9,9 @@ from torch import fx
 
 from amp_fx.observe.probes import Stats
 from amp_fx.observe.snapshot import Snapshot
-from amp_fx.policy import Rule
+from amp_fx.observe.verdict import Check
+from amp_fx.passes.plan.decisions import SavedTensor
+from amp_fx.policy import Policy, Rule
 from amp_fx.report import code
 
 
@@ -41,6 +43,8 @@ class Node:
         numerics: The statistics of its result, with ``numerics=True``.
         gradient: The statistics of its result's gradient, if backward ran too.
         format: The name of the format to which it quantizes its own operands, or None.
+        saved: The tensors that forward keeps for its gradient. `explain` lists them always, and
+            `collect` with the option `save_dtype`.
     """
 
     name: str
@@ -65,6 +69,7 @@ class Node:
     numerics: Stats | None = None
     gradient: Stats | None = None
     format: str | None = None
+    saved: tuple[SavedTensor, ...] = ()
 
     @property
     def is_8_bit(self) -> bool:
@@ -129,6 +134,9 @@ class Graph:
         casts: The casts that amp_fx added.
         kernels: Each launch in Inductor's code, with ``kernels=True``.
         generated: That code, under the keys ``"forward"`` and ``"backward"``.
+        check: What the first call's check found. A subgraph has None, and is checked in its graph.
+        policy: The policy that it was planned with, which includes the check's rules.
+        requested: The quantized format that the `dtype` option asks for, or None.
     """
 
     name: str
@@ -141,6 +149,9 @@ class Graph:
     modules: tuple[fx.GraphModule, fx.GraphModule] | None = dataclasses.field(repr=False)
     kernels: tuple[Kernel, ...] = dataclasses.field(default=(), repr=False)
     generated: Mapping[str, str] = dataclasses.field(default_factory=dict, repr=False)
+    check: Check | None = dataclasses.field(default=None, repr=False)
+    policy: Policy = dataclasses.field(default=Policy(), repr=False)
+    requested: str | None = dataclasses.field(default=None, repr=False)
 
     @property
     def path(self) -> str:
@@ -243,8 +254,10 @@ class Culprit:
         phase: ``"forward"`` or ``"backward"``.
         cause: What happens, such as ``its result overflows in float16``.
         error: An estimate of the error that it alone adds.
-        remaining: The error that was measured with its rule and the rules that were tried before
-            it, or None if its rule was not tried.
+        remaining: The error that was measured with `rule` and `needs` together, or None if its rule
+            was not tried.
+        needs: The rules of other culprits that were in force when its rule was tried.
+        policy: The whole policy that gave `remaining`, or None if its rule was not tried.
     """
 
     module: str
@@ -257,13 +270,48 @@ class Culprit:
     cause: str
     error: float
     remaining: float | None
+    needs: tuple[Rule, ...] = ()
+    policy: Policy | None = dataclasses.field(default=None, repr=False)
+
+    @property
+    def advice(self) -> str:
+        """The rules that were tried for it and the error that they left, as a sentence."""
+        if self.remaining is None:
+            return "No rule was tried for it."
+        rules = " and ".join(f"[{keywords(rule)}]" for rule in (*self.needs, self.rule))
+        rules = f"rules {rules} together" if self.needs else f"rule {rules}"
+        still = "" if math.isfinite(self.remaining) else "still "
+        return f"With the {rules}, the error is {still}{figure(self.remaining)}."
 
     def __str__(self) -> str:
         where = f" in {self.module}" if self.module else ""
         at = f" at {self.source}" if self.source else ""
         size = f", an error of about {self.error:.1e}" if math.isfinite(self.error) else ""
-        left = ""
-        if self.remaining is not None:
-            left = f"{self.remaining:.1e}" if math.isfinite(self.remaining) else "not finite"
-            left = f" With it the error is {left}."
-        return f"{self.op}{where}{at}: {self.cause}{size}. Rule: [{self.rule}].{left}"
+        return f"{self.op}{where}{at}: {self.cause}{size}. {self.advice}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Tuning:
+    """How the search of `tune` ended.
+
+    Attributes:
+        dtype: The formats that it lowered to.
+        error: The chosen policy's error on the worst batch.
+        confirmed: Whether `error` was measured through the real backend.
+        stopped: Why the search was cut short, or None.
+    """
+
+    dtype: str
+    error: float
+    confirmed: bool
+    stopped: str | None
+
+
+def figure(error: float | None) -> str:
+    return f"{error:.1e}" if error is not None and math.isfinite(error) else "not finite"
+
+
+def keywords(rule: Rule) -> str:
+    """Write a rule as the arguments of ``Policy.with_rule``, without its reason."""
+    matchers = (f"{k}={v!r}, " for k, v in rule.fields().items() if k not in ("role", "reason"))
+    return f"{''.join(matchers)}role={str(rule.role)!r}"

@@ -2,13 +2,14 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import fx
 
-from amp_fx import compat
+from amp_fx import compat, inner
 from amp_fx.observe import calls, culprits, record
 from amp_fx.observe.blame import BACKWARD, FORWARD
 from amp_fx.observe.record import Record
@@ -80,9 +81,16 @@ class _Session:
     def on_trace(self, graph: TracedGraph, inputs: Sequence[Any]) -> None:
         # Every rewrite starts from a copy, so that all give the same names to their new nodes.
         after, programs = compat.clone_graph_module(graph.gm), None
-        made = record.rewrite(after, inputs, self._inductor or for_eager_run(self._options))
+        options = self._inductor or for_eager_run(self._options)
+        made = record.rewrite(after, inputs, options, graph)
         if self._inductor is not None:
             programs, plan = kernels.generate(after, inputs, self._inductor, made.plan)
+            made = dataclasses.replace(made, plan=plan)
+        is_training = torch.is_grad_enabled() and any(
+            getattr(t, "requires_grad", 0) for t in inputs
+        )
+        if is_training and not any(decision.saved for decision in made.plan.walk()):
+            plan = inner.with_saved(after, inputs, self._options, made.plan)
             made = dataclasses.replace(made, plan=plan)
         self._records[graph] = made
         self._compiles[made] = graph, after, programs
@@ -99,16 +107,22 @@ class _Session:
         with self._watch:
             planned = trials.run(on_graph=self._count)
         report = self._watch.report(functools.partial(self._graphs, planned))
-        names = self._graph_names
+        names, policy = self._graph_names, report.checked_policy or self._options.policy
+        found = numerics.culprits(culprits.find(trials, planned), names, policy)
+        limits = (graph.check.tolerance for graph in report.graphs if graph.check)
+        limit = max(filter(None, limits), default=math.inf)
+        repair = numerics.best_repair(found, planned.error, limit)
+        fault = numerics.first_nonfinite(planned, trials.reference, report.graphs, names)
         return dataclasses.replace(
             report,
             has_numerics=True,
-            first_nonfinite=numerics.first_nonfinite(
-                planned, trials.reference, report.graphs, names
-            ),
+            first_nonfinite=numerics.advised(fault, repair),
             error=planned.error_of(FORWARD),
             gradient_error=planned.error_of(BACKWARD),
-            culprits=numerics.culprits(culprits.find(trials, planned), names),
+            culprits=found,
+            repair=repair,
+            error_limit=limit,
+            is_too_far=planned.error > limit,
         )
 
     def _count(self, graph: TracedGraph) -> None:

@@ -12,12 +12,12 @@ from amp_fx.observe.blame import BACKWARD, FORWARD
 from amp_fx.observe.culprits import Repair
 from amp_fx.observe.probes import Fault, Stats
 from amp_fx.observe.trial import Trial, renamed
-from amp_fx.policy import formats, ops
+from amp_fx.policy import Policy, formats, ops
 from amp_fx.report.data import Culprit, Graph, Node, NonFinite
 
 _MOST_CULPRITS = 8
 _IN_FLOAT32_TOO = "It is not finite in float32 either, so no policy will help."
-_INHERITED = "It is finite in a float32 run, so look at the culprits."
+_INHERITED = "It is finite in a float32 run."
 _OUTSIDE = "The cause is in the data, the weights or code outside the graphs."
 
 
@@ -52,7 +52,10 @@ def attach(graph: Graph, owner: Hashable, trial: Trial) -> Graph:
     return dataclasses.replace(graph, nodes=tuple(nodes), casts=tuple(casts), served=served)
 
 
-def culprits(repairs: Sequence[Repair], graph_names: dict[Any, str]) -> tuple[Culprit, ...]:
+def culprits(
+    repairs: Sequence[Repair], graph_names: dict[Any, str], policy: Policy
+) -> tuple[Culprit, ...]:
+    """Describe the repairs, whose rules were tried on top of `policy`."""
     found = (
         Culprit(
             module=suspect.decision.module,
@@ -65,11 +68,32 @@ def culprits(repairs: Sequence[Repair], graph_names: dict[Any, str]) -> tuple[Cu
             cause=suspect.cause,
             error=suspect.error,
             remaining=repair.after,
+            needs=repair.needs,
+            policy=None
+            if repair.after is None
+            else Policy(policy.base, (*policy.rules, *repair.needs, repair.rule)),
         )
         for repair in repairs
         for suspect in repair.members
     )
     return tuple(found)[:_MOST_CULPRITS]
+
+
+def best_repair(found: Sequence[Culprit], error: float, limit: float) -> Culprit | None:
+    """Return the culprit whose tried rules are the fewest to meet `limit`, or else the best."""
+    helped = [
+        (c.remaining, c) for c in found if c.remaining is not None and c.remaining < error / 2
+    ]
+    best = min(helped, key=lambda pair: (max(pair[0], limit), len(pair[1].needs)), default=None)
+    return best[1] if best else None
+
+
+def advised(found: NonFinite | None, repair: Culprit | None) -> NonFinite | None:
+    """Add the rules that were seen to remove a NaN, where a policy can help."""
+    if found is None or found.advice in (_IN_FLOAT32_TOO, _OUTSIDE):
+        return found
+    tried = repair.advice if repair else "No rule that was tried removes it."
+    return dataclasses.replace(found, advice=f"{found.advice} {tried}".strip())
 
 
 def first_nonfinite(
@@ -121,10 +145,5 @@ def _diagnosis(fault: Fault, node: Node, subject: str) -> tuple[str, str]:
     limit = torch.finfo(fault.dtype).max
     if fault.in_float32 is not None and fault.in_float32 > limit:
         cause += f", which ends at {limit:.5g}; in float32 it reaches {fault.in_float32:.3g}"
-    if fault.dtype == torch.float32:
-        return cause, _INHERITED
-    where = f"module={node.module!r}" if node.module else f"op={node.op!r}"
-    rule = f"the rule {where}, role='fp32'"
-    return cause, f"Use {rule}" + (
-        ", or dtype='bf16'." if formats.has_fp16_range(fault.dtype) else "."
-    )
+        return cause, ""
+    return cause, "" if fault.in_float32 is None else _INHERITED

@@ -13,7 +13,8 @@ from typing import Any
 from amp_fx import atomic
 from amp_fx.errors import CoverageError, OptionError
 from amp_fx.policy import Policy, Rule
-from amp_fx.report.data import Culprit, Graph, Node, NonFinite, Uncaptured
+from amp_fx.report import rules
+from amp_fx.report.data import Culprit, Graph, Node, NonFinite, Tuning, Uncaptured
 from amp_fx.report.render import document, node_tables, overview, page, text
 from amp_fx.report.rules import IdleRule
 from amp_fx.report.summary import Summary, summarize
@@ -41,9 +42,15 @@ class Report:
             output with ``logits`` only they count, less each row's mean.
         gradient_error: With numerics, that of the worst gradient. Gradients of fewer than two
             dimensions count only if there is no other.
-        culprits: With numerics, the ops that harm the results most, the worst first.
+        culprits: With numerics, the ops that harm the results most. Those whose rules helped
+            come first.
         metric: The name of the error in `curve`.
         policy: The policy of the chosen point of `curve`.
+        tuning: How the search ended, in a report of `tune`.
+        repair: With numerics, the culprit whose tried rules are the fewest to meet `error_limit`,
+            or else left the least error. It is None if none halved the error.
+        error_limit: With numerics, the `tolerance` option or the check's default for the format.
+        is_too_far: Whether `error`, or a quarter of `gradient_error`, is above `error_limit`.
     """
 
     graphs: tuple[Graph, ...] = ()
@@ -59,6 +66,10 @@ class Report:
     culprits: tuple[Culprit, ...] = ()
     metric: str = "error"
     policy: Policy | None = None
+    tuning: Tuning | None = None
+    repair: Culprit | None = None
+    error_limit: float | None = None
+    is_too_far: bool = False
 
     @functools.cached_property
     def summary(self) -> Summary:
@@ -79,6 +90,16 @@ class Report:
     def is_measured(self) -> bool:
         """Whether numerics were asked for, and any graph ran on real values."""
         return any(node.numerics for node in self.nodes)
+
+    @property
+    def checked_policy(self) -> Policy | None:
+        """Your policy with the rules that the first call's check added, for ``check=False``.
+
+        It is None if no graph ran, or if the graphs were compiled with different policies. Each
+        graph then has its own ``policy``.
+        """
+        merged = rules.checked_policies(self.graphs)
+        return merged[0] if len(merged) == 1 else None
 
     @property
     def unmatched_rules(self) -> tuple[Rule, ...]:

@@ -1,11 +1,11 @@
-"""Find the rules that decided no node in any graph of a run."""
+"""The rules of a whole run: those that decided no node, and those that the check added."""
 
 import dataclasses
 import difflib
 from collections.abc import Sequence
 
 from amp_fx.observe.record import Record
-from amp_fx.policy import Rule, globs
+from amp_fx.policy import Policy, Rule, globs
 from amp_fx.report.data import Graph, Node, Uncaptured
 
 _MOST_HINTS = 50  # each takes a search among all module names
@@ -26,12 +26,23 @@ class IdleRule:
     note: str
 
 
+def checked_policies(graphs: Sequence[Graph]) -> list[Policy]:
+    """Return each policy that the user gave, with the rules that its graphs' checks added."""
+    added: dict[Policy, dict[Rule, None]] = {}
+    for graph in graphs:
+        if graph.check:
+            own = graph.check.rules
+            given = Policy(graph.policy.base, graph.policy.rules[len(own) :])
+            added.setdefault(given, {}).update(dict.fromkeys(own))
+    return [Policy(given.base, (*own, *given.rules)) for given, own in added.items()]
+
+
 def idle(
     records: Sequence[Record], graphs: Sequence[Graph], places: Sequence[Uncaptured]
 ) -> list[IdleRule]:
     nodes = [node for graph in graphs for node in graph.nodes if node.kind != "input"]
     deciding = {decision.decider for record in records for decision in record.plan.walk()}
-    rules = dict.fromkeys(rule for record in records for rule in record.policy.rules)
+    rules = dict.fromkeys(rule for record in records for rule in record.options.policy.rules)
     devices = {None, *(device for record in records for device in record.devices)}
     served = [name for graph in graphs if len(graph.served) > 1 for name in graph.served]
     modules = "\n".join({node.module for node in nodes})

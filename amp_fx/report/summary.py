@@ -1,19 +1,21 @@
 """The totals that a report opens with."""
 
+import collections
 import dataclasses
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from amp_fx.policy import formats
 from amp_fx.policy.tables import Authority
 from amp_fx.report.data import Graph, Node, Uncaptured
 
 _ESTIMATES = re.compile(r"[;:,] an estimated .*")  # the cost model's estimates differ by shape
+_DECLINED = re.compile(r"; (not \w+, because .*)")  # as the planner ends such a node's reason
 
 
 @dataclasses.dataclass(frozen=True)
 class Kept:
-    """The nodes that stayed in float32 or float64 for one reason.
+    """The nodes that stayed in float32 or float64, or were not quantized, for one reason.
 
     Attributes:
         rule: What decided them.
@@ -47,6 +49,8 @@ class Summary:
         cast_bytes: The bytes that those would read and write if none were fused.
         fp32: The nodes that stayed in float32, by reason, with the most FLOPs first.
         eight_bit_flops: The part of `low_flops` with quantized operands.
+        unquantized: The matrix ops that stayed in 16 bits where 8 were asked for, by reason.
+        saved_bytes: The memory that the graphs keep for backward, by format, without their inputs.
     """
 
     flops: int
@@ -56,6 +60,8 @@ class Summary:
     cast_bytes: int
     fp32: tuple[Kept, ...]
     eight_bit_flops: int = 0
+    unquantized: tuple[Kept, ...] = ()
+    saved_bytes: Mapping[str, int] = dataclasses.field(default_factory=dict, hash=False)
 
     @property
     def coverage(self) -> float:
@@ -72,9 +78,19 @@ def summarize(graphs: Sequence[Graph], places: Sequence[Uncaptured]) -> Summary:
         uncaptured_flops=sum(place.flops - place.low_flops for place in places),
         casts=sum(len(graph.casts) * graph.calls for graph in graphs),
         cast_bytes=sum(cast.bytes * graph.calls for graph in graphs for cast in graph.casts),
-        fp32=_kept(graphs),
+        fp32=_kept(graphs, lambda node, _: why_kept(node)),
+        unquantized=_kept(graphs, why_unquantized),
+        saved_bytes=_saved_bytes(graphs),
         eight_bit_flops=sum(flops for flops, node in work if node.is_8_bit),
     )
+
+
+def _saved_bytes(graphs: Sequence[Graph]) -> dict[str, int]:
+    found: collections.Counter[str] = collections.Counter()
+    for graph in graphs:
+        for tensor in (tensor for node in graph.nodes for tensor in node.saved if tensor.nbytes):
+            found[tensor.format] += tensor.nbytes * graph.calls
+    return dict(found.most_common())
 
 
 def why_kept(node: Node) -> tuple[str, str] | None:
@@ -87,11 +103,24 @@ def why_kept(node: Node) -> tuple[str, str] | None:
     return node.rule, _ESTIMATES.sub("", reason)
 
 
-def _kept(graphs: Sequence[Graph]) -> tuple[Kept, ...]:
+def why_unquantized(node: Node, graph: Graph) -> tuple[str, str] | None:
+    """Return the rule and the reason of a matrix op in 16 bits, if 8 were asked for."""
+    if not node.flops or node.format or not formats.is_low(node.dtype):
+        return None
+    if declined := _DECLINED.search(node.reason):
+        return Authority.TABLE, _ESTIMATES.sub("", declined[1])
+    if graph.requested:
+        return node.rule, f"not {graph.requested}, because {_ESTIMATES.sub('', node.reason)}"
+    return None
+
+
+def _kept(
+    graphs: Sequence[Graph], why: Callable[[Node, Graph], tuple[str, str] | None]
+) -> tuple[Kept, ...]:
     groups: dict[tuple[str, str], list] = {}
     for graph in graphs:
         for node in graph.nodes:
-            if key := why_kept(node):
+            if key := why(node, graph):
                 groups.setdefault(key, []).append((node, graph.calls))
     found = [
         Kept(

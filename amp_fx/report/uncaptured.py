@@ -56,7 +56,9 @@ def of_stop(stop: compat.Stop) -> Uncaptured | None:
     if not lines:
         return None
     if stop.skipped:
-        cause = f"{function_name(stop.skipped)} runs eagerly: {_cause(stop)}"
+        name = function_name(stop.skipped)
+        part = name if name == stop.skipped else f"after its graph break, the rest of {name}"
+        cause = f"{part} runs eagerly: {_cause(stop)}"
         place = _place("skipped function", lines[-1], cause)
         return dataclasses.replace(place, advice=_LIMIT) if stop.is_at_limit else place
     return _place("graph break", lines[-1], _cause(stop))
@@ -116,12 +118,13 @@ def merged(
     """List each place once: those with matrix work, the largest first, then the other stops."""
     found = sorted(work, key=lambda place: (-place.flops, place.source, place.module))
     known = {place.source for place in found}
+    skipped = known - {place.source for place in found if place.kind != "skipped function"}
     others: dict[str, Uncaptured] = {}
     breaks = list(filter(None, map(after_graph, records)))
     recurrent = {place.source for place in found if place.kind == "recurrent layer"}
     known -= recurrent & {place.source for place in breaks}  # a graph really ends there
     for place in filter(None, [*breaks, *map(of_stop, stops)]):
-        if place.source not in known:
+        if place.source not in (known - skipped if place in breaks else known):
             others.setdefault(place.source, place)
     return (*found, *sorted(others.values(), key=_by_place))
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from amp_fx.policy import Policy
 from amp_fx.report import Report
+from amp_fx.report.data import Tuning
 from amp_fx.report.render import text
 
 
@@ -49,6 +50,7 @@ class TuneResult:
         passes: The number of times that a batch was run.
         seconds: The wall time that tuning took.
         options: The options that were passed, with `policy`, ready for ``torch.compile``.
+        dtype: The formats that the search lowered to.
     """
 
     policy: Policy
@@ -63,6 +65,7 @@ class TuneResult:
     passes: int
     seconds: float
     options: Mapping[str, Any] = dataclasses.field(repr=False)
+    dtype: str = ""
 
     def table(self) -> str:
         """Return the trade-off curve as a text table."""
@@ -92,9 +95,11 @@ class TuneResult:
             | {"chosen": p.policy == self.policy}
             for p in self.curve
         )
-        return (Report() if base is None else base).with_curve(
+        report = (Report() if base is None else base).with_curve(
             points, tolerance=self.tolerance, metric=self.metric, policy=self.policy
         )
+        tuning = Tuning(self.dtype, self.error, self.confirmed, self.stopped)
+        return dataclasses.replace(report, tuning=tuning)
 
     def to_html(self) -> str:
         """Return the page of `report`, which needs no other file and no network."""
@@ -104,7 +109,7 @@ class TuneResult:
         how = "through the real backend" if self.confirmed else "not confirmed by the real backend"
         lines = [
             f"{self.metric}: {self.error:.2e}, with a tolerance of {self.tolerance:.2e} ({how})",
-            f"matrix work: {self.low_share:.0%} lowered, "
+            f"matrix work: {self.low_share:.0%} lowered{self.dtype and ' to '}{self.dtype}, "
             f"an estimated {self.speedup:.2f} times as fast as in float32",
         ]
         if self.stopped:

@@ -187,6 +187,7 @@ class Session:
     def result(self) -> TuneResult:
         best, error = self._confirmed or (self._search.best, self._search.best.error)
         policy = self._writer.policy(best.roles, self._reason)
+        lowered_to = {str(u.format or formats.name_of(u.dtype)) for u in best.roles if u.is_low}
         return TuneResult(
             policy=policy,
             error=error,
@@ -200,6 +201,7 @@ class Session:
             passes=self.work.passes,
             seconds=time.monotonic() - self.started,
             options={**self.given, "policy": policy, "check": False},
+            dtype=", ".join(sorted(lowered_to)),
         )
 
     def _curve(self, best: Trial) -> tuple[Point, ...]:

@@ -157,7 +157,7 @@ def test_without_rounding_there_is_no_culprit():
 
 def test_text_and_json_give_the_rule():
     report = explain(deep(2, 1), torch.randn(8, 16), policy="autocast", numerics=True)
-    assert "Rule: [module='1' -> fp32]" in " ".join(str(report).split())
+    assert "the rule [module='1', role='fp32']" in " ".join(str(report).split())
     fields = json.loads(report.to_json())["summary"]["culprits"][0]["rule"]
     assert amp_fx.Rule.parse(**fields) == report.culprits[0].rule
 

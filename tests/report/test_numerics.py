@@ -64,7 +64,9 @@ def test_the_first_overflow_is_found_and_its_advice_works(breaks):
     found = report.first_nonfinite
     assert (found.phase, found.module, found.op) == ("forward", "blocks.1.down", "linear")
     assert "ends at 65504" in found.cause
-    assert "module='blocks.1.down', role='fp32'" in found.advice
+    assert f"module='blocks.{'*' if breaks else 1}.down', role='fp32'" in found.advice
+    repaired = explain(model, X, dtype="fp16", numerics=True, policy=report.repair.policy)
+    assert repaired.first_nonfinite is None
     assert "blocks.1.down" in report.to_text(table=False)
     assert json.loads(report.to_json())["summary"]["first_nonfinite"]["node"] == found.node
     assert explain(model, X, dtype="bf16", numerics=True).first_nonfinite is None

@@ -390,7 +390,7 @@ def test_a_culprit_leads_to_its_node_and_a_rule_to_copy(page):
     page.search("head")
     page.all("#summary .culprit")[0].click()
     assert "blocks.1.down (Linear)" in page.text("#details")
-    assert page.text("#details .copyable pre").startswith("[[rule]]")
+    assert '[[rule]]\nmodule = "blocks.1.down"' in page.text("#details .copyable pre")
 
 
 def test_quantized_work_has_its_own_share_and_colour(page):

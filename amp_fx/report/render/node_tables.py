@@ -57,6 +57,9 @@ def _table(rows: Sequence[Row], notes: dict[str, int], has_numerics: bool) -> It
             indent = "  " if count > 1 else ""
             names.append(printable(indent + (row.module[len(block) :] or ".")))
             cells.append(_cells(row, notes, has_numerics))
+    if any(map(_keeps, rows)):
+        for line, cell in zip(cells, ["keeps", *map(_keeps, rows)], strict=True):
+            line.append(cell)
     room = WIDTH - 2 - sum(max(map(len, column)) + 2 for column in zip(*cells, strict=True))
     for number, name in enumerate(names):
         if len(name) > room:  # a name is never cut, because users write rules from it
@@ -79,6 +82,12 @@ def _cells(row: Row, notes: dict[str, int], has_numerics: bool) -> list[str]:
         str(notes.setdefault(note, len(notes) + 1)),
         *(_measured(row) if has_numerics else [_clip(os.path.basename(node.source))]),
     ]
+
+
+def _keeps(row: Row) -> str:
+    """Return the formats of the tensors that backward keeps for any of a row's nodes."""
+    found = (tensor.format for node in row.nodes for tensor in node.saved if tensor.nbytes)
+    return _clip(",".join(dict.fromkeys(found)), 14)
 
 
 def _clip(cell: str, width: int = _CELL_WIDTH) -> str:

@@ -2,13 +2,14 @@
 
 import collections
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from amp_fx.report.render import text
+from amp_fx.report.render import findings, text
 from amp_fx.report.render.document import short_source
 from amp_fx.report.render.text import percent, plural, some
+from amp_fx.report.summary import Kept
 
 if TYPE_CHECKING:
     from amp_fx.report.report import Report
@@ -23,15 +24,19 @@ def render(report: "Report") -> str:
         f"amp_fx: {text.headline(report)}",
         f"{plural(count, 'graph')}, with {plural(totals.casts, 'cast')} that read and write "
         f"{text.quantity(totals.cast_bytes, 'B')} before fusion",
+        *text.wrap(text.saved(report)),
     ]
     rules = [(idle.matched, f"[{idle.rule}] {idle.note}") for idle in report.idle_rules]
     sections = {
+        "Tuning": map(_said, findings.tuning(report)),
         "Numerics": _numerics(report),
-        "Culprits, the worst first": map(_described, report.culprits[:_MOST_CULPRITS]),
+        "Culprits": map(_described, report.culprits[:_MOST_CULPRITS]),
+        "The first call's check": _checks(report),
         "Not captured by Dynamo": _uncaptured(report),
         "Rules that matched nothing": [note for matched, note in rules if not matched],
         "Rules that were overridden": [note for matched, note in rules if matched],
-        "Stays in float32": _kept(report),
+        "Stays in 16 bits": _kept(totals.unquantized, totals.flops),
+        "Stays in float32": _kept(totals.fp32, totals.flops),
         "Warnings": report.warnings,
     }
     for title, found in sections.items():
@@ -53,25 +58,27 @@ def shortfall(report: "Report", required: float) -> str:
     return f"Coverage is below {percent(required)}: {text.headline(report)}.{details}"
 
 
+def _said(finding: findings.Finding) -> str:
+    at = f" at {short_source(finding.source, Path.cwd())}" if finding.source else ""
+    return " ".join([f"{finding.title}{at}.", *finding.lines])
+
+
 def _numerics(report: "Report") -> Iterator[str]:
-    if not report.has_numerics:
-        return
-    if warning := text.unmeasured(report):
-        yield warning
+    yield from map(_said, findings.numerics(report))
+    measured = [(n.numerics, n) for n in report.nodes if n.numerics and n.kind == "compute"]
     if found := report.first_nonfinite:
         yield f"First value that is not finite: {_described(found)}"
-    if found or warning:
-        return
-    has_backward = any(node.gradient for node in report.nodes)
-    yield f"No NaN and no overflow {'forward or backward' if has_backward else 'in forward'}."
-    measured = [(n.numerics, n) for n in report.nodes if n.numerics and n.kind == "compute"]
-    if measured:
+    elif measured:
         stats, node = max(measured, key=lambda pair: pair[0].error or 0)
         where = f"{node.name} in {node.module}" if node.module else node.name
         yield f"The largest error against float32 is {stats.error or 0:.1e}, at {where}."
-    if report.error is not None:
-        gradient = f", and the worst gradient's {report.gradient_error or 0:.1e}" * has_backward
-        yield f"The worst output's error is {report.error:.1e}{gradient}."
+
+
+def _checks(report: "Report") -> Iterator[str]:
+    yield from map(_said, findings.checks(report))
+    if any(graph.check and graph.check.raised for graph in report.graphs):
+        policy = "report.checked_policy" if report.checked_policy else "each graph's policy"
+        yield f"To get this plan in later runs, pass these rules ({policy}) with check=False."
 
 
 def _uncaptured(report: "Report") -> Iterator[str]:
@@ -95,15 +102,14 @@ def _uncaptured(report: "Report") -> Iterator[str]:
         yield item
 
 
-def _kept(report: "Report") -> Iterator[str]:
-    totals = report.summary
-    for kept in totals.fp32[:_MOST_LISTED]:
+def _kept(groups: Sequence[Kept], flops: int) -> Iterator[str]:
+    for kept in groups[:_MOST_LISTED]:
         item = f"{plural(kept.nodes, 'node')} ({some(kept.ops, 6)})"
         if kept.flops:
             item += f" in {some(kept.modules, 3)}" if kept.modules else ""
-            item += f", {percent(kept.flops / totals.flops)} of the matrix work"
+            item += f", {percent(kept.flops / flops)} of the matrix work"
         yield f"{item}: {text.why(kept.rule, kept.reason)}"
-    if rest := totals.fp32[_MOST_LISTED:]:
+    if rest := groups[_MOST_LISTED:]:
         yield f"{plural(sum(kept.nodes for kept in rest), 'node')} for other reasons"
 
 

@@ -9,11 +9,12 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from amp_fx.policy import files, formats
-from amp_fx.report import code
-from amp_fx.report.render import text
+from amp_fx.policy import Policy, files, formats
+from amp_fx.report import code, rules
+from amp_fx.report.data import Culprit
+from amp_fx.report.render import findings, text
 from amp_fx.report.render.document import short_source
-from amp_fx.report.summary import why_kept
+from amp_fx.report.summary import why_kept, why_unquantized
 
 if TYPE_CHECKING:
     from amp_fx.report.report import Report
@@ -28,22 +29,25 @@ def _asset(name: str) -> str:
 
 def render(report: "Report") -> str:
     content = report.to_dict()
-    cards: dict[object, int] = {(k.rule, k.reason): n for n, k in enumerate(report.summary.fp32)}
     for graph, entry in zip(report.graphs, content["graphs"], strict=True):
         before, after = code.shortened(graph.code_before, graph.code_after)
         entry["code"] = {"diff": code.diff(before, after), "before": before, "after": after}
         entry["code"] |= {f"Inductor {phase}": each for phase, each in graph.generated.items()}
         for node, shown in zip(graph.nodes, entry["nodes"], strict=True):
-            shown["kept"] = cards.get(why_kept(node))
+            shown["kept"] = why_kept(node) or why_unquantized(node, graph)
     content["formats"] = _formats(report)
     content["headline"] = text.headline(report)
-    content["unmeasured"] = text.unmeasured(report)
-    if report.has_numerics:
-        for culprit, shown in zip(report.culprits, content["summary"]["culprits"], strict=True):
-            shown["toml"] = files.dumps("", [culprit.rule]).partition("\n\n")[2]
-    if report.policy is not None:
-        content["policy"] = files.dumps(report.policy.base, report.policy.rules)
-    found = (*report.nodes, *report.uncaptured, report.first_nonfinite)
+    content["saved"] = text.saved(report)
+    kinds = {"numerics": findings.numerics, "checks": findings.checks, "tuning": findings.tuning}
+    content["findings"] = {name: [*map(vars, kind(report))] for name, kind in kinds.items()}
+    for culprit, shown in zip(report.culprits, content["summary"].get("culprits", ()), strict=True):
+        shown |= {"advice": culprit.advice, "tried": _tried(culprit)}
+    content["repair"] = report.repair and _tried(report.repair)
+    content["policy"] = report.policy and _file(report.policy)
+    repaired = [graph for graph in report.graphs if graph.check and graph.check.raised]
+    content["checked"] = [*map(_file, rules.checked_policies(repaired))]
+    raised = findings.checks(report)
+    found = (*report.nodes, *report.uncaptured, *raised, report.first_nonfinite)
     places = {each.source for each in found if each is not None}
     content["sources"] = {place: _excerpt(place) for place in sorted(places) if place}
     content = _without_folders(content)
@@ -58,12 +62,26 @@ def render(report: "Report") -> str:
     )
 
 
+def _file(policy: Policy) -> str:
+    return files.dumps(policy.base, policy.rules)
+
+
+def _tried(culprit: Culprit) -> dict[str, str] | None:
+    """Give the rules that were tried as text to append to a policy file, and as a whole file."""
+    if culprit.policy is None:
+        return None
+    tables = files.dumps("", [*culprit.needs, culprit.rule]).partition("\n\n")[2]
+    note = f'# For a policy file that has extends = "{culprit.policy.base}"\n'
+    return {"rules": note + tables, "file": _file(culprit.policy)}
+
+
 def _formats(report: "Report") -> dict[str, Any]:
     """Give the page's script what it needs to name and colour dtypes and formats."""
     dtypes = {d for n in report.nodes for d in (n.dtype, *n.dtypes_in, *n.dtypes_out) if d}
     dtypes |= {d for g in report.graphs for c in g.casts for d in (c.dtype_in, c.dtype_out)}
     return {
         "short": {dtype: formats.short_name(dtype) for dtype in sorted(dtypes)},
+        "names": {name: row.name for row in formats.FORMATS.values() for name in row.spellings},
         "half": [formats.name_of(dtype) for dtype in formats.HALF],
         "scaling": {each.name: each.scaling for each in formats.low()},
     }

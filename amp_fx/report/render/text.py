@@ -33,12 +33,11 @@ def headline(report: "Report") -> str:
     return f"{percent(totals.coverage)} {work} is lowered: {shares}"
 
 
-def unmeasured(report: "Report") -> str:
-    """Return a warning if numerics were asked for and no node was measured, or else ""."""
-    if not report.has_numerics or report.is_measured:
-        return ""
-    cause = "the graphs ran without values" if report.graphs else "Dynamo captured no graph"
-    return f"Warning: no node was measured, because {cause}."
+def saved(report: "Report") -> str:
+    """Say how much the graphs keep for backward in each format, or return "" if nothing."""
+    sizes = report.summary.saved_bytes
+    parts = ", ".join(f"{quantity(size, 'B')} in {name}" for name, size in sizes.items())
+    return parts and f"Backward keeps {parts}"
 
 
 def why(rule: str, reason: str) -> str:

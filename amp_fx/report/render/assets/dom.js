@@ -26,7 +26,7 @@ const toneOf = (dtype) => (report.formats.half.includes(dtype) ? "low" : dtype =
 const toneOfNode = (node) => (node.format ? "quantized" : toneOf(node.dtype));
 const plural = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 // JSON carries NaN and infinity as strings.
-const scientific = (x) => (typeof x === "number" ? (x ? x.toExponential(1) : "0") : (x ?? "unknown"));
+const scientific = (x) => (typeof x === "number" ? (x ? x.toExponential(1).replace(/[+-](?=\d$)/, "$&0") : "0") : (x ?? "unknown"));
 
 function card(tone, action, title, ...lines) {
   const active = action ? { tabindex: 0, onclick: action, onkeydown: (event) => event.key === "Enter" && action() } : {};
@@ -37,15 +37,21 @@ function section(title, items) {
   return items.length > 0 && [html("h2", {}, title), items];
 }
 
-// A page in a notebook's frame, or from a file, may not use navigator.clipboard.
+// A page in a notebook's frame, or from a file, may not use navigator.clipboard. A selection alone
+// would lose the final newline.
 function copyable(text) {
   const block = html("pre", {}, text);
+  const write = (event) => (event.clipboardData.setData("text/plain", text), event.preventDefault());
   const copy = (event) => {
     getSelection().selectAllChildren(block);
+    document.addEventListener("copy", write);
     event.target.textContent = document.execCommand("copy") ? "Copied" : "Selected";
+    document.removeEventListener("copy", write);
   };
   return html("div", { class: "copyable" }, html("button", { onclick: copy }, "Copy"), block);
 }
+
+const folded = (title, content) => html("details", {}, html("summary", {}, title), content);
 
 function percent(share) {
   const shown = share > 0 && share < 1 ? Math.min(Math.max(share, 0.001), 0.999) : share;

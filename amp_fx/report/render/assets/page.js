@@ -1,22 +1,39 @@
 // The controls, the code panes and the details of a node.
-const allNodes = report.graphs.flatMap((graph) => graph.nodes);
+const graphNamed = new Map(report.graphs.map((graph) => [graph.name, graph]));
 const view = { graph: null, drawing: null, zoom: 1, tab: "graph", matches: [], results: [] };
 
+// A subgraph's nodes come before the first node that runs it.
+function inRunOrder(graph, seen) {
+  if (seen.has(graph)) return [];
+  seen.add(graph);
+  return graph.nodes.flatMap((node) => [...node.bodies.flatMap((name) => inRunOrder(graphNamed.get(name), seen)), node]);
+}
+
+const visited = new Set();
+const allNodes = report.graphs.flatMap((graph) => inRunOrder(graph, visited));
+
+// A node of a shared graph is named for one user of that graph. These are its names in them all.
+function modulesOf({ module }, users) {
+  const own = users.find((user) => `${module}.`.startsWith(`${user}.`));
+  return own ? [...new Set([module, ...users.map((user) => user + module.slice(own.length))])] : [module];
+}
+
+// A graph comes before its subgraphs, whose users are the modules of the nodes that run them.
 for (const graph of report.graphs) {
   const fault = report.summary.first_nonfinite;
   graph.byName = new Map(graph.nodes.map((node) => [node.name, node]));
+  graph.users = [...new Set(graph.callers?.flatMap((node) => node.modules) ?? graph.served)];
   for (const node of graph.nodes) {
     Object.assign(node, { graph, casts: [], isFault: fault?.graph === graph.name && fault.node === node.name });
-    const words = [node.name, node.op, node.module, node.module_type, node.role, node.dtype, formatOf(node)];
-    node.text = [...words, node.rule, node.reason, node.kernel, sourceName(node.source)].join(" ").toLowerCase();
-    const source = report.sources[node.source];
-    node.line = (source?.text ?? "").toLowerCase();
+    node.modules = modulesOf(node, graph.users);
+    for (const name of node.bodies) (graphNamed.get(name).callers ??= []).push(node);
+    indexForSearch(node);
   }
   for (const cast of graph.casts) for (const reader of cast.readers) graph.byName.get(reader).casts.push(cast);
 }
 
 for (const culprit of report.summary.culprits ?? []) {
-  culprit.at = report.graphs.find((graph) => graph.name === culprit.graph)?.byName.get(culprit.node);
+  culprit.at = graphNamed.get(culprit.graph)?.byName.get(culprit.node);
   if (culprit.at) culprit.at.culprit ??= culprit;
 }
 
@@ -31,6 +48,13 @@ function excerpt(source) {
   return [html("h2", {}, "Source"), html("p", {}, found.name), found.text !== "" && html("pre", {}, line)];
 }
 
+// In a narrow window the panel lies below the graph. Only the user's own action may scroll the page.
+function showInDetails(...children) {
+  show(byId("details"), children);
+  byId("details").scrollTop = 0;
+  if (navigator.userActivation?.isActive) byId("details").scrollIntoView({ block: "nearest" });
+}
+
 function showDetails(node) {
   const { graph } = node;
   const link = (text, action) => html("button", { class: "link", onclick: action }, text);
@@ -41,7 +65,8 @@ function showDetails(node) {
     "node": node.name + (node.shape ? ` [${node.shape.map((size) => size ?? "?").join(", ")}]` : ""),
     "dtypes": `${node.dtypes_in.map(shortName).join(", ")} \u2192 ${node.dtypes_out.map(shortName).join(", ")}`,
     "computes in": node.format && `${node.format}, with a scale for each ${report.formats.scaling[node.format]}`,
-    "shared by": graph.served.length > 1 && graph.served.join(", "),
+    "also runs as": node.modules.slice(1).join(", "),
+    "shared by": node.modules.length === 1 && graph.served.length > 1 && graph.served.join(", "),
     "role": node.role,
     "decided by": node.rule,
     "work": node.flops && quantity(node.flops, "FLOP") + (node.seconds ? `, about ${(1000 * node.seconds).toPrecision(2)} ms` : ""),
@@ -50,19 +75,22 @@ function showDetails(node) {
     "value": stats(node.numerics),
     "gradient": stats(node.gradient),
     "reads": node.inputs.map((name) => graph.byName.get(name)).filter((n) => !isWeight(n)).map((n) => link(n.name, () => select(n))),
-    "subgraphs": node.bodies.map((name) => link(name, () => showGraph(report.graphs.find((g) => g.name === name)))),
+    "subgraphs": node.bodies.map((name) => link(name, () => showGraph(graphNamed.get(name)))),
   };
   const castLine = (cast) => html("p", {},
     `\u25c6 ${cast.value.replace(/.*_parameters_|_$/g, "")}: ${shortName(cast.dtype_in)} \u2192 ${shortName(cast.dtype_out)}, ${quantity(cast.bytes, "B")}`,
     cast.kernels && (cast.kernels.length ? `, in ${cast.kernels.join(", ")}` : ", merged or removed"),
     cast.numerics?.underflow > 0.001 && `, ${percent(cast.numerics.underflow)} underflow`);
-  show(byId("details"),
+  const savedLine = ({ shape, format, nbytes, reason }) => html("p", { class: "saved" },
+    `[${shape.join(", ")}] ${format}`, nbytes > 0 && `, ${quantity(nbytes, "B")}`, reason && `: ${reason}`);
+  showInDetails(
     html("h3", {}, node.op),
     html("p", { id: "reason", class: `card ${toneOfNode(node)}` }, node.reason),
-    node.culprit && [html("h2", {}, "A rule that repairs it"), copyable(node.culprit.toml)],
+    node.culprit && section("A culprit", [html("p", {}, node.culprit.advice), node.culprit.tried && triedRules(node.culprit.tried)]),
     html("dl", {}, Object.entries(rows).map(([key, value]) => value?.length > 0 && [html("dt", {}, key), html("dd", {}, value)])),
     excerpt(node.source),
-    section("Casts of its inputs", node.casts.map(castLine)));
+    section("Casts of its inputs", node.casts.map(castLine)),
+    section("Kept for backward", (node.saved ?? []).map(savedLine)));
 }
 
 function redraw() {
@@ -153,7 +181,6 @@ function wireControls() {
 showSummary();
 show(byId("plots"),
   report.curve && curvePlot(report.curve),
-  report.policy && [html("h2", {}, "Its rules, as a policy file"), copyable(report.policy)],
   allNodes.some((node) => node.numerics) && depthPlot(allNodes, select));
 if (report.graphs.length) {
   wireControls();

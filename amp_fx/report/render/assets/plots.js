@@ -87,6 +87,6 @@ function curvePlot({ points, tolerance, metric }) {
     html("h2", {}, `Estimated speed-up against ${metric}`),
     scatter({ id: "curve", points: drawn, xLabel, logX: true, limit: tolerance, joined: true }),
     html("p", { class: "dim" }, "The speed is the cost model's estimate for the matrix work, over float32. It was not timed."),
-    points.filter((p) => p.chosen).map((p) => html("p", { class: "card low" }, `Chosen. ${describe(p)}`)),
+    points.filter((p) => p.chosen).map((p) => html("p", { class: "card low" }, `${describe(p)}. This is the search's own figure.`)),
   ];
 }

@@ -1,11 +1,25 @@
 // Search over the nodes and the code, and the list of results.
 const MOST_RESULTS = 50;
 
-const nodeResult = (node) => ({ node, open: () => select(node) });
+const nodeResult = (node, module = node.module) => ({ node, module, open: () => select(node) });
+
+function indexForSearch(node) {
+  const names = [node.name, node.op, node.module_type, sourceName(node.source)];
+  node.names = names.join(" ").toLowerCase();
+  node.text = [...names, node.role, node.dtype, formatOf(node), node.rule, node.reason, node.kernel].join(" ").toLowerCase();
+  node.line = (report.sources[node.source]?.text ?? "").toLowerCase();
+}
+
+// A format finds the nodes that compute in it, and not the reasons that say why others do not.
+function matches(node, module, term) {
+  if (module.includes(term)) return true;
+  if (Object.hasOwn(report.formats.names, term)) return formatOf(node) === report.formats.names[term] || node.names.includes(term);
+  return node.text.includes(term) || node.line.includes(term) || Boolean(node.kept?.[1].toLowerCase().includes(term));
+}
 
 // Lower is better. A name counts where it matches whole parts, so h.1 comes before h.10.
-function rankOf(node, word) {
-  const module = node.module.toLowerCase(), parts = `.${module}.`;
+function rankOf(node, module, word) {
+  const parts = `.${module}.`;
   return [
     module === word,
     parts.endsWith(`.${word}.`),
@@ -19,11 +33,17 @@ function rankOf(node, word) {
   ].indexOf(true);
 }
 
-function findNodes(words) {
-  const found = allNodes.filter((n) => !isWeight(n) && words.every((word) => n.text.includes(word) || n.line.includes(word)));
-  // Within a rank, matrix work comes first, and views last.
-  const rank = (n) => 3 * words.reduce((sum, word) => sum + rankOf(n, word), 0) + (n.flops ? 0 : n.kind === "compute" ? 1 : 2);
-  return found.map((node) => [rank(node), node]).sort((a, b) => a[0] - b[0]).map(([, node]) => nodeResult(node));
+// A node of a shared graph is listed once, under the module that matches best.
+function findNodes(terms) {
+  const byRank = (a, b) => a.rank - b.rank;
+  const found = allNodes.filter((node) => !isWeight(node)).flatMap((node) => {
+    const kind = node.flops ? 0 : node.kind === "compute" ? 1 : 2; // matrix work first, and views last
+    const ranked = node.modules
+      .filter((module) => terms.every((term) => matches(node, module.toLowerCase(), term)))
+      .map((module) => ({ node, module, rank: terms.reduce((sum, term) => sum + 3 * rankOf(node, module.toLowerCase(), term), kind) }));
+    return ranked.sort(byRank).slice(0, 1);
+  });
+  return found.sort(byRank).map(({ node, module }) => nodeResult(node, module));
 }
 
 // A line that several panes have is listed once, for the pane in view if that has it.
@@ -45,20 +65,20 @@ function findLines(query) {
 function search() {
   const query = byId("search").value.toLowerCase().trim();
   if (!query) return showResults(null);
-  const nodes = findNodes(query.split(/\s+/)), lines = findLines(query);
+  const nodes = findNodes(query.match(/\bnot \S+|\S+/g)), lines = findLines(query);
   showResults(view.tab === "graph" ? [...nodes, ...lines] : [...lines, ...nodes], MOST_RESULTS);
 }
 
 function showResults(results, most = Infinity) {
   view.results = results ?? [];
   view.matches = view.results.map((result) => result.node).filter(Boolean);
-  const rows = view.results.slice(0, most).map(({ node, open, title, excerpt }) =>
-    node ? card(toneOfNode(node), open, `${node.module} ${node.name}`) : card("other line", open, title, excerpt));
+  const rows = view.results.slice(0, most).map(({ node, module, open, title, excerpt }) =>
+    node ? card(toneOfNode(node), open, `${module} ${node.name}`) : card("other line", open, title, excerpt));
   const lines = view.results.length - view.matches.length;
   const count = plural(view.matches.length, "node") + (lines ? `, ${plural(lines, "line")} of code` : "");
   const all = view.results.length > most && html("button", { class: "link", onclick: () => showResults(results) }, "Show all");
   show(byId("results"), html("p", { class: "dim" }, count), rows, all);
   byId("results").hidden = !results;
-  const matches = (view.drawing.matches = new Set(view.matches));
-  for (const [node, leaf] of view.drawing.leaves) leaf.element?.classList.toggle("match", matches.has(node));
+  view.drawing.matches = new Set(view.matches);
+  for (const [node, leaf] of view.drawing.leaves) leaf.element?.classList.toggle("match", view.drawing.matches.has(node));
 }

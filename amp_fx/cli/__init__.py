@@ -18,23 +18,24 @@ class _Parser(argparse.ArgumentParser):
         raise OptionError(f"{message[0].upper()}{message[1:]}. See {self.prog} --help.")
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="amp-fx", description="Inspect amp_fx's decisions, policies and set-up.")
-    parser.add_argument("--version", action="version", version=sources.version_of("amp_fx"))
-    commands = parser.add_subparsers(required=True, metavar="{compare,explain,policy,doctor}")
+def parser() -> argparse.ArgumentParser:
+    top = _Parser(prog="amp-fx", description="Inspect amp_fx's decisions, policies and set-up.")
+    top.add_argument("--version", action="version", version=sources.version_of("amp_fx"))
+    commands = top.add_subparsers(required=True, metavar="{compare,explain,policy,doctor}")
     script.add_compare(commands.add_parser("compare", help="time, error, memory beside autocast"))
     script.add_explain(commands.add_parser("explain", help="run a script, report on its compiles"))
     policies.add_to(commands.add_parser("policy", help="show, compare or check policies"))
     check_up = commands.add_parser("doctor", help="versions, 16-bit support, what is missing")
     check_up.set_defaults(run=doctor.run)
-    return parser
+    return top
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status."""
 
     def run() -> int:
-        parsed = _parser().parse_args(arguments)
+        words = list(sys.argv[1:] if arguments is None else arguments)
+        parsed = parser().parse_args(words, argparse.Namespace(words=words))
         return parsed.run(parsed)
 
     return status_of(run)

@@ -1,9 +1,10 @@
-"""The process in which ``amp-fx compare`` runs a script.
+"""The process in which ``amp-fx compare`` and ``amp-fx explain --numerics`` run a script.
 
 It ends inside the first call of the model. An exception would run the script's ``finally`` blocks
 and exit handlers, which may save an untrained model over a good one.
 """
 
+import argparse
 import contextlib
 import functools
 import inspect
@@ -15,92 +16,175 @@ import threading
 import traceback
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from amp_fx import compat
-from amp_fx.cli import FAILED, script, status_of
+from amp_fx.cli import FAILED, parser, script, status_of
 from amp_fx.comparison import compare
+from amp_fx.compat import frames
 from amp_fx.errors import OptionError
-from amp_fx.options import Options
+from amp_fx.observe.calls import BACKEND_NAME
+from amp_fx.report import explain
+
+_FORCE = "Pass --force before the script to measure the first call of its model."
 
 
-def main(file: str, args: list[str], options: dict[str, Any]) -> int:
-    if "policy" in options:  # read now, since the script may change the folder
-        options["policy"] = Options.parse({"policy": options["policy"]}).policy
-
-    def run() -> int:
-        with contextlib.ExitStack() as watching:
-            _watch(watching, functools.partial(_compare_and_exit, watching, options))
-            if status := script.execute(Path(file), args):
-                return status
-        raise OptionError(f"{file} called no module with weights and no compiled function.")
-
-    return status_of(run)
+def main(arguments: list[str]) -> int:
+    given = parser().parse_args(arguments)
+    return status_of(lambda: (_Explain if "numerics" in given else _Compare)(given).run())
 
 
-def _compare_and_exit(
-    watching: contextlib.ExitStack, options: dict[str, Any], model: Any, args: Any, kwargs: Any
-) -> NoReturn:
-    def run() -> int:
-        plain = compat.uncompiled(model)
-        print(f"Comparing {getattr(plain, '__name__', type(plain).__name__)}", file=sys.stderr)
-        print(compare(model, args, kwargs, **options))
-        return 0
-
-    status = FAILED
-    try:
-        watching.close()
-        if threading.current_thread() is threading.main_thread():
-            for number in signal.valid_signals():  # Ctrl-C must not reach the script either
-                if callable(signal.getsignal(number)):
-                    signal.signal(number, signal.SIG_DFL)
-        # A new thread is outside the script's no_grad and autocast blocks.
-        status = ThreadPoolExecutor().submit(status_of, run).result()
-    except Exception:
-        traceback.print_exc()
-    finally:
-        try:
-            for child in multiprocessing.active_children():  # such as a DataLoader's workers
-                child.kill()
-            sys.stdout.flush()
-            sys.stderr.flush()
-        finally:
-            os._exit(status)
-
-
-def _watch(watching: contextlib.ExitStack, stop: Callable[[Any, Any, Any], NoReturn]) -> None:
-    """Call `stop` at the first module with weights, or after a compiled function that calls none.
+class _Command:
+    """Runs a script eagerly until `on_module` or `on_function` ends the process.
 
     It wraps two public functions, in this process only. PyTorch has no hook for ``torch.compile``,
     and its global forward pre-hook is not given a call's keyword arguments.
     """
-    call, compile_ = nn.Module.__call__, torch.compile
 
-    def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if next(module.parameters(), None) is not None and nn.Module.__call__ is call_module:
-            stop(module, args, kwargs)
-        return call(module, *args, **kwargs)
+    missing = "called no module with weights and no compiled function."
 
-    def compile_function(model: Any = None, **keywords: Any) -> Any:
-        if model is None:
-            return functools.partial(compile_function, **keywords)
-        compiled = compile_(model, **keywords)
+    def __init__(self, given: argparse.Namespace) -> None:
+        self.given, self.options = given, script.options_of(given)
+        self.watching = contextlib.ExitStack()
 
-        def function(*args: Any, **kwargs: Any) -> Any:
-            result = model(*args, **kwargs)
-            if torch.compile is compile_function:
-                stop(compiled, args, kwargs)
-            return result
+    def on_module(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        """Handle a call of a module with weights, before it runs."""
+        raise NotImplementedError
 
-        is_plain = inspect.isfunction(model) and model.__module__ == "__main__"
-        return function if is_plain else compiled
+    def on_function(self, compiled: Any, run: Callable[[], Any], args: Any, kwargs: Any) -> Any:
+        """Handle a call of a compiled function, which `run` makes."""
+        raise NotImplementedError
 
-    wrappers = (nn.Module, "__call__", call_module), (torch, "compile", compile_function)
-    for owner, name, wrapper in wrappers:
-        watching.callback(setattr, owner, name, getattr(owner, name))
-        setattr(owner, name, wrapper)
-    watching.enter_context(torch.compiler.set_stance("force_eager"))
+    def watches(self, model: Any, compiled: Any) -> bool:
+        """Whether `on_function` gets the calls of this result of ``torch.compile``."""
+        return inspect.isfunction(model) and model.__module__ == "__main__"
+
+    def run(self) -> int:
+        with self.watching:
+            self._watch()
+            if status := script.execute(self.given.script, self.given.args):
+                return status
+        raise OptionError(f"{self.given.script} {self.missing}")
+
+    def _watch(self) -> None:
+        call, compile_ = nn.Module.__call__, torch.compile
+
+        def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if nn.Module.__call__ is call_module and next(module.parameters(), None) is not None:
+                self.on_module(module, args, kwargs)
+            return call(module, *args, **kwargs)
+
+        def compile_function(model: Any = None, **keywords: Any) -> Any:
+            if model is None:
+                return functools.partial(compile_function, **keywords)
+            compiled = compile_(model, **keywords)
+
+            def function(*args: Any, **kwargs: Any) -> Any:
+                if torch.compile is not compile_function:
+                    return model(*args, **kwargs)
+                return self.on_function(compiled, lambda: model(*args, **kwargs), args, kwargs)
+
+            return function if self.watches(model, compiled) else compiled
+
+        wrappers = (nn.Module, "__call__", call_module), (torch, "compile", compile_function)
+        for owner, name, wrapper in wrappers:
+            self.watching.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, wrapper)
+        self.watching.enter_context(torch.compiler.set_stance("force_eager"))
+
+    def exit_after(self, command: Callable[[], int]) -> NoReturn:
+        status = FAILED
+        try:
+            self.watching.close()
+            if threading.current_thread() is threading.main_thread():
+                for number in signal.valid_signals():  # Ctrl-C must not reach the script either
+                    if callable(signal.getsignal(number)):
+                        signal.signal(number, signal.SIG_DFL)
+            status = status_of(command)
+        except Exception:
+            traceback.print_exc()
+        finally:
+            try:
+                for child in multiprocessing.active_children():  # such as a DataLoader's workers
+                    child.kill()
+                sys.stdout.flush()
+                sys.stderr.flush()
+            finally:
+                os._exit(status)
+
+
+class _Compare(_Command):
+    """Stops at the first module with weights, or after a compiled function that calls none."""
+
+    def on_module(self, module: Any, args: Any, kwargs: Any) -> NoReturn:
+        def run() -> int:
+            print(f"Comparing {_name(module)}", file=sys.stderr)
+            how = {"train": self.given.train, "rounds": self.given.rounds}
+            print(compare(module, args, kwargs, **how, **self.options))
+            return 0
+
+        # A new thread is outside the script's no_grad and autocast blocks.
+        self.exit_after(lambda: ThreadPoolExecutor().submit(run).result())
+
+    def on_function(self, compiled: Any, run: Callable[[], Any], args: Any, kwargs: Any) -> Any:
+        run()
+        self.on_module(compiled, args, kwargs)
+
+
+class _Explain(_Command):
+    """Stops at the first call that is compiled with amp_fx, in its grad mode and autocast state.
+
+    In a script that does not use amp_fx, any module with weights or compiled function will do.
+    """
+
+    def __init__(self, given: argparse.Namespace) -> None:
+        super().__init__(given)
+        self._output = script.Output(given)
+        self._waits = not given.force and BACKEND_NAME.encode() in given.script.read_bytes()
+        self._has_passed_a_model = False
+        self.watching.callback(register_optimizer_step_post_hook(self._on_step).remove)
+        if self._waits:
+            self.missing = f"called nothing that was compiled with amp_fx. {_FORCE}"
+
+    def watches(self, model: Any, compiled: Any) -> bool:
+        self._waits |= _is_ours(compiled) and not self.given.force
+        # `on_module` sees the calls of a compiled module, and of one after its own ``compile()``.
+        if isinstance(model, nn.Module) or getattr(model, "__name__", "") == frames.CALL:
+            return False
+        return _is_ours(compiled) or super().watches(model, compiled)
+
+    def on_module(self, module: Any, args: Any, kwargs: Any) -> None:
+        if _is_ours(module) or not self._waits:
+            self.exit_after(functools.partial(self._explain, module, args, kwargs))
+        self._has_passed_a_model = True
+
+    def on_function(self, compiled: Any, run: Callable[[], Any], args: Any, kwargs: Any) -> Any:
+        self.on_module(compiled, args, kwargs)
+        return run()
+
+    def _on_step(self, *_: Any) -> None:
+        def refuse() -> int:
+            message = "began to train before it called anything that was compiled with amp_fx."
+            raise OptionError(f"{self.given.script} {message} {_FORCE}")
+
+        if self._has_passed_a_model:
+            self.exit_after(refuse)
+
+    def _explain(self, model: Any, args: Any, kwargs: Any) -> int:
+        note = "" if _is_ours(model) else ", which the script does not compile with amp_fx"
+        print(f"Measuring the first call of {_name(model)}{note}", file=sys.stderr)
+        return self._output.give(explain(model, args, kwargs, numerics=True, **self.options))
+
+
+def _is_ours(model: Any) -> bool:
+    backend = getattr(compat.compiled_with(model)[0], "__name__", "")
+    return backend == BACKEND_NAME or hasattr(type(model), compat.PART)
+
+
+def _name(model: Any) -> str:
+    plain = compat.uncompiled(model)
+    return getattr(plain, "__name__", type(plain).__name__)

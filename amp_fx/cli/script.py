@@ -18,6 +18,7 @@ from amp_fx.errors import AmpFxError, OptionError
 from amp_fx.observe.calls import BACKEND_NAME
 from amp_fx.options import Options
 from amp_fx.policy import formats
+from amp_fx.report import Report
 from amp_fx.report.watch import check_share, collect
 
 _OPTIONS = ("policy", "dtype", "target")
@@ -31,6 +32,11 @@ sys.exit(first_call.main(*arguments))
 
 def add_explain(parser: argparse.ArgumentParser) -> None:
     parser.description = "Run a script and report on its compiles. Options go before the script."
+    parser.add_argument(
+        "--numerics",
+        action="store_true",
+        help="stop at the first compiled call, measure it against float32, and try rules",
+    )
     parser.add_argument("--html", type=Path, metavar="FILE", help="also write the report as a page")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the report as JSON")
     parser.add_argument("--summary", action="store_true", help="print no table of nodes")
@@ -45,6 +51,7 @@ def add_explain(parser: argparse.ArgumentParser) -> None:
     for name in _OPTIONS:
         forced.add_argument(f"--{name}", help=f"the backend's {name} option")
     forced.add_argument("--no-cost-model", action="store_true", help="lower wherever allowed")
+    forced.add_argument("--no-check", action="store_true", help="do not repair the first call")
     _add_script(parser, _explain)
 
 
@@ -69,21 +76,51 @@ def _add_script(parser: argparse.ArgumentParser, run: Any) -> None:
     parser.set_defaults(run=run)
 
 
-def _options(given: argparse.Namespace) -> dict[str, Any]:
+def options_of(given: argparse.Namespace) -> dict[str, Any]:
+    """Return the backend's options. A policy is read now, since the script may change folder."""
     options = {name: value for name in _OPTIONS if (value := vars(given).get(name))}
-    return options | {"cost_model": False} if given.no_cost_model else options
+    options |= {name: False for name in ("cost_model", "check") if vars(given).get(f"no_{name}")}
+    policy = Options.parse(options).policy
+    return options | {"policy": policy} if "policy" in options else options
+
+
+class Output:
+    """Where a report goes. Mistakes are found here, before the script runs or changes folder."""
+
+    def __init__(self, given: argparse.Namespace) -> None:
+        self._given, self._folder = given, Path.cwd()
+        self._page = given.html and _writable(given.html, ".html", ".htm")
+        self._data = given.json and _writable(given.json, ".json")
+        if given.min_coverage is not None:
+            check_share(given.min_coverage)
+
+    def give(self, report: Report, status: int = 0) -> int:
+        """Print and write the report of a script that ended with `status`, and return that."""
+        text = report.to_text(table=not (self._given.summary or self._given.numerics))
+        encoding = sys.stdout.encoding or "utf-8"
+        print(text.encode(encoding, "replace").decode(encoding))
+        if self._page:
+            atomic.write(self._page, report.to_html(), OptionError)
+        if self._data:
+            atomic.write(self._data, report.to_json(relative_to=self._folder), OptionError)
+        if not status and self._given.min_coverage is not None:
+            report.require(self._given.min_coverage)
+        return status
 
 
 def _compare(given: argparse.Namespace) -> int:
     _check(given.script)
-    Options.parse(_options(given))
     if given.rounds is not None and given.rounds < 2:
         raise OptionError(f"--rounds must be 2 or more, not {given.rounds}.")
-    options = _options(given) | {"train": given.train, "rounds": given.rounds}
-    arguments = json.dumps([sys.path, str(given.script), given.args, options])
+    return _until_first_call(given)
+
+
+def _until_first_call(given: argparse.Namespace) -> int:
+    """Run the command in a process of its own, which `first_call` ends."""
+    options_of(given)  # a mistake needs no process
     is_redirected = sys.stdout is not sys.__stdout__  # as in a notebook
     done = subprocess.run(
-        [sys.executable, "-P", "-c", _CHILD, arguments],
+        [sys.executable, "-P", "-c", _CHILD, json.dumps([sys.path, given.words])],
         capture_output=is_redirected,
         text=True,
         errors="replace",
@@ -94,13 +131,10 @@ def _compare(given: argparse.Namespace) -> int:
 
 
 def _explain(given: argparse.Namespace) -> int:
-    # Every mistake is found before the script runs, and the script may change the folder.
-    folder = Path.cwd()
     _check(given.script)
-    page = given.html and _writable(given.html, ".html", ".htm")
-    data = given.json and _writable(given.json, ".json")
-    if given.min_coverage is not None:
-        check_share(given.min_coverage)
+    output = Output(given)
+    if given.numerics:
+        return _until_first_call(given)
     with _backend(given), collect() as collector:
         status = execute(given.script, given.args)
     report = collector.report
@@ -111,15 +145,7 @@ def _explain(given: argparse.Namespace) -> int:
             f'{given.script} ran nothing that was compiled with backend="amp_fx". '
             "Pass --force before the script to use amp_fx for its other torch.compile calls."
         )
-    text, encoding = report.to_text(table=not given.summary), sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "replace").decode(encoding))
-    if page:
-        atomic.write(page, report.to_html(), OptionError)
-    if data:
-        atomic.write(data, report.to_json(relative_to=folder), OptionError)
-    if not status and given.min_coverage is not None:
-        report.require(given.min_coverage)
-    return status
+    return output.give(report, status)
 
 
 def _check(script: Path) -> None:
@@ -143,10 +169,9 @@ def _writable(path: Path, *suffixes: str) -> Path:
 
 
 def _backend(given: argparse.Namespace) -> contextlib.AbstractContextManager[Any]:
-    options = _options(given)
+    options = options_of(given)
     if not options and not given.force:
         return contextlib.nullcontext()
-    options["policy"] = Options.parse(options).policy
 
     def forced(gm: torch.fx.GraphModule, inputs: Any) -> Any:
         return backend.amp_fx(gm, inputs, options=options)

@@ -74,7 +74,8 @@ def _return_16_bits(node: fx.Node, output: fx.Node) -> bool:
     if half.dtype not in formats.HALF or not compat.same_strides(half, examples.tensor(cast)):
         return False
     # Nothing may write to either tensor, and no other output may be a view of one.
-    results, output.args = output.args[0], ([each for each in output.args[0] if each is not node],)
+    results: Any = output.args[0]
+    output.args = ([each for each in results if each is not node],)
     is_shared = aliasing.may_be_written(value) or aliasing.may_be_written(cast)
     output.args = (results,)
     if is_shared:
@@ -83,7 +84,7 @@ def _return_16_bits(node: fx.Node, output: fx.Node) -> bool:
         with node.graph.inserting_after(view):
             copy = node.graph.node_copy(view)
         copy.update_arg(0, value)
-        copy.meta[examples.key_of(view)] = compat.retyped(examples.tensor(view), half.dtype, half)
+        copy.meta[examples.DYNAMO] = compat.retyped(examples.tensor(view), half.dtype, half)
         value = copy
     output.replace_input_with(node, value)
     editing.erase_unused([node], lambda each: each is cast or each in views)

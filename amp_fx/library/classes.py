@@ -97,7 +97,8 @@ def _subclass(base: Any, compiler: Compiler, overflows_fp16: bool, takes_calls: 
 
 
 def _overrides(base: Any, takes_calls: bool) -> dict[str, Any]:
-    found = {"forward": _like(base.forward), "__prepare_scriptable__": _for_torchscript}
+    found: dict[str, Any] = {"forward": _like(base.forward)}
+    found["__prepare_scriptable__"] = _for_torchscript
     found[losses.METHOD] = staticmethod(losses.only_in_graph)
     if takes_calls:
         found[frames.CALL] = calls.call_with_hooks

@@ -22,12 +22,12 @@ _TOO_LATE = (
 def only_in_graph(output: Any) -> Any:
     """Drop all but the loss while Dynamo traces. Otherwise `checked` does, and says so."""
     is_traced = torch.compiler.is_dynamo_compiling() and torch.is_grad_enabled()
-    return _only(output) if is_traced else output
+    return only(output) if is_traced else output
 
 
 def checked(output: Any, name: str) -> Any:
     """Return the loss of a finished call of the model `name`, and warn if nothing was saved."""
-    kept = _only(output)
+    kept = only(output)
     if not _losses(output):
         backend.amp_fx.warn_once([_NO_LOSS.format(name=name)])
     elif _count(kept) < _count(output):
@@ -44,7 +44,7 @@ def _count(output: Any) -> int:
     return sum(value is not None for value in values)
 
 
-def _only(output: Any) -> Any:
+def only(output: Any) -> Any:
     """Return `output` with nothing but its loss, if it has one that needs a gradient."""
     if not any(loss.requires_grad for loss in _losses(output)) or isinstance(output, Tensor):
         return output
@@ -52,7 +52,8 @@ def _only(output: Any) -> Any:
     if kind in (tuple, list):
         return kind([each if _is_scalar(each) else None for each in output])
     if isinstance(output, tuple):
-        return kind(*[output.loss if name == "loss" else None for name in kind._fields])
+        named = zip(kind._fields, output, strict=True)
+        return kind(*[each if name == "loss" else None for name, each in named])
     if not dataclasses.is_dataclass(kind):
         return {"loss": output["loss"]}
     # The outputs of transformers are dataclasses, and dicts too.

@@ -83,7 +83,10 @@ def test_the_encoder_is_compiled_and_rules_reach_it(cache, set_up):
     graphs = set_up(model, policy=policy)
     assert_rounded(model.generate(**inputs).logits, want)
     ran = matrix_dtypes(
-        pickle.loads(pickle.dumps(compile(model, policy=policy, **EAGER))).generate,
+        # The cost model would keep so narrow a cross-attention in float32.
+        pickle.loads(
+            pickle.dumps(compile(model, policy=policy, cost_model=False, **EAGER))
+        ).generate,
         **inputs,
     )
     assert FP32 not in ran and ran.count(FP16) == 1

@@ -347,3 +347,31 @@ def test_through_inductor(program, dynamic):
     with amp_fx.collect() as collector:
         assert error(step(run, *given), step(program, *given)) < 1e-2
     assert "chunked_loss" in {node.kernel for node in collector.report.nodes}
+
+
+_DECODER = {"hidden_size": K, "intermediate_size": K, "num_hidden_layers": 1}
+_DECODER |= {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": K}
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("name", "sizes", "dynamic"),
+    [
+        ("Gemma2ForCausalLM", _DECODER | {"final_logit_softcapping": 0.2}, True),
+        ("CohereForCausalLM", _DECODER, False),
+        ("BertForMaskedLM", _DECODER, False),
+        ("GPT2LMHeadModel", {"n_embd": K, "n_layer": 1, "n_head": 1}, False),
+    ],
+)
+def test_library_models(name, sizes, dynamic):
+    kind = getattr(pytest.importorskip("transformers"), name)
+    model = kind(kind.config_class(vocab_size=V, use_cache=False, **sizes)).eval()
+    ids, graphs = torch.randint(V, (B, T)), Graphs()
+
+    def gradients():
+        loss = model(ids, labels=ids, num_items_in_batch=torch.tensor(40)).loss
+        return torch.autograd.grad(loss, list(model.parameters()))
+
+    want = gradients()
+    amp_fx.compile(model, loss_only=True, inner=graphs, cost_model=False, dynamic=dynamic)
+    assert 1e-5 < error(gradients(), want) < 2e-2 and is_chunked(graphs)

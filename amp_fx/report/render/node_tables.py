@@ -58,8 +58,8 @@ def _table(rows: Sequence[Row], notes: dict[str, int], has_numerics: bool) -> It
             names.append(printable(indent + (row.module[len(block) :] or ".")))
             cells.append(_cells(row, notes, has_numerics))
     if any(map(_keeps, rows)):
-        for line, cell in zip(cells, ["keeps", *map(_keeps, rows)], strict=True):
-            line.append(cell)
+        for others, cell in zip(cells, ["keeps", *map(_keeps, rows)], strict=True):
+            others.append(cell)
     room = WIDTH - 2 - sum(max(map(len, column)) + 2 for column in zip(*cells, strict=True))
     for number, name in enumerate(names):
         if len(name) > room:  # a name is never cut, because users write rules from it

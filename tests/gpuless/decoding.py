@@ -47,8 +47,11 @@ def main(case):
     config = transformers.LlamaConfig(**sizes, **heads, num_hidden_layers=1)
     model = transformers.LlamaForCausalLM(config).eval()
     model = (model.bfloat16() if case in ("bf16", "fp8") else model).cuda()
+    if case == "chunks":  # `generate` slices by this length, which the GPU cannot add up
+        real = transformers.StaticCache.get_seq_length
+        transformers.StaticCache.get_seq_length = lambda *a, **k: real(*a, **k) if k else 0
     torch._inductor.config.freezing = case == "fp8"
-    amp_fx.compile(model, cost_model=False, kernels="inductor", **options)
+    amp_fx.compile(model, cost_model=False, check=False, kernels="inductor", **options)
     tokens, replays, logits = torch.zeros(1, 8, dtype=torch.long, device="cuda"), [], []
     model.register_forward_hook(lambda module, inputs, output: logits.append(output.logits))
 

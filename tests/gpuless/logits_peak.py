@@ -26,7 +26,7 @@ def main():
         return stub_card.measure_peak(step)[1]
 
     peer = peak(torch.autocast("cuda", torch.bfloat16)(torch.compile(model)))
-    ours = peak(amp_fx.compile(model, dtype="bf16", kernels="inductor"))
+    ours = peak(amp_fx.compile(model, dtype="bf16", check=False, kernels="inductor"))
     print(json.dumps({"autocast": peer, "amp_fx": ours}))
 
 

@@ -278,7 +278,8 @@ def test_attention_is_only_causal_until_a_batch_is_padded(on="cuda"):
         if padding:
             assert launch["has_mask"]
         else:
-            assert launch == {"has_mask": False, "is_causal": True, "key_heads": 2}
+            heads = 2 if on == "cuda" else 4  # queries are grouped only under Inductor
+            assert launch == {"has_mask": False, "is_causal": True, "key_heads": heads}
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 
@@ -18,6 +19,7 @@ class AttentionLaunches(TorchDispatchMode):
     def ignore_compile_internals(cls) -> bool:
         return True
 
+    @torch.compiler.disable
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = func.__name__.partition(".")[0]
         if name.startswith("_scaled_dot_product") and "backward" not in name:

@@ -1,7 +1,7 @@
 """Count what an fp8 training step of a Llama-8B layer launches, moves and keeps. Needs no GPU.
 
 The layer is compiled for a stub GPU, on which no kernel runs. The peer is torchao's row-wise
-float8, if it is installed. The exit status is 1 if a target is missed.
+float8, or its recorded counts where it does not run. The exit status is 1 if a target is missed.
 """
 
 import argparse
@@ -21,6 +21,7 @@ from amp_fx.report.render.text import table
 from benchmarks import common, gpu_fp8
 
 MOST = {"launches": 0.75, "moved": 0.85, "kept": 1.0}  # times torchao's
+RECORDED = {"launches": 99, "moved": 17.78e9, "kept": 0.84e9}  # torchao 0.18, on torch 2.14.1
 PROGRAMS = {
     "autocast": lambda layer: gpu_fp8.peer(layer, "cuda"),
     "scaled_mm": lambda layer: gpu_fp8.peer(gpu_fp8.with_scaled_mm(layer), "cuda"),
@@ -36,7 +37,10 @@ def count(name: str) -> dict[str, int]:
         layer = gpu_fp8.Layer(**gpu_fp8.LLAMA_8B, length=gpu_fp8.TOKENS[1])
         x = torch.empty(*gpu_fp8.TOKENS, gpu_fp8.LLAMA_8B["width"], requires_grad=True)
     _, run = PROGRAMS[name](layer)
-    return gpu_structure.count(lambda: run(x), trains=True)
+    found = gpu_structure.count(lambda: run(x), trains=True)
+    if name != "autocast" and not found["fp8_matmuls"]:
+        raise RuntimeError(f"{name} ran no matmul in fp8")
+    return found
 
 
 def main() -> int:
@@ -48,8 +52,8 @@ def main() -> int:
         print(f"The peer is {reason}.", file=sys.stderr)
         arguments.only.remove("torchao")
     rows = {name: count(name) for name in arguments.only}
-    compared = MOST if {"amp_fx", "torchao"} <= rows.keys() else {}
-    ratios = {key: rows["amp_fx"][key] / rows["torchao"][key] for key in compared}
+    peer, compared = rows.get("torchao", RECORDED), MOST if "amp_fx" in rows else {}
+    ratios = {key: rows["amp_fx"][key] / peer[key] for key in compared}
     meets = all(ratio <= MOST[key] for key, ratio in ratios.items())
     if arguments.json:
         print(json.dumps(rows | ({"over_torchao": ratios, "meets": meets} if ratios else {})))

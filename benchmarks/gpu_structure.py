@@ -38,7 +38,8 @@ def count(program: Callable[[], torch.Tensor], trains: bool) -> dict[str, int]:
             loss.backward()
 
     found = stub_card.measure(step)
-    return {"launches": len(found.launches), "moved": found.moved, "kept": found.kept * trains}
+    launches = {"launches": len(found.launches), "fp8_matmuls": found.launches.count("_scaled_mm")}
+    return launches | {"moved": found.moved, "kept": found.kept * trains}
 
 
 def compare(name: str, dtype: str, use: str, kernels: str) -> dict[str, Any]:

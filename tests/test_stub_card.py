@@ -34,9 +34,17 @@ def test_no_more_bytes_than_autocast(name, dtype, use):
 
 @pytest.mark.long
 def test_an_fp8_layer_launches_moves_and_keeps_less_than_torchaos():
-    pytest.importorskip("torchao")
     chosen = ("--only", "amp_fx", "torchao")
-    assert json.loads(python("benchmarks/gpu_fp8_structure.py", "--json", *chosen))["meets"]
+    report = json.loads(python("benchmarks/gpu_fp8_structure.py", "--json", *chosen))
+    assert report["meets"] and report["amp_fx"]["fp8_matmuls"] == 7 + 4 + 7
+
+
+@pytest.mark.parametrize("name", ["qwen2", long("experts"), long("bert")])
+def test_a_library_model_peaks_no_higher_than_autocast_and_a_decoder_is_only_causal(name):
+    chosen = ("--only", name)
+    (row,) = json.loads(python("benchmarks/gpu_library_structure.py", "--json", *chosen))
+    assert row["meets"] and row["causal"] is (None if name == "bert" else True)
+    assert row["autocast"]["attention"][0]["has_mask"]
 
 
 @pytest.mark.parametrize(

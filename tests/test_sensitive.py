@@ -48,7 +48,8 @@ def through_dynamo(model, args, dynamic=None, around=contextlib.nullcontext, **o
 
         return run
 
-    program = compiled(model, inner=inner, dynamic=dynamic, fullgraph=True, **options)
+    # The first call's check would repair what a dataflow rule has missed.
+    program = compiled(model, inner=inner, dynamic=dynamic, fullgraph=True, check=False, **options)
     with around():
         return program(*args), ran
 

@@ -50,7 +50,9 @@ def test_case_meets_its_pass_mark(name, dtype, inner):
     want = run(CASES[name], lambda program: program)
     # Inductor's code calls kernels that no mode sees, so only its error shows what it lowered.
     with contextlib.nullcontext() if inner == "inductor" else Kernels() as kernels:
-        got = run(CASES[name], lambda program: compiled(program, dtype=dtype, inner=inner))
+        got = run(
+            CASES[name], lambda program: compiled(program, dtype=dtype, inner=inner, check=False)
+        )
     assert [t.dtype for t in got] == [t.dtype for t in want]
     worst = max(map(error, got, want))
     assert all(t.isfinite().all() for t in got)

@@ -1,11 +1,12 @@
 """The first call's check: run a rewritten graph beside float32, and repair it if it is ruined."""
 
+import gc
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import fx
+from torch import fx, nn
 
 from amp_fx import compat
 from amp_fx.compat import rerun
@@ -76,9 +77,11 @@ def guarded(measure: Callable[[], Check]) -> Check:
         with compat.without_modes(), rerun.unobserved():
             return measure()
     except torch.OutOfMemoryError:
-        return Check(Verdict.SKIPPED, "running it eagerly takes more memory than is free")
+        reason = "running it eagerly takes more memory than is free"
     except Exception as error:  # the compiled graph may run where eager mode does not
-        return Check(Verdict.SKIPPED, f"running it eagerly fails with {cause(error)}")
+        reason = f"running it eagerly fails with {cause(error)}"
+    gc.collect()  # the traceback holds the run's tensors in a cycle
+    return Check(Verdict.SKIPPED, reason)
 
 
 def run(graph: TracedGraph, planned: Planned, args: Sequence[Any], options: Options) -> Check:
@@ -127,10 +130,11 @@ def proves_nothing(graph: TracedGraph, args: Sequence[Any]) -> bool:
     data = {
         node: arg
         for node, arg in inputs
-        if isinstance(arg, torch.Tensor) and arg.numel() != 1 and not _is_weight(node)
+        if isinstance(arg, torch.Tensor) and arg.numel() != 1 and not _is_weight(node, arg)
     }
     data = {node: arg for node, arg in data.items() if arg.dtype != torch.bool}  # masks
-    constant = {node for node, arg in data.items() if _is_constant(arg, graph.follows_a_break)}
+    by_rows = graph.follows_a_break or any(map(nodes.op_before_split, data))
+    constant = {node for node, arg in data.items() if _is_constant(arg, by_rows)}
     if not constant:
         return False
     # Positions vary in a warm-up too, and so do weights that are passed as arguments.
@@ -148,10 +152,11 @@ def _is_right_operand(node: fx.Node) -> bool:
     )
 
 
-def _is_weight(node: fx.Node) -> bool:
+def _is_weight(node: fx.Node, value: torch.Tensor) -> bool:
     """A plain tensor that a module or a global holds does not vary from call to call either."""
     source = compat.source_name(node) or ""
-    return weights.is_weight(node) or source.startswith("L['self'].") or "._modules[" in source
+    is_held = source.startswith("L['self'].") or "._modules[" in source
+    return is_held or isinstance(value, nn.Parameter) or weights.is_weight(node)
 
 
 def _is_constant(tensor: torch.Tensor, by_rows: bool) -> bool:

@@ -11,12 +11,15 @@ import torch
 from torch import fx, nn
 
 from amp_fx import compat
+from amp_fx.compat import rerun
 from amp_fx.passes.graph import examples, nodes, weights
 from amp_fx.passes.plan import Plan
 
 # Any other custom op may count its calls, write a file or run a collective, whatever its schema.
 _PURE_NAMESPACES = ("aten", "prims", "amp_fx", "torch_nn", "torchvision", "transformers")
 _PURE_PACKAGES = ("torch", "amp_fx", "_operator", "operator", "builtins", "math", "einops")
+# These run a user's code, such as an autograd.Function under allow_in_graph.
+_TRAMPOLINES = re.compile(r"torch\.(_dynamo\.(?!utils)|autograd\.function|jit)")
 _COLLECTIVES = re.compile(r"c10d|distributed|dtensor|symm_mem")
 _OBSERVERS = re.compile(
     r"(^|::)(_?assert|_print$|register_hook$|retain_grad$|_record_function|record_stream$)"
@@ -35,10 +38,8 @@ def obstacle(gm: fx.GraphModule, args: Sequence[Any]) -> str | None:
     for arg in args:
         if isinstance(arg, torch.Tensor):
             is_plain = type(arg) in (torch.Tensor, nn.Parameter) and compat.has_data(arg)
-            if not is_plain and not (arg.is_meta or type(arg).__name__ == "FakeTensor"):
-                return f"an input is a {type(arg).__name__} that is not a plain dense tensor"
-            if arg.is_meta:
-                return "an input is on the meta device"
+            if not (is_plain or rerun.is_fake(arg)):
+                return f"an input, a {type(arg).__name__}, is no plain dense tensor with values"
         elif not isinstance(compat.hint(arg), int | float | str | torch.Generator | None):
             return f"an input is a {type(arg).__name__}, which cannot be copied"
     return None
@@ -64,7 +65,7 @@ def _obstacle_at(gm: fx.GraphModule, node: fx.Node) -> str | None:
     else:
         owner = getattr(node.target, "__objclass__", node.target)
         name, home = _name(node), getattr(owner, "__module__", None) or ""
-        is_known = home.partition(".")[0] in _PURE_PACKAGES
+        is_known = home.partition(".")[0] in _PURE_PACKAGES and not _TRAMPOLINES.match(home)
     if _COLLECTIVES.search(home):
         return f"it runs a collective, {name}"
     return None if is_known else _unknown(name)

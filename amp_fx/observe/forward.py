@@ -212,6 +212,10 @@ class _Interpreter(fx.Interpreter):
         self.scales: dict[fx.Node, float] = {}
         self._state, self._path = state, path
         self._failure: BaseException | None = None
+        # A kernel that replaces an omitted node has another name, so all that follows is omitted.
+        names = [node.name for node in gm.graph.nodes] if state.forward.omitted and not path else []
+        kept = [at for at, name in enumerate(names) if name in state.forward.kept]
+        self._after_the_kept = set(names[kept[-1] + 1 :] if kept else names)
 
     def run_node(self, node: fx.Node) -> Any:
         """After a failure, still leave each mode that the graph has entered, and then raise."""
@@ -236,6 +240,8 @@ class _Interpreter(fx.Interpreter):
             return state.copy_of(value) if node.op == "get_attr" else value
         given = [self.env[arg] for arg in node.all_input_nodes]
         is_omitted = not self._path and node.name in state.forward.omitted
+        if node.name in self._after_the_kept and node.users and not effects.is_switch(node):
+            is_omitted = True
         if is_omitted or any(value is _OMITTED for value in given):
             return _OMITTED
         if effects.is_observer(node):

@@ -262,3 +262,26 @@ def with_default_options(rank, engine):
         step(program, mine)
     assert_matches_one_process(model, reference, x)
     return made
+
+
+def one_rank_is_ruined(rank, engine, inner):
+    """Only rank 1 gets inputs that 16 bits ruin, so only it repairs its graph."""
+    norm = nn.BatchNorm1d(WIDTH, affine=False, track_running_stats=False)
+    layers = [nn.Linear(WIDTH, WIDTH), norm, *(nn.Linear(WIDTH, WIDTH) for _ in range(5))]
+    model, x = Net(0), torch.randn(16, WIDTH) + 300 * rank
+    model.blocks.extend(layers)
+    want = model(x)
+    if engine == "fsdp":
+        model.compile(backend="amp_fx", options={"cost_model": False, "inner": inner})
+        program = fully_shard(model, mesh=mesh())
+    else:
+        program = compiled(split(model), inner=inner)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for _ in range(3):
+            (out := program(x)).square().mean().backward()
+            assert error(out, want) < 0.02
+    with Kernels() as kernels:
+        out = program(x)
+    out.sum().backward()
+    sent = dist.group.WORLD._get_sequence_number_for_group()
+    return kernels.matrix, sum(w.category is AmpFxWarning for w in caught), sent

@@ -66,6 +66,14 @@ def test_nothing_hangs_when_one_rank_recompiles(ranks, engine, inner):
     assert first == 0 < second
 
 
+@pytest.mark.parametrize("inner", ["aot_eager", long("inductor")])
+@pytest.mark.parametrize("engine", ["ddp", long("fsdp")])
+def test_one_rank_repairs_its_graph_with_no_collective(ranks, engine, inner):
+    healthy, ruined = ranks.run(scenarios.one_rank_is_ruined, engine, inner)
+    assert healthy[:2] == ([BF16] * 7, 0) and ruined[:2] == ([FP32] + [BF16] * 6, 1)
+    assert healthy[2] == ruined[2]
+
+
 @pytest.mark.parametrize(
     ("inner", "whole"), [("aot_eager", False), ("eager", True), long("inductor", False)]
 )

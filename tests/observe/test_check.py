@@ -22,6 +22,7 @@ from tests.support.ruined import CASES, mlp
 from tests.support.slices import long, sliced
 
 pytestmark = pytest.mark.filterwarnings("error::amp_fx.AmpFxWarning")
+TARGETS = {"fp8": "cuda:sm_90"}
 IN_CI = ("total_energies", "overflow_before_a_norm", "student_minus_teacher", "one_loud_feature")
 
 
@@ -61,8 +62,8 @@ def test_a_ruined_program_is_repaired_and_its_ordinary_layer_stays_lowered(name,
     build, dtype = CASES[name]
     model, args = build()
     mark = {"int8": 0.2, "fp8": 0.4}.get(dtype, 0.05)
-    with warnings.catch_warnings(record=True, action="always") as said:
-        got = compiled(model, dtype=dtype)(*args)
+    with warnings.catch_warnings(record=True, action="always") as said, torch.no_grad():
+        got = compiled(model, dtype=dtype, target=TARGETS.get(dtype))(*args)
     ((check,), want) = checks, model(*args)
     assert sum("against float32" in str(each.message) for each in said) == 1
     assert check.before > mark > metrics.error(got, want)
@@ -73,8 +74,8 @@ def test_a_ruined_program_is_repaired_and_its_ordinary_layer_stays_lowered(name,
 def test_a_tolerance_is_met(name):
     build, dtype = CASES[name]
     model, args = build()
-    with warnings.catch_warnings(action="ignore"):
-        got = compiled(model, dtype=dtype, tolerance=5e-3)(*args)
+    with warnings.catch_warnings(action="ignore"), torch.no_grad():
+        got = compiled(model, dtype=dtype, target=TARGETS.get(dtype), tolerance=5e-3)(*args)
     assert metrics.error(got, model(*args)) <= 5e-3
 
 
@@ -283,6 +284,21 @@ def test_a_custom_op_runs_once(checks):
         assert len(calls) == 1 and checks[0].verdict == "skipped"
         with repairs("not checked .* check_test::counted, whose side effects are not known"):
             compiled(lambda x: counted(model(x)), tolerance=0.01)(far())
+
+
+def test_an_autograd_function_that_dynamo_does_not_trace_runs_once(checks):
+    calls = []
+
+    @torch.compiler.allow_in_graph
+    class Counted(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            calls.extend([1] * amp_fx.compat.has_data(x))
+            return x.clone()
+
+    model = Offset()
+    compiled(lambda x: Counted.apply(model(x)))(far())
+    assert len(calls) == 1 and "side effects are not known" in checks[0].reason
 
 
 @pytest.mark.parametrize("failure", [torch.OutOfMemoryError, RuntimeError])

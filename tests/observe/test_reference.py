@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import amp_fx
+from amp_fx.observe import metrics
 from amp_fx.observe.reference import Float32Values
 from tests.support import BF16, FP16, FP32, error
 from tests.support.no_cost_model import compiled
@@ -58,7 +59,7 @@ def test_gradients_under_autocast_are_compared_with_those_of_float32():
     with torch.autocast("cpu", BF16):
         value = loss(compiled(model)(x))
         report = explain(model, x, loss=loss)
-    worst = max(map(error, torch.autograd.grad(value, weights), want))
+    worst = max(map(metrics.error, torch.autograd.grad(value, weights), want))
     assert report.gradient_error == pytest.approx(worst, rel=1e-2) and worst > 0.5
 
 

@@ -1,4 +1,5 @@
 import cProfile
+import functools
 import pstats
 
 import pytest
@@ -9,10 +10,12 @@ from torch import fx
 from amp_fx import Policy, plan_of, rewrite
 from amp_fx.passes.graph import examples, nodes
 from amp_fx.passes.plan import dataflow
-from tests.support import BF16, FP16, FP32, PINNED, TARGET, error, matrix_dtypes, planned, rewritten
+from tests import support
+from tests.support import BF16, FP16, FP32, PINNED, TARGET, error, matrix_dtypes, planned
 from tests.support.sensitive import CASES, HARMLESS
 
 M, K = 128, 120  # lowering pays at these sizes, and K is too short for a long sum
+rewritten = functools.partial(support.rewritten, check=False)  # it would mend what a rule misses
 
 
 def first_matrix_op(program, rows=M, columns=K, **options):

@@ -5,7 +5,6 @@ layer, ``side``, which must stay lowered.
 """
 
 import itertools
-import math
 
 import torch
 import torch.nn.functional as F
@@ -90,7 +89,7 @@ def total_energies():
 @case()
 def phases_of_a_late_time():
     parts = {"clock": nn.Linear(2, 16)}
-    return lambda m, x: (m.clock(x) * math.tau).cos(), 200 * torch.rand(32, 2), parts
+    return lambda m, x: m.clock(x).remainder(1.0), 200 * torch.rand(32, 2), parts
 
 
 @case()
@@ -146,7 +145,7 @@ def discounted_advantages():
 def similarities_at_a_low_temperature():
     def body(m, x):
         z = F.normalize(m.encoder(x), dim=-1)
-        return (torch.einsum("id,jd->ij", z[:16], z[16:]) * 2000).softmax(-1)
+        return (torch.einsum("id,jd->ij", z[:16], z[16:]) * 8000).softmax(-1)
 
     encoder = nn.Linear(12, 12)
     encoder.bias.data += 12
@@ -179,7 +178,8 @@ def overflow_before_a_norm():
 
 @case("fp16")
 def underflow_of_si_units():
-    return lambda m, x: (x @ m.mix) * 1e9, 1e-9 * torch.randn(16, 8), {"mix": torch.randn(8, 8)}
+    parts = {"mix": nn.Linear(8, 8, bias=False)}
+    return lambda m, x: m.mix(x), 1e-7 * torch.randn(16, 8), parts
 
 
 @case("int8")

@@ -5,6 +5,7 @@ import contextlib
 import pytest
 import torch
 
+from amp_fx.observe import record
 from tests.support import BF16, FP16, compiled, error, strides
 from tests.support.slices import long
 from tests.support.work import MatrixWork
@@ -63,3 +64,15 @@ def test_architecture(name, use):
     print(f"{name} {use}: 16-bit share {work.share:.2f}, error over autocast's {ratios.numpy()}")
     assert ratios.max() < 1.25
     assert work.share >= 0.9
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("name", NAMES)
+def test_the_first_calls_check_measures_it_and_changes_nothing(name, training, monkeypatch):
+    monkeypatch.setattr(record, "ON_COMPILE", [(made := []).append])
+    model, forward = build(name)
+    with torch.set_grad_enabled(model.train(training).training):
+        compiled(forward, dtype=BF16, cost_model=False)()
+    assert any(each.check.before for each in made)
+    assert not any(each.check.raised for each in made)

@@ -6,7 +6,6 @@ import torch
 import torch.nn.functional as F
 
 from amp_fx.tuning import metrics
-from tests.support import error
 
 
 def test_the_named_metrics_are_the_usual_ones(monkeypatch):
@@ -17,7 +16,7 @@ def test_the_named_metrics_are_the_usual_ones(monkeypatch):
     kl = F.kl_div(*logs, reduction="batchmean", log_target=True)
     assert metrics.kl(got, want) == pytest.approx(kl.item())
     assert metrics.top1(got, want) == pytest.approx((got.argmax(-1) != want.argmax(-1)).sum() / 15)
-    assert metrics.l2(got, want) == pytest.approx(error(got, want))
+    assert metrics.l2(got, want) == pytest.approx((got - want).norm() / (want - want.mean()).norm())
 
 
 def test_logits_are_found_by_name_or_after_a_loss():

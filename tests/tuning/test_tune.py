@@ -391,6 +391,16 @@ def test_bad_input_gets_a_clear_error(arguments, message):
         tune(**{"model": nn.Linear(16, 4), "batches": [X]} | arguments)
 
 
+@pytest.mark.parametrize("loss", [None, lambda y: y.float().square().mean()])
+def test_inside_an_autocast_block_it_tunes_for_that_block(loss):
+    model, batches = Model(), data()
+    with torch.autocast("cpu", FP16):
+        result = tune(model, batches, 2e-3, loss=loss)
+        program = compiled(model, **result.options)
+        assert matrix_dtypes(program, batches[0]) == [FP16] * 3 + [FP32] + [FP16] * 2
+    assert result.confirmed and 1e-5 < result.error <= 2e-3
+
+
 def test_an_unknown_option_is_refused():
     with pytest.raises(OptionError, match="dtype"):
         tune(Model(), [X], dtyp="bf16")

@@ -13,11 +13,11 @@ from amp_fx.passes.apply.subgraphs import Subgraphs
 from amp_fx.passes.apply.verify import verify
 from amp_fx.passes.canonical import causal_masks, fuse_attention, grouped_queries
 from amp_fx.passes.canonical.inline import inline
-from amp_fx.passes.canonical.known_tensors import Inputs, KnownTensors
 from amp_fx.passes.context import Context
 from amp_fx.passes.devices import DEVICES
 from amp_fx.passes.graph import autocast, nodes
 from amp_fx.passes.graph.caller import Caller
+from amp_fx.passes.graph.known_tensors import Inputs, KnownTensors
 from amp_fx.passes.plan import Plan, planner, surroundings
 
 KERNELS = {kernel.name: kernel for device in DEVICES.values() for kernel in device.kernels}

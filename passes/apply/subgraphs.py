@@ -10,11 +10,11 @@ from collections.abc import Callable
 from torch import fx
 
 from amp_fx import compat
-from amp_fx.passes.canonical.closed_forms import Piecewise
-from amp_fx.passes.canonical.known_tensors import Inputs, KnownTensors
 from amp_fx.passes.context import Context
 from amp_fx.passes.graph import autocast, module_names, nodes
 from amp_fx.passes.graph.autocast import AutocastScope
+from amp_fx.passes.graph.closed_forms import Piecewise
+from amp_fx.passes.graph.known_tensors import Inputs, KnownTensors
 from amp_fx.passes.graph.nodes import NodeInfos
 from amp_fx.passes.plan import Plan
 

@@ -12,14 +12,14 @@ from torch import fx
 
 from amp_fx import compat
 from amp_fx.compat.attention import can_guard
-from amp_fx.passes.canonical.closed_forms import Affine, Form, Piecewise, Size
 from amp_fx.passes.canonical.fusion_checks import SDPA
-from amp_fx.passes.canonical.known_tensors import KnownTensors
 from amp_fx.passes.canonical.manual_attention import ManualAttention
 from amp_fx.passes.context import Context
 from amp_fx.passes.graph import autocast, editing, saturation
 from amp_fx.passes.graph.autocast import AutocastScope
+from amp_fx.passes.graph.closed_forms import Affine, Form, Piecewise, Size
 from amp_fx.passes.graph.examples import tensor
+from amp_fx.passes.graph.known_tensors import KnownTensors
 from amp_fx.passes.graph.nodes import NodeInfo, NodeInfos
 from amp_fx.passes.plan import Plan, roles
 from amp_fx.policy import Role

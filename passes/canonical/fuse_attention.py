@@ -18,11 +18,11 @@ from torch import fx
 from amp_fx import compat
 from amp_fx.passes.canonical import causal_masks, inline
 from amp_fx.passes.canonical.fusion_checks import SDPA, FusionChecks
-from amp_fx.passes.canonical.known_tensors import KnownTensors
 from amp_fx.passes.canonical.manual_attention import ManualAttention, Mask, Matcher
 from amp_fx.passes.context import Context
 from amp_fx.passes.graph import aliasing, editing, examples, nodes, saturation, strides
 from amp_fx.passes.graph.examples import tensor
+from amp_fx.passes.graph.known_tensors import KnownTensors
 from amp_fx.passes.graph.nodes import ORIGINS_KEY, NodeInfos
 
 _CHAINED = "its scores are the result of another attention"

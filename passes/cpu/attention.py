@@ -85,7 +85,7 @@ class Problem:
             }
         else:
             candidates = {
-                STOCK: lambda q, k, v, mask: FORWARD(q, k, v, 0.0, self.causal, attn_mask=mask),
+                STOCK: lambda *given: FORWARD(*given[:3], 0.0, self.causal, attn_mask=given[3]),
                 OURS: lambda *tensors: attention_forward(*tensors, *settings, HEADS_INSIDE),
             }
         tolerance = samples.tolerance(self.dtype)

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import fx
@@ -129,7 +130,7 @@ def _merge(graph: fx.Graph, casts: Sequence[fx.Node], before: fx.Node) -> None:
 
 
 def _empty_like(graph: fx.Graph, like: torch.Tensor) -> fx.Node:
-    keywords = {"dtype": like.dtype, "device": like.device}
+    keywords: dict[str, Any] = {"dtype": like.dtype, "device": like.device}
     node = graph.call_function(aten.empty_strided.default, (like.shape, like.stride()), keywords)
     node.meta["val"] = like
     return node

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from amp_fx import compat
-from amp_fx.passes.canonical.closed_forms import Affine
-from amp_fx.passes.canonical.known_tensors import KnownTensors
 from amp_fx.passes.graph import nodes
+from amp_fx.passes.graph.closed_forms import Affine
+from amp_fx.passes.graph.known_tensors import KnownTensors
 from tests.support.slices import long
 
 # Each step is source text. `a` and `b` are earlier tensors, `n` is a size and `i` a small number.

@@ -13,9 +13,8 @@ import torch
 from torch import fx
 
 from amp_fx import compat
-from amp_fx.passes.canonical import form_rules
-from amp_fx.passes.canonical.closed_forms import Form
-from amp_fx.passes.graph import examples, nodes
+from amp_fx.passes.graph import examples, form_rules, nodes
+from amp_fx.passes.graph.closed_forms import Form
 from amp_fx.passes.graph.examples import tensor
 from amp_fx.passes.graph.nodes import NodeInfo, NodeInfos
 from amp_fx.policy import ops

@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from amp_fx import compat
-from amp_fx.passes.canonical.closed_forms import (
+from amp_fx.passes.graph.closed_forms import (
     Affine,
     Form,
     Piecewise,

@@ -50,6 +50,7 @@ def rewrite(
     saving.warn_if_idle(context)
     if not context.is_subgraph:
         surroundings.note_rules(gm, context.caller.exit)
+        saving.warn_if_idle(context)
     known = KnownTensors(gm, infos, inputs)
     changed = causal_masks.drop(gm, infos, known, context)
     fused, unfused = fuse_attention.fuse(gm, infos, known if has_flash else None, context)

@@ -301,6 +301,13 @@ def test_the_users_partitioner_still_runs():
     assert calls == ["inductor"] * 2
 
 
+def test_a_backend_without_a_partitioner_says_so_once():
+    program = compiled(Between(F.gelu), save_dtype="int8", inner="eager", dynamic=False)
+    with pytest.warns(amp_fx.AmpFxWarning, match="save_dtype has no effect") as caught:
+        program(torch.randn(4, 16)), program(torch.randn(5, 16))
+    assert len(caught) == 1
+
+
 @pytest.mark.parametrize("value", ["fp8", "bf16", True, 8, torch.uint8])
 def test_only_int8_may_be_named(value):
     with pytest.raises(amp_fx.OptionError, match=r"save_dtype.*int8"):

@@ -50,7 +50,7 @@ class Decision:
         kernel: The name of the amp_fx kernel that runs it, or "" for the stock kernel.
         kernel_reason: Why that kernel runs, if there was a choice.
         saved: What forward keeps for its gradient, besides the graph's inputs. A tensor that
-            several nodes need is listed once. It is known only after a compile with `save_dtype`.
+            several nodes need is listed once. `explain` fills it in, as does `save_dtype`.
     """
 
     name: str

@@ -137,7 +137,7 @@ def _blank(value):
 def _install():
     import sympy
     import triton
-    from torch._inductor import compile_fx, config, ir
+    from torch._inductor import compile_fx, config, ir, scheduler
     from torch._inductor.graph import GraphLowering
     from torch._inductor.runtime import triton_helpers, triton_heuristics
     from triton.backends.compiler import GPUTarget
@@ -165,7 +165,15 @@ def _install():
         written = [buffer for op in ours for buffer in op.mutable_args]
         twice = sum(buffer.get_numel() * buffer.get_dtype().itemsize for buffer in written)
         hints = self.sizevars.shape_env.backed_var_to_val
-        moved.append(int(self.count_bytes()[0]) - int(sympy.S(twice).xreplace(hints)))
+        # It also counts at most 1e9 elements of each buffer of a fused or an extern node.
+        uncounted = sum(
+            self.get_numel(name) * self.get_dtype(name).itemsize - size
+            for node in self.scheduler.nodes
+            if not isinstance(node, scheduler.SchedulerNode)
+            for name, size in node.get_read_write_buffer_accesses(True, True).items()
+            if size and size % 10**9 == 0 and size // 10**9 == self.get_dtype(name).itemsize
+        )
+        moved.append(int(self.count_bytes()[0]) + int(sympy.S(uncounted - twice).xreplace(hints)))
         return result
 
     def recording(gm, inputs, **options):

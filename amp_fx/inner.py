@@ -93,6 +93,10 @@ class Inner:
         flex = (d.op == "flex_attention" and d.role is not Role.KEEP for d in self._plan.walk())
         if any(flex) and all(device.type == "cpu" for device in context.devices):
             settings["epilogue_fusion"] = False
+        if context.options.save_dtype:
+            # Inductor (2.14) misjudges these backward graphs, and puts every weight gradient last.
+            # Each dequantized operand then lives to the end, and BERT's peak grows by half.
+            settings.setdefault("reorder_for_peak_memory", False)
         for stage, passes in (("joint", pipeline.JOINT), ("post_grad", pipeline.POST_GRAD)):
             hook = f"{stage}_custom_post_pass"
             keys = {each.run: key for each in passes if (key := each.key(context)) is not None}

@@ -91,8 +91,8 @@ def run(graph: TracedGraph, planned: Planned, args: Sequence[Any], options: Opti
         return Check(Verdict.OFF, reason)
     if not any(decision.role in LOW_ROLES for decision in plan.walk()):
         return Check(Verdict.OFF, "nothing in the graph is lowered")
-    if reason := effects.obstacle(graph.gm, args):
-        return Check(Verdict.SKIPPED, reason)
+    if obstacle := effects.obstacle(graph.gm, args):
+        return Check(Verdict.SKIPPED, obstacle)
     if any(map(rerun.is_fake, args)):
         return Check(Verdict.PENDING, "it was compiled with fake tensors, as under DDP")
     if is_capturing():

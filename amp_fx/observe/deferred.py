@@ -155,7 +155,8 @@ def _order(value: Any) -> list[int] | None:
     """Return a tensor's dimensions, from the largest stride to the smallest."""
     if not isinstance(value, torch.Tensor):
         return None
-    return sorted(range(value.dim()), key=lambda dim: -(compat.size_hint(value.stride(dim)) or 0))
+    strides = [compat.size_hint(stride) or 0 for stride in value.stride()]
+    return sorted(range(value.dim()), key=lambda dim: -strides[dim])
 
 
 def _in_order(value: Any, order: list[int] | None) -> Any:

@@ -126,7 +126,7 @@ def oversized(
 
 def _allocations(gm: fx.GraphModule) -> Iterator[tuple[fx.Node, int]]:
     """Yield each node that is no input and no view, with the elements that it allocates."""
-    seen = set()
+    seen: set[int] = set()
     for node in gm.graph.nodes:
         new = [t for t in examples.tensors_of(node) if compat.storage_id(t) not in seen]
         seen.update(map(compat.storage_id, new))

@@ -57,7 +57,11 @@ def near_overflow(run: Run, plan: Plan) -> Iterator[tuple[NodeKey, str]]:
     for (key, kind), size in run.largest.items():
         if decision := decisions.get(key):
             dtype = decision.result if kind == "its result" else decision.dtype
-            if formats.has_fp16_range(dtype) and size * _HEADROOM > torch.finfo(dtype).max:
+            if (
+                dtype
+                and formats.has_fp16_range(dtype)
+                and size * _HEADROOM > torch.finfo(dtype).max
+            ):
                 how = "overflows" if size > torch.finfo(dtype).max else "nearly overflows"
                 yield key, f"{kind} {how} in {formats.name_of(dtype)}"
 
@@ -130,7 +134,7 @@ class Search:
 
     def _variant(self, raised: Sequence[Raised], probes: Probes | None = None) -> Variant:
         options = self._options.with_first(dict.fromkeys(each.rule for each in raised))
-        return Variant.planned(options, probes and probes.insert)
+        return Variant.planned(options, probes.insert if probes else None)
 
     def _errors(self, raised: Sequence[Raised]) -> Errors:
         gm, _ = self._variant(raised).graph_for(self._graph)

@@ -338,11 +338,17 @@ def conditional(model, x):
     return torch.cond(x.sum() > 0, lambda x: model(x), lambda x: -model(x), (x,))
 
 
-def custom_function(model, x):
-    class Reversed(torch.autograd.Function):
-        forward = staticmethod(lambda ctx, x: x * 1)
-        backward = staticmethod(lambda ctx, gradient: -gradient)
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 1
 
+    @staticmethod
+    def backward(ctx, gradient):
+        return -gradient
+
+
+def custom_function(model, x):
     return Reversed.apply(model(x))
 
 

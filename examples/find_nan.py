@@ -11,7 +11,7 @@ tokens = batch[:, :-1]
 with torch.no_grad():  # one layer writes outliers into the residual stream, as T5's do
     model.blocks[2].down.weight[7] *= 3e5
 
-options = {"dtype": "fp16", "cost_model": False}
+options = {"dtype": "fp16", "cost_model": False, "check": False}
 
 
 def loss_with(policy: amp_fx.Policy) -> float:

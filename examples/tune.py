@@ -12,7 +12,7 @@ if not __package__:  # run as a script
     sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import amp_fx
-from amp_fx.observe.metrics import relative_l2
+from amp_fx.observe.metrics import error
 from examples.gpt import GPT, batches
 
 
@@ -23,8 +23,9 @@ def main(folder: Path) -> None:
         model.blocks[1].down.weight *= 2e5
     *seen, unseen = batches(3, 4, 32)
 
-    # Without the cost model even this small model is lowered. Leave `inner` out to use Inductor.
-    options = {"dtype": "fp16", "cost_model": False, "inner": "eager"}
+    # Without the cost model even this small model is lowered, and without the check it overflows.
+    # Leave `inner` out to use Inductor.
+    options = {"dtype": "fp16", "cost_model": False, "inner": "eager", "check": False}
     result = amp_fx.tune(model, seen, tolerance=4e-4, **options)
     print(result)
 
@@ -35,7 +36,7 @@ def main(folder: Path) -> None:
     for name, policy in (("default", "default"), ("tuned", folder / "policy.toml")):
         compiled = torch.compile(model, backend="amp_fx", options=options | {"policy": policy})
         with torch.no_grad():
-            errors.append([name, relative_l2(compiled(unseen), model(unseen))])
+            errors.append([name, error(compiled(unseen), model(unseen))])
     print(tabulate(errors, tablefmt="plain", floatfmt=".1e"))
 
 

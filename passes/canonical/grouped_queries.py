@@ -11,9 +11,9 @@ from torch import fx
 
 from amp_fx import compat
 from amp_fx.compat.attention import selects_sdpa_kernels
-from amp_fx.passes.canonical import causal_masks, form_rules
+from amp_fx.passes.canonical import causal_masks
 from amp_fx.passes.context import Context
-from amp_fx.passes.graph import aliasing, autocast, editing, examples, nodes, saturation
+from amp_fx.passes.graph import aliasing, autocast, editing, examples, form_rules, nodes, saturation
 from amp_fx.passes.graph.examples import tensor
 from amp_fx.passes.graph.nodes import NodeInfo, NodeInfos
 from amp_fx.passes.plan import Plan

@@ -81,7 +81,7 @@ class Partition:
 def _is_written(placeholder: fx.Node) -> bool:
     """Whether the graph, or AOTAutograd's epilogue after it, writes to this input."""
     results = placeholder.graph.output_node().meta.get("desc") or ()
-    written = (each.mutated_input for each in results if isinstance(each, InputMutationAOTOutput))
+    written = [each.mutated_input for each in results if isinstance(each, InputMutationAOTOutput)]
     users = (user for user in placeholder.users if user.op != "output")
     return placeholder.meta.get("desc") in written or any(map(compat.has_effects, users))
 
@@ -112,11 +112,12 @@ class Partitioner(CustomPartitionerFn):
 
     def aot_eager(self, like: object) -> compat.Compiler:
         """Return ``aot_eager`` with this partitioner, and the decompositions of backend `like`."""
+        table: Any = select_decomp_table() if like == "inductor" else {}
         return aot_autograd(
             fw_compiler=boxed_nop,
             bw_compiler=boxed_nop,
             partition_fn=self,
-            decompositions=select_decomp_table() if like == "inductor" else None,
+            decompositions=table,
             keep_inference_input_mutations=True,
         )
 

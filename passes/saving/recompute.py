@@ -60,6 +60,7 @@ def apply(steps: list[fx.Node], partition: Partition) -> None:
         args, kwargs = fx.map_arg(
             (step.args, step.kwargs), lambda read: copies.get(read) or partition.save(read)
         )
+        assert callable(step.target)
         copies[step] = g.call(first, step.target, *args, like=step, **kwargs)
     partition.replace(steps[-1], copies[steps[-1]])
     editing.erase_unused([steps[-1]], is_copy)  # such as a transpose that only backward read

@@ -40,6 +40,11 @@ TARGETS = {
 _HELD_OUT = 3  # batches
 
 
+def sharing_weights(model: Any) -> Any:
+    """Copy every module, since `compile` also attaches to the model's base."""
+    return copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
+
+
 def loss_of(model: Any, ids: torch.Tensor) -> torch.Tensor:
     return model(ids, labels=ids, use_cache=False).loss
 
@@ -102,9 +107,8 @@ def main() -> int:
     text = [
         ids.to(device).clone() for ids in tokens(SMOLLM2, _HELD_OUT + given.steps, *given.batch)
     ]
-    # The copies share the model's weights.
     programs = {
-        name: amp_fx.compile(copy.copy(model), inner=given.inner, check=False, **SETUPS[name])
+        name: amp_fx.compile(sharing_weights(model), inner=given.inner, check=False, **SETUPS[name])
         for name in dict.fromkeys(["default", *given.setups])
     }
     has_missed = False

@@ -1,5 +1,6 @@
 """Row-wise and group-wise quantization in plain ops, which Inductor can fuse."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -30,6 +31,55 @@ def quantize_rows(matrix: Tensor, dtype: torch.dtype) -> Quantized:
     values = torch.where(values.abs() > largest, values.sign() * largest, values)
     values = values if dtype.is_floating_point else values.round()
     return Quantized(values.to(dtype).contiguous(), scales)
+
+
+def grouped_rows(shape: Sequence[int], size: int) -> list[int]:
+    """Return `shape` with the rows that are cut into groups. An image's two sides form one row."""
+    if len(shape) < 4 or _is_multiple(shape[-1], size):
+        return list(shape)
+    return [*shape[:-2], shape[-2] * shape[-1]]
+
+
+def quantize_groups(tensor: Tensor, size: int, keeps_sign: bool = False) -> Quantized:
+    """Quantize to int8, with a scale for each `size` neighbours in a row. The shape stays.
+
+    A NaN or an infinity makes its group's scale the same, so the whole group becomes non-finite.
+    With `keeps_sign`, a value is positive afterwards only and always if it was before.
+    """
+    rows = tensor.float().reshape(grouped_rows(tensor.shape, size))
+    width = rows.shape[-1]
+    missing = padded_size(width, size) - width
+    groups = _groups(rows if _is_multiple(width, size) else F.pad(rows, (0, missing)), size)
+    scales = (groups.abs().amax(-1) * (1 / 127)).clamp_min(_TINY)
+    values = _scaled(rows, scales.reciprocal(), size).round()
+    if keeps_sign:
+        values = torch.where((values == 0) & (rows > 0), _BARELY_POSITIVE, values)
+    return Quantized(values.to(torch.int8).reshape(tensor.shape).contiguous(), scales)
+
+
+def dequantize_groups(
+    values: Tensor, scales: Tensor, size: int, keeps_sign: bool = False
+) -> Tensor:
+    """Return the float32 tensor that a result of `quantize_groups` stands for."""
+    rows = values.float().reshape(grouped_rows(values.shape, size))
+    if keeps_sign:
+        rows = torch.where(rows == _BARELY_POSITIVE, 0.25, rows)
+    return _scaled(rows, scales, size).reshape(values.shape)
+
+
+def _is_multiple(width: int, size: int) -> bool:
+    return isinstance(width, int) and width % size == 0
+
+
+def _groups(rows: Tensor, size: int) -> Tensor:
+    return rows.reshape(*rows.shape[:-1], rows.shape[-1] // size, size)
+
+
+def _scaled(rows: Tensor, factors: Tensor, size: int) -> Tensor:
+    """Multiply each group by its factor."""
+    if _is_multiple(rows.shape[-1], size):
+        return (_groups(rows, size) * factors.unsqueeze(-1)).flatten(-2)
+    return rows * factors.repeat_interleave(size, -1)[..., : rows.shape[-1]]
 
 
 def padded_size(rows: int, multiple: int) -> int:

@@ -10,7 +10,7 @@ from torch import fx
 
 from amp_fx import compat, output_casts, sources
 from amp_fx.autotune import cache
-from amp_fx.compat import frames
+from amp_fx.compat import static_inputs
 from amp_fx.errors import OptionError
 from amp_fx.options import Options
 from amp_fx.passes import pipeline, saving
@@ -117,9 +117,8 @@ class Inner:
         given = [examples.tensors_of(n) for n in self._gm.graph.find_nodes(op="placeholder")]
         shapes = [(t.dtype, t.shape, t.requires_grad) for each in given for t in each]
         key = repr((self._keys, self._gm.code, shapes, compat.inductor_setting("freezing")))
-        frames.declare_static_inputs(self._gm, self._inputs)
         upcast = output_casts.remove(self._gm)
-        with compat.backward_without_autocast():
+        with compat.backward_without_autocast(), static_inputs.declared(self._gm, self._inputs):
             compiled = self.compiler(self._gm, self._inputs, **self._keywords)
         compiled = output_casts.restore(compiled, upcast)
         if self._context is None or not self._keys:

@@ -7,7 +7,7 @@ import logging
 import os
 import threading
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -16,7 +16,6 @@ from torch import nn
 COMPILES_ITSELF = "a model that amp_fx.compile has set up compiles itself"
 CALL = "_call_impl"  # the method that runs a module's hooks and its ``forward``
 _DEFAULT_RECOMPILES, _RECOMPILES = 8, 32
-_DYNAMOS_MARK, _OUR_MARK = "_dynamo_static_input_type", "_amp_fx_static"
 # The integers by which transformers' caches count tokens.
 _LENGTHS = r".*\.cumulative_length(_int)?$,.*\.max_cache_len$"
 
@@ -76,29 +75,6 @@ def forward_hooks(module: nn.Module) -> dict[int, Any]:
 
 def mark_dynamic(tensor: torch.Tensor, dim: int) -> None:
     torch._dynamo.maybe_mark_dynamic(tensor, dim % tensor.ndim)
-
-
-def mark_static_address(tensor: torch.Tensor) -> None:
-    """Tell CUDA graphs that a tensor never moves.
-
-    With freezing, Dynamo (2.11 to 2.14) would store a tensor with its own mark in the graph, with
-    no guard, and use it for every later input. So ours is passed on by `declare_static_inputs`.
-    """
-    if torch._inductor.config.freezing:
-        setattr(tensor, _OUR_MARK, True)
-    else:
-        torch._dynamo.mark_static_address(tensor)
-
-
-def declare_static_inputs(gm: torch.fx.GraphModule, inputs: Sequence[Any]) -> None:
-    """Put Dynamo's mark on the placeholders of the inputs that have ours."""
-    for node, value in zip(gm.graph.find_nodes(op="placeholder"), inputs, strict=False):
-        if isinstance(value, torch.Tensor) and hasattr(value, _OUR_MARK):
-            node.meta.setdefault("tensor_dict", {})[_DYNAMOS_MARK] = "unguarded"
-
-
-def has_static_address(tensor: object) -> bool:
-    return getattr(tensor, _DYNAMOS_MARK, None) is not None or hasattr(tensor, _OUR_MARK)
 
 
 def saves_compiled_graphs() -> bool:

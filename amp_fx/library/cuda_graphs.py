@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from amp_fx import compat
-from amp_fx.compat import frames
+from amp_fx.compat import static_inputs
 from amp_fx.library import caches
 from amp_fx.options import Options
 
@@ -53,7 +53,7 @@ def are_used(asked: bool | None, cache: Any) -> bool:
         asked = _REQUESTED.get() or compat.inductor_setting(_SETTING)
     if not asked or cache is None:
         return asked
-    return cache in _SEEN and all(frames.has_static_address(t) for *_, t in _static_state(cache))
+    return cache in _SEEN and all(static_inputs.is_marked(t) for *_, t in _static_state(cache))
 
 
 def switched(options: Options, asked: bool | None, used: bool) -> dict[str, Any]:
@@ -81,9 +81,9 @@ def make_static(cache: Any) -> None:
     transformers marks a cache where it allocates it, which it cannot do while Dynamo traces.
     """
     for holder, key, tensor in _static_state(cache):
-        if not frames.has_static_address(tensor):
+        if not static_inputs.is_marked(tensor):
             holder[key] = tensor.clone(memory_format=torch.contiguous_format)
-            frames.mark_static_address(holder[key])
+            static_inputs.mark(holder[key])
     _SEEN[cache] = True
 
 
@@ -93,7 +93,7 @@ def copied_out(output: Any) -> Any:
     def copied(value: Any) -> Any:
         if caches.is_cache(value):
             for holder, key, tensor in _state(caches.layers_of(value)):
-                if not frames.has_static_address(tensor):
+                if not static_inputs.is_marked(tensor):
                     holder[key] = tensor.clone()
         return value.clone() if isinstance(value, Tensor) else value
 

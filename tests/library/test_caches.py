@@ -106,7 +106,7 @@ def test_a_static_cache_is_marked_and_16_bit_however_the_prompt_is_read(
 
 @pytest.mark.long
 def test_a_frozen_model_writes_each_generate_into_its_own_static_cache(set_up):
-    model = set_up(llama().eval())
+    set_up(model := llama().eval())
     inputs = prompt(8) | {"cache_implementation": "static", "max_new_tokens": 3}
     with torch._inductor.config.patch(freezing=True):
         first, second = (model.generate(**inputs) for _ in range(2))

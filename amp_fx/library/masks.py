@@ -29,7 +29,7 @@ def all_ones(names: tuple[str, ...], args: Any, kwargs: dict[str, Any]) -> tuple
     """
     given, found = dict(zip(names, args, strict=False)) | kwargs, []
     for prefix in ("", "decoder_"):
-        mask = given.get(name := f"{prefix}attention_mask")
+        mask: Any = given.get(name := f"{prefix}attention_mask")
         if not compat.has_data(mask) or mask.ndim != 2 or mask.shape[1] < 2 or mask.requires_grad:
             continue
         tokens = (given.get(prefix + each) for each in _TOKENS)

@@ -12,7 +12,7 @@ from types import CodeType
 from typing import Any
 
 import torch
-from torch import fx, nn
+from torch import fx
 
 from amp_fx import compat
 from amp_fx.compat import rerun
@@ -24,9 +24,6 @@ from amp_fx.passes.graph.caller import Caller
 from amp_fx.passes.plan import Plan
 
 _MAX_CALLS = 64  # a graph that all blocks share is called many times in one warm-up
-# The attributes through which a `ModuleNames` reaches the model.
-_HELD_BY_NAMES = ("_anchors", "_callers", "_own")
-_CACHES_OF_NAMES = ("_refs_by_name", "_candidates", "_cache")
 _REPAIRS = weakref.WeakKeyDictionary[CodeType, dict[Hashable, Check]]()
 forget = _REPAIRS.clear
 
@@ -167,17 +164,11 @@ def _in_order(value: Any, order: list[int] | None) -> Any:
 
 def _weakly(caller: Caller) -> Callable[[], Caller | None]:
     """Return a weak reference to a caller's state, so that a waiting graph keeps no model alive."""
-    names, tree_map = copy.copy(caller.modules), compat.pytree.tree_map_only
-    vars(names).update({cache: {} for cache in _CACHES_OF_NAMES})
-    weak = tree_map(nn.Module, weakref.ref, {key: vars(names).pop(key) for key in _HELD_BY_NAMES})
-    caller = dataclasses.replace(caller, modules=names)
+    names = caller.modules.weak_ref()
+    caller = dataclasses.replace(caller, modules=None)  # type: ignore[arg-type]
 
     def restored() -> Caller | None:
-        if any(each and each() is None for each in compat.pytree.tree_leaves(weak)):
-            return None
-        whole = copy.copy(names)
-        vars(whole).update(tree_map(weakref.ref, lambda each: each(), weak))
-        vars(whole).update({cache: {} for cache in _CACHES_OF_NAMES})
-        return dataclasses.replace(caller, modules=whole)
+        found = names()
+        return None if found is None else dataclasses.replace(caller, modules=found)
 
     return restored

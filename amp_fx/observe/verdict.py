@@ -10,12 +10,23 @@ _MAX_CULPRITS_NAMED = 3
 
 
 class Verdict(enum.StrEnum):
+    """The outcome of a graph's check.
+
+    Attributes:
+        OFF: The options turn the check off, or nothing in the graph is lowered.
+        SKIPPED: The graph could not be measured.
+        PENDING: A later call will be checked.
+        PASSED: The error is within the tolerance.
+        REPAIRED: Rules were added, which bring the error within the tolerance.
+        UNREPAIRED: The error is above the tolerance, with any rules that were added.
+    """
+
     OFF = "off"
     SKIPPED = "skipped"
-    PENDING = "pending"  # a later call will be checked
+    PENDING = "pending"
     PASSED = "passed"
     REPAIRED = "repaired"
-    UNREPAIRED = "unrepaired"  # the error is above the tolerance, with any rules that were added
+    UNREPAIRED = "unrepaired"
 
 
 @dataclasses.dataclass(frozen=True)

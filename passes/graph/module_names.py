@@ -5,10 +5,12 @@ module at the head of that path is the anchor. After a graph break the anchor is
 the model, so its own name comes from the modules that are being called on the Python stack.
 """
 
+import copy
 import dataclasses
 import enum
 import functools
 import re
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -126,6 +128,26 @@ class ModuleNames:
         self._refs_by_name: dict[str, set[ModuleRef]] = {}
         self._candidates: dict[ModuleRef, tuple[Sequence[Rule], list[Rule]]] = {}
         self._cache: dict[tuple[Any, ...], Any] = {}  # every plan of the graph shares it
+
+    def weak_ref(self) -> Callable[[], "ModuleNames | None"]:
+        """Return a reference that keeps no module alive, and gives None once one is gone."""
+        bare, tree_map = copy.copy(self), compat.pytree.tree_map_only
+        held = {name: vars(bare).pop(name) for name in ("_anchors", "_callers", "_own")}
+        weak = tree_map(nn.Module, weakref.ref, held)
+        bare._forget()
+
+        def restored() -> ModuleNames | None:
+            if any(each and each() is None for each in compat.pytree.tree_leaves(weak)):
+                return None
+            names = copy.copy(bare)
+            vars(names).update(tree_map(weakref.ref, lambda each: each(), weak))
+            names._forget()
+            return names
+
+        return restored
+
+    def _forget(self) -> None:
+        self._refs_by_name, self._candidates, self._cache = {}, {}, {}
 
     def _read_stack(self, code: Any, local: Mapping[str, Any]) -> None:
         # A resumed frame may have dropped `self`, but the frame that it resumes still has it.

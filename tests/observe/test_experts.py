@@ -5,6 +5,7 @@ from torch import nn
 
 import amp_fx
 from amp_fx import Policy, Role
+from amp_fx.observe import metrics
 from tests.library.test_experts import GROUPED, Experts, evenly
 from tests.support import error
 from tests.support.no_cost_model import compiled
@@ -27,7 +28,8 @@ class Mixture(nn.Module):
 def test_explain_measures_the_real_error_of_experts():
     model, args = Experts(), evenly(32)
     report = explain(model, *args, numerics=True)
-    assert report.error == pytest.approx(error(compiled(model)(*args), model(*args)), rel=1e-3)
+    real = metrics.error(compiled(model)(*args), model(*args))
+    assert report.error == pytest.approx(real, rel=1e-3)
     assert report.error > 1e-3 and report.gradient_error > 1e-3 and report.coverage == 1
 
 

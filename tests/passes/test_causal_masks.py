@@ -235,7 +235,8 @@ def test_causal_attention_runs_in_16_bits_with_the_traced_strides(dtype):
         q, k, v = (each.transpose(1, 2).contiguous().transpose(1, 2) for each in (q, k, v))
         return F.scaled_dot_product_attention(q, k, v, ones(1, 6, 6).tril())
 
-    run, inputs = compiled(program), [each.to(dtype) for each in operands()]
+    run = compiled(program, cost_model=False)
+    inputs = [each.to(dtype) for each in operands()]
     assert matrix_dtypes(run, *inputs) == [BF16]
     got, want = run(*inputs), program(*inputs)
     assert error(got, want) < 2e-2 and got.stride() == want.stride()

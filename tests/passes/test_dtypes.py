@@ -85,7 +85,8 @@ def test_a_long_sum_is_kept_in_float32():
 
 def test_a_resnets_stream_is_stored_in_16_bits():
     model = pytest.importorskip("torchvision").models.resnet18()
-    _, graphs = rewritten(model, torch.randn(2, 3, 32, 32))
+    # The last batch norms see only two values each, which the check would repair.
+    _, graphs = rewritten(model, torch.randn(2, 3, 32, 32), check=False)
     assert graphs.dtypes("conv2d") == [BF16] * 20
     assert graphs.dtypes("add")[-1] == FP32  # pooled, not convolved
     assert graphs.dtypes("batch_norm").count(BF16) == 19

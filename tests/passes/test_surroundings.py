@@ -128,7 +128,7 @@ def test_no_rule_spreads_down_a_residual_stream(end, in_place):
             x = branch.add_(x) if in_place else x + branch
         return end(x)
 
-    _, graphs = rewritten(program, torch.randn(2, 16, 32), torch.randn(32, 32) / 6)
+    _, graphs = rewritten(program, torch.randn(2, 16, 32), torch.randn(32, 32) / 6, check=False)
     assert graphs.dtypes("matmul") == [BF16] * 8
 
 

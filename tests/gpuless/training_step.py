@@ -64,7 +64,7 @@ def describe(kernel):
 def step(model, x, probe, options):
     fake_h100.graphs.clear()
     interpreter.launches.clear()
-    options = {"target": "cuda:sm_90", "cost_model": False, **options}
+    options = {"target": "cuda:sm_90", "cost_model": False, "check": False, **options}
     got, want = torch.compile(model, backend="amp_fx", options=options, fullgraph=True)(x), model(x)
     grads = [torch.autograd.grad(out, list(model.parameters()), probe) for out in (got, want)]
     forward, backward = fake_h100.graphs

@@ -10,6 +10,7 @@ from torch._dynamo.testing import CompileCounter
 
 import amp_fx
 from amp_fx.comparison import Row, setups
+from amp_fx.observe import metrics
 from tests.report.test_isolation import Cache, Stateful
 from tests.support import error
 from tests.support.no_cost_model import compiled
@@ -39,8 +40,8 @@ def test_errors_and_memory_are_those_of_real_runs(no_inductor, capsys):
     eager, stock, ours = result.rows
     with torch.autocast("cpu"):
         under_autocast = model(x)
-    assert stock.error == pytest.approx(error(under_autocast, model(x)))
-    assert ours.error == pytest.approx(error(compiled(model, policy=policy)(x), model(x)))
+    assert stock.error == pytest.approx(metrics.error(under_autocast, model(x)))
+    assert ours.error == pytest.approx(metrics.error(compiled(model, policy=policy)(x), model(x)))
     assert (ours.coverage, len(no_inductor)) == (0.5, 2)
     assert eager.peak_bytes == pytest.approx(2 * 4 * 512 * 512, rel=0.05)
     assert stock.peak_bytes < eager.peak_bytes

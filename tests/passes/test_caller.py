@@ -163,10 +163,9 @@ def test_an_exported_graph_keeps_the_grad_mode_of_its_caller():
     assert [d.dtype for p in (trained, served) for d in p.walk() if d.flops] == [FP32, FP16]
 
 
-def test_the_cpu_is_planned_for_as_onednn_could_use_it(monkeypatch):
+def test_the_cpu_is_planned_for_as_onednn_could_use_it():
     graphs = Captured(parsed(cost_model=True))
-    with monkeypatch.context() as patch:
-        patch.setattr(torch.backends.mkldnn, "enabled", False)
+    with torch.backends.mkldnn.flags(False, allow_tf32=None, fp32_precision=None):
         torch.compile(nn.Sequential(nn.Linear(512, 512)), backend=graphs)(torch.ones(512, 512))
     ((gm, caller, (first, _)),) = graphs
     assert [d.dtype for d in first.walk() if d.flops] == [FP32]

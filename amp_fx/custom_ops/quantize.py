@@ -79,7 +79,10 @@ def _scaled(rows: Tensor, factors: Tensor, size: int) -> Tensor:
     """Multiply each group by its factor."""
     if _is_multiple(rows.shape[-1], size):
         return (_groups(rows, size) * factors.unsqueeze(-1)).flatten(-2)
-    return rows * factors.repeat_interleave(size, -1)[..., : rows.shape[-1]]
+    # A shift, since `size` is a power of two. If an index divides by `size`, Inductor's C++ (2.14)
+    # splits the loop by it, and never computes the last, partial group.
+    group = torch.arange(rows.shape[-1], device=rows.device) >> (size.bit_length() - 1)
+    return rows * factors.index_select(-1, group)
 
 
 def padded_size(rows: int, multiple: int) -> int:

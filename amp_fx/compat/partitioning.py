@@ -110,6 +110,15 @@ class Partitioner(CustomPartitionerFn):
         ids = [self.theirs.uuid()] if self.theirs else []
         return None if None in ids else (*ids, self.key)
 
+    def __reduce__(self) -> Any:
+        """AOTAutograd's cache key pickles Inductor's settings, and `edit` is a closure."""
+        if (key := self.uuid()) is None:
+            raise TypeError("A partitioner with no uuid cannot be part of a cache key.")
+        return tuple, (key,)
+
+    def __deepcopy__(self, memo: Any) -> "Partitioner":
+        return self
+
     def aot_eager(self, like: object) -> compat.Compiler:
         """Return ``aot_eager`` with this partitioner, and the decompositions of backend `like`."""
         table: Any = select_decomp_table() if like == "inductor" else {}

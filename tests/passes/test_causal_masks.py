@@ -189,7 +189,7 @@ def test_a_mask_counts_as_it_is_when_attention_reads_it():
     [(3, 7, True, MASKED), (1, 7, True, NO_MASK), (3, 7, False, CAUSAL), (7, 3, False, CAUSAL)],
 )
 def test_is_causal_aligns_at_the_top_left(queries, keys, is_cached, expected, dynamic):
-    program = masked_by(lambda n, m: distance(n, m) + (m - n) * is_cached >= 0)
+    program = masked_by(lambda n, m: distance(n, m) + (m - n if is_cached else 0) >= 0)
     run = compiled(program, dynamic=dynamic, policy=EXACT)
     assert checked(run, program, *operands(queries, keys)).masks == [expected]
 

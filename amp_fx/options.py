@@ -43,6 +43,12 @@ class Options:
         return self.emulated_options or self
 
     @property
+    def runs_custom_ops(self) -> bool:
+        """Whether the inner backend can run amp_fx's ops. A user's own is taken to."""
+        prefixes = ("inductor", "eager", "aot_eager", "cudagraphs")
+        return callable(self.inner) or self.inner.startswith(prefixes)
+
+    @property
     def forces_triton(self) -> bool:
         return self.kernels in ("triton", "amp_fx")
 

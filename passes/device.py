@@ -84,17 +84,18 @@ class AtenPassContext:
 
     def is_fixed(self, node: fx.Node) -> bool:
         """Whether the plan keeps this ATen node on its stock kernel."""
-        decision = self.decisions.get(_tag_of(node))
+        decision = self.decisions.get(tag_of(node))
         return decision is not None and decision.is_fixed
 
     def record(self, node: fx.Node, kernel: str, reason: str) -> None:
         """Record the kernel chosen for a node. The forward kernel is reported."""
-        first = self.kernels.setdefault(_tag_of(node), {"kernel": kernel, "kernel_reason": reason})
+        first = self.kernels.setdefault(tag_of(node), {"kernel": kernel, "kernel_reason": reason})
         if kernel != first["kernel"]:
             first["kernel_reason"] += f"; its backward runs {kernel or 'the stock kernel'}"
 
 
-def _tag_of(node: fx.Node) -> str:
+def tag_of(node: fx.Node) -> str:
+    """The name of the plan's node that an ATen node came from, or ""."""
     return node.meta.get("custom", {}).get(TAG, "")
 
 

@@ -30,7 +30,6 @@ _MAX_CHUNKS = 16  # each is compiled on its own
 _ROWS_PER_FEATURE, _ROWS_PER_FEATURE_IN_FLOAT32 = 1.5, 3
 # The weight's gradient is rounded once for each chunk. Beyond this many, it is summed in float32.
 _MAX_BF16_TERMS = 4
-_BACKENDS = ("inductor", "eager", "aot_eager", "cudagraphs")  # prefixes of those that run our ops
 _CASTS = ("to", "contiguous")  # what `apply` puts before a matmul
 
 Decisions = dict[fx.Node, Decision]
@@ -77,7 +76,7 @@ def _may_chunk(found: HeadAndLoss, decisions: Decisions, context: Context) -> bo
     # A checkpoint's body keeps no logits, and would compute the gradients twice.
     if context.is_subgraph or not context.caller.is_dynamo_frame or options.policy.mimics_autocast:
         return False
-    if not callable(options.inner) and not options.inner.startswith(_BACKENDS):
+    if not options.runs_custom_ops:
         return False
     if device is None or device.type not in ("cpu", "cuda") or head.is_fixed:
         return False

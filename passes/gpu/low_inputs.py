@@ -19,7 +19,6 @@ from amp_fx.passes.graph.nodes import NodeInfo, NodeInfos
 from amp_fx.passes.plan import Plan
 from amp_fx.policy import Role, formats
 
-_RUN_CUSTOM_OPS = ("inductor", "eager", "aot_eager", "cudagraphs")  # prefixes of backends' names
 _REASON = "cuBLAS multiplies the 16-bit operands and writes float32, through out_dtype"
 
 
@@ -30,7 +29,7 @@ def why_no_cublas(device: torch.device, context: Context) -> str | None:
         return f"its kernels need an NVIDIA GPU, and the target is {target}"
     if device.type not in ("cuda", "cpu"):
         return f"its kernels do not take {device.type} tensors"
-    if not callable(inner) and not inner.startswith(_RUN_CUSTOM_OPS):
+    if not context.options.runs_custom_ops:
         return f"the inner backend {inner} cannot run amp_fx's ops"
     return None
 

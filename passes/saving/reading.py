@@ -4,7 +4,6 @@ import math
 
 from torch import fx
 
-from amp_fx.passes.device import TAG
 from amp_fx.passes.graph import aten_graph as g
 from amp_fx.passes.graph import walks
 
@@ -14,11 +13,6 @@ _COPIES = {"_to_copy", "clone", "convert_element_type"}
 def name_of(node: fx.Node) -> str:
     """The op's name, without its namespace and its overload."""
     return getattr(node.target, "__name__", node.op).partition(".")[0]
-
-
-def tag_of(node: fx.Node) -> str:
-    """The name of the plan's node that this one came from, or ""."""
-    return node.meta.get("custom", {}).get(TAG, "")
 
 
 def elements(node: fx.Node) -> int:

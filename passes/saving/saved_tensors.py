@@ -8,13 +8,13 @@ from torch import fx
 
 from amp_fx import compat
 from amp_fx.compat.partitioning import Partition
-from amp_fx.passes.device import AtenPassContext
+from amp_fx.passes.device import AtenPassContext, tag_of
 from amp_fx.passes.graph import aten_graph as g
 from amp_fx.passes.graph import walks
 from amp_fx.passes.graph.aten_graph import value
 from amp_fx.passes.plan.decisions import SavedTensor
 from amp_fx.passes.saving import quantize, recompute
-from amp_fx.passes.saving.reading import elements, is_copy_of_input, storage_of, tag_of
+from amp_fx.passes.saving.reading import elements, is_copy_of_input, storage_of
 from amp_fx.passes.saving.sensitivity import Sensitivity
 from amp_fx.policy import formats
 

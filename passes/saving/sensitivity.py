@@ -13,11 +13,11 @@ from torch import fx
 
 from amp_fx import compat
 from amp_fx.compat.partitioning import Partition
-from amp_fx.passes.device import AtenPassContext
+from amp_fx.passes.device import AtenPassContext, tag_of
 from amp_fx.passes.graph import aten_graph as g
 from amp_fx.passes.graph import walks
 from amp_fx.passes.graph.aten_graph import value
-from amp_fx.passes.saving.reading import is_copy, is_copy_of_input, name_of, tag_of
+from amp_fx.passes.saving.reading import is_copy, is_copy_of_input, name_of
 from amp_fx.policy import Role, formats, ops
 from amp_fx.policy.tables import Authority
 

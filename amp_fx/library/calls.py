@@ -1,24 +1,20 @@
-"""A call of a compiled module: as one graph if Dynamo can, and otherwise with graph breaks."""
+"""The entry points of a compiled module, and the state behind its generated class."""
 
-import contextlib
 import contextvars
 import itertools
 import weakref
-from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
-from amp_fx import backend, compat
-from amp_fx.compat import frames, returns
-from amp_fx.library import caches, checkpoints, cuda_graphs, layers, losses, masks, parts
+from amp_fx import compat
+from amp_fx.compat import frames
+from amp_fx.library import graphs, masks
 from amp_fx.library.settings import Settings
 from amp_fx.policy import formats
 
 _RUNNING: contextvars.ContextVar[str] = contextvars.ContextVar("amp_fx_running", default="")
-# The part whose ``forward`` drops all but the loss itself, in a call with graph breaks.
-_DROPPING: contextvars.ContextVar[str] = contextvars.ContextVar("amp_fx_dropping", default="")
 _NUMBERS = itertools.count()
 
 
@@ -31,9 +27,7 @@ class Compiler:
         self.classes = weakref.WeakValueDictionary[Any, type]()
         # Not decorators, which would import Dynamo along with amp_fx.
         torch.compiler.assume_constant_result(_is_nested)
-        torch.compiler.assume_constant_result(_is_dropping)
-        frames.skip_frames_of(forward, call_with_hooks, _plain, _traced, _is_nested)
-        frames.skip_frames_of(_is_dropping, losses.only_in_graph, masks.remade)
+        frames.skip_frames_of(forward, call_with_hooks, _is_nested)
         self.call = torch.compiler.disable(_call, reason=frames.COMPILES_ITSELF)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -60,23 +54,7 @@ class Part:
         self.dropping_forward: Any = None  # the model's own, but it returns only the loss
         self.argument_names = masks.positional_names(base.forward)
         self.decisions: dict[Any, Any] = {}  # for the layers that Dynamo does not capture
-        self.broken: set[tuple[Any, ...]] = set()  # the kinds of call that are not one graph
-        self._functions: dict[tuple[Any, bool], Callable[..., Any]] = {}
-
-    def compiled(self, function: Callable[..., Any], graphed: bool) -> Callable[..., Any]:
-        """Return `function` compiled for this class, with or without CUDA graphs."""
-        if (key := (function, graphed)) not in self._functions:
-            settings = self.compiler.settings
-            switch = cuda_graphs.switched(settings.options, settings.cuda_graphs, graphed)
-            name = f"{self.base.__name__}_{self.compiler.number}{'_graphed' * graphed}"
-            self._functions[key] = torch.compile(
-                frames.renamed(function, name),
-                backend=backend.amp_fx,
-                options={**settings.given, **switch},
-                dynamic=settings.dynamic,
-                fullgraph=settings.fullgraph,
-            )
-        return self._functions[key]
+        self.graphs = graphs.Graphs(compiler.settings, f"{base.__name__}_{compiler.number}")
 
 
 def part_of(module: nn.Module) -> Part | None:
@@ -89,7 +67,7 @@ def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
     if part is None:  # a bound method has outlived the class
         return type(self).forward(self, *args, **kwargs)
     if _is_nested(part.compiler.number):
-        return _plain(self, False, args, kwargs)
+        return graphs.plain(self, False, args, kwargs)
     return part.compiler.call(self, False, args, kwargs)
 
 
@@ -97,16 +75,8 @@ def call_with_hooks(self: Any, *args: Any, **kwargs: Any) -> Any:
     """The ``_call_impl`` of a generated class whose instance has a ``forward`` of its own."""
     part = getattr(type(self), compat.PART)
     if _is_nested(part.compiler.number):
-        return _plain(self, True, args, kwargs)
+        return graphs.plain(self, True, args, kwargs)
     return part.compiler.call(self, True, args, kwargs)
-
-
-def _plain(self: Any, with_hooks: bool, args: Any, kwargs: Any) -> Any:
-    part = getattr(type(self), compat.PART)
-    if part.loss_only and not with_hooks and _is_dropping(part.number):
-        return part.dropping_forward(self, *args, **kwargs)
-    below = super(part.owner, self)
-    return getattr(below, frames.CALL if with_hooks else "forward")(*args, **kwargs)
 
 
 def _is_nested(number: str) -> bool:
@@ -118,114 +88,15 @@ def _is_nested(number: str) -> bool:
     return _RUNNING.get() == number or torch.compiler.is_exporting()
 
 
-def _is_dropping(number: str) -> bool:
-    return _DROPPING.get() == number
-
-
-@contextlib.contextmanager
-def _dropping_in_forward(module: nn.Module) -> Iterator[None]:
-    """Keep the logits out of the last graph of a call with graph breaks, as under FSDP2."""
-    model = parts.without_peft(module)
-    if (part := part_of(model)) is not None:
-        below: Any = super(part.owner, model)
-        own = getattr(below.forward, "__func__", None)
-        part.dropping_forward = returns.returning_through(own, losses.METHOD)
-    token = _DROPPING.set(part.number if part and part.dropping_forward else "")
-    try:
-        yield
-    finally:
-        _DROPPING.reset(token)
-
-
-def _traced(self: Any, with_hooks: bool, args: Any, kwargs: Any, ones: tuple[str, ...]) -> Any:
-    """The call that Dynamo captures. `ones` names the masks that are all ones."""
-    part = getattr(type(self), compat.PART)
-    if ones:
-        args, kwargs = masks.remade(ones, part.argument_names, args, kwargs)
-    output = _plain(self, with_hooks, args, kwargs)
-    return losses.only_in_graph(output) if part.loss_only else output
-
-
-def _as_one_graph(self: Any, with_hooks: bool, args: Any, kwargs: Any, ones: Any) -> Any:
-    """Return the result in a tuple. If Dynamo skips this frame, run nothing and return None."""
-    if not torch.compiler.is_dynamo_compiling():
-        return None
-    with frames.refusing_breaks():
-        try:
-            return (_traced(self, with_hooks, args, kwargs, ones),)
-        except Exception:  # left to leave the block, it would make Dynamo skip this frame for good
-            frames.break_graph()
-
-
-def _with_graph_breaks(self: Any, with_hooks: bool, args: Any, kwargs: Any, ones: Any) -> Any:
-    return _traced(self, with_hooks, args, kwargs, ones)
-
-
 def _call(module: nn.Module, with_hooks: bool, args: Any, kwargs: dict[str, Any]) -> Any:
     part = getattr(type(module), compat.PART)
     running = _RUNNING.set(part.compiler.number)
     try:
         if frames.is_compile_off() or _would_overflow(part, module, args):
-            return _plain(module, with_hooks, args, kwargs)
-        run = _with_gradients if torch.is_grad_enabled() else _without_gradients
-        return run(part, module, with_hooks, args, kwargs)
+            return graphs.plain(module, with_hooks, args, kwargs)
+        return graphs.run(part, module, with_hooks, args, kwargs)
     finally:
         _RUNNING.reset(running)
-
-
-def _with_gradients(part: Part, module: nn.Module, *call: Any) -> Any:
-    checkpoints.make_traceable(module)
-    graphed = cuda_graphs.are_used(part.compiler.settings.cuda_graphs, None)
-    with frames.library_settings(dynamic_lengths=False):
-        output = _run_compiled(part, graphed, module, *call)
-    return losses.checked(output, type(module).__name__) if part.loss_only else output
-
-
-def _without_gradients(
-    part: Part, module: nn.Module, with_hooks: bool, args: Any, kwargs: dict[str, Any]
-) -> Any:
-    settings, marks, is_new, casting = part.compiler.settings, False, False, None
-    if (cache := caches.find((*kwargs.values(), *args))) is not None:
-        is_new = cuda_graphs.is_new_static(cache)
-        casting = caches.store_as(cache, module, settings.cache_dtype, is_new)
-        if marks := settings.dynamic is None:
-            kwargs = caches.with_dynamic_lengths(cache, kwargs)
-    graphed = cuda_graphs.are_used(settings.cuda_graphs, cache)
-    with casting or contextlib.nullcontext(), frames.library_settings(dynamic_lengths=marks):
-        output = _run_compiled(part, graphed, module, with_hooks, args, kwargs)
-    if is_new or (graphed and cache is not None):
-        cuda_graphs.make_static(cache)
-    return cuda_graphs.copied_out(output) if graphed else output
-
-
-def _run_compiled(part: Part, graphed: bool, module: nn.Module, *call: Any) -> Any:
-    settings = part.compiler.settings
-    breaks = bool(part.broken) and _kind(module, *call) in part.broken
-    sees_masks = not breaks and parts.is_from_transformers(module)
-    ones = masks.all_ones(part.argument_names, *call[1:]) if sees_masks else ()
-    if settings.fullgraph:
-        return part.compiled(_with_graph_breaks, graphed)(module, *call, ones)
-    if not breaks:
-        try:
-            if (result := part.compiled(_as_one_graph, graphed)(module, *call, ones)) is not None:
-                return result[0]
-        except Exception as error:  # a break is found while tracing, so nothing has run
-            if not (breaks := frames.is_break(error)):
-                raise
-    with contextlib.ExitStack() as blocks:
-        if settings.autocast:
-            blocks.enter_context(layers.lowered(module, settings, part.decisions))
-        if part.loss_only and torch.is_grad_enabled():
-            blocks.enter_context(_dropping_in_forward(module))
-        output = part.compiled(_with_graph_breaks, graphed)(module, *call, ())
-    if breaks:  # and not because the model rejects these arguments
-        part.broken.add(_kind(module, *call))
-    return output
-
-
-def _kind(module: nn.Module, with_hooks: bool, args: Any, kwargs: Any) -> tuple[Any, ...]:
-    given = frozenset(name for name, value in kwargs.items() if value is not None)
-    return with_hooks, module.training, torch.is_grad_enabled(), len(args), given
 
 
 def _would_overflow(part: Part, module: nn.Module, inputs: Any) -> bool:

@@ -36,6 +36,7 @@ class Options:
     save_dtype: Format | None = None  # the format that activations are saved in for backward
     check: bool = True
     tolerance: float | None = None
+    regional: bool = True  # like blocks are compiled once
 
     @property
     def planned(self) -> "Options":
@@ -143,6 +144,7 @@ _READERS: dict[str, Any] = {
     "policy": _policy,
     "cost_model": lambda value: _flag("cost_model", value),
     "check": lambda value: _flag("check", value),
+    "regional": lambda value: _flag("regional", value),
     "tolerance": _tolerance,
     "save_dtype": _save_dtype,
     "kernels": lambda value: _one_of("kernels", value, ["auto", "amp_fx", "triton", "inductor"]),

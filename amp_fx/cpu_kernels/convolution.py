@@ -86,33 +86,6 @@ def _convolution_fake(x: Tensor, weight: Tensor, shape: list[int], *rest: Any) -
     return channels_last(x, (x.shape[0], shape[0], *outputs), rest[-1])
 
 
-def _convolution(x: Tensor, weight: Tensor, shape: list[int], *rest: Any) -> Tensor:
-    """``activation(convolution * scale + bias + residual)``. `shape` is the unpacked weight's."""
-    *geometry, packed, scale, bias, residual, activation, _ = rest
-    out = _convolution_fake(x, weight, shape, *rest)
-    if not out.numel():
-        return out
-    image, weight = pixels(x).contiguous(), weight.contiguous() if packed else _dense_weight(weight)
-    scale, bias = (t if t is None else library.with_dense_rows(t) for t in (scale, bias))
-    residual = residual if residual is None else pixels(residual).contiguous().view(-1, shape[0])
-    library.call(
-        "amp_fx_convolution",
-        _CONVOLUTION,
-        shape[0],
-        *_patches(image, axes_of(x.shape[2:], shape[2:], *geometry)),
-        *(*describe(weight), math.prod(shape[2:]), packed),
-        *_dense_pixels(out),
-        *(*describe(scale), *describe(bias), *describe(residual), CODES[activation]),
-    )
-    return out
-
-
-def _dense_pixels(out: Tensor) -> tuple[int, ...]:
-    """Describe `out` with the strides of size-1 dimensions as the kernel expects them."""
-    _, height, width, channels = pixels(out).shape
-    return *describe(out)[:2], height * width * channels, width * channels, channels, 1
-
-
 def _input_gradient_fake(gradient: Tensor, weight: Tensor, size: list[int], *_: Any) -> Tensor:
     return channels_last(gradient, (gradient.shape[0], weight.shape[1], *size), gradient.dtype)
 
@@ -176,7 +149,7 @@ def _weight_gradient(gradient: Tensor, x: Tensor, kernel_size: list[int], *rest:
     return out
 
 
-convolution = library.register("cpu_convolution", _convolution, _convolution_fake)
+convolution = library.native("cpu_convolution", _convolution_fake, full=True)
 input_gradient = library.register(
     "cpu_convolution_input_gradient", _input_gradient, _input_gradient_fake
 )

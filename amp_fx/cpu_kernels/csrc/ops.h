@@ -143,6 +143,48 @@ std::tuple<TorchTensor, TorchTensor, TorchTensor> cpu_attention_backward(TorchTe
   attention_backward(p);
   return {d_q, d_k, d_v};
 }
+
+TorchTensor with_channels_last(TorchTensor x) {
+  for (Int dim = 1; dim + 1 < x.dim(); dim++) x = torch::stable::transpose(x, dim, dim + 1);
+  return x;
+}
+
+// The weight in four dimensions, contiguous or channels-last, as pack_weight needs it.
+TorchTensor dense_weight(TorchTensor weight) {
+  if (weight.dim() == 3) weight = torch::stable::unsqueeze(weight, 2);
+  return weight.stride(1) == 1 && with_channels_last(weight).is_contiguous() ? weight : torch::stable::contiguous(weight);
+}
+
+// activation(convolution * scale + bias + residual). `shape` is the unpacked weight's.
+TorchTensor cpu_convolution(TorchTensor x, TorchTensor weight, std::vector<int64_t> shape, std::vector<int64_t> stride, std::vector<int64_t> padding,
+                            std::vector<int64_t> dilation, bool packed, OptionalTensor scale, OptionalTensor bias, OptionalTensor residual,
+                            std::string activation, Dtype result) {
+  const size_t rank = x.dim() - 2;
+  require((rank == 1 || rank == 2) && shape.size() == rank + 2 && stride.size() == rank && padding.size() == rank && dilation.size() == rank &&
+          shape[1] == x.size(1), "an image, a weight and a geometry whose sizes fit");
+  Axis axes[2] = {{1, 1, 1, 0, 1, 1, 0, 1}};  // a 1-d convolution keeps this first one
+  std::vector<Int> sizes{x.size(0), shape[0]}, order{0};
+  Int kernel_size = 1;
+  for (size_t i = 0; i < rank; i++) {
+    const Int room = x.size(i + 2) + 2 * padding[i] - dilation[i] * (shape[i + 2] - 1) - 1;
+    sizes.push_back(room < 0 ? 0 : room / stride[i] + 1), order.push_back(i + 2), kernel_size *= shape[i + 2];
+    axes[2 - rank + i] = {x.size(i + 2), sizes.back(), shape[i + 2], -padding[i], stride[i], dilation[i], 0, 1};
+  }
+  order.push_back(1);
+  const TorchTensor out = empty(sizes, result, order);
+  if (!out.numel()) return out;
+  x = torch::stable::contiguous(with_channels_last(x)), weight = packed ? torch::stable::contiguous(weight) : dense_weight(weight);
+  scale = dense_rows(scale), bias = dense_rows(bias);
+  if (residual) residual = torch::stable::contiguous(with_channels_last(*residual));
+  const Int columns = shape[0], line = axes[1].outputs * columns;
+  const Tensor image = described(x), added = described(residual);
+  Convolution p{threads(), columns, {image.data, image.half, sizes[0], shape[1], axes[0], axes[1]}, described(weight), kernel_size, packed,
+                {{(char*)out.data_ptr(), result == Dtype::BFloat16, {axes[0].outputs * line, line, columns, 1}}, described(scale), described(bias),
+                 {added.data, added.half, {0, 0, columns, 1}}, activation_of(activation)}};
+  for (Int dim = 0; dim < 4; dim++) p.weight.stride[dim] = weight.stride(dim);  // pack_weight compares those of size 1 too
+  convolution(p);
+  return out;
+}
 #endif
 
 }  // namespace
@@ -159,5 +201,6 @@ extern "C" void amp_fx_register(const char* space) {
 #ifdef AMP_FX_LONG_VECTORS
   ops.impl("cpu_attention", TORCH_BOX(&cpu_attention)).impl("cpu_attention_forward", TORCH_BOX(&cpu_attention));
   ops.impl("cpu_attention_backward", TORCH_BOX(&cpu_attention_backward));
+  ops.impl("cpu_convolution", TORCH_BOX(&cpu_convolution));
 #endif
 }

@@ -53,6 +53,7 @@ MASKED_LOAD(_mm512_maskz_loadu_epi16, __m512i, uint16_t)
 MASKED_LOAD(_mm256_maskz_loadu_epi16, __m256i, uint16_t)
 MASKED_LOAD(_mm_maskz_loadu_epi8, __m128i, int8_t)
 MASKED_STORE(_mm512_mask_storeu_ps, __m512, float)
+MASKED_STORE(_mm512_mask_storeu_epi16, __m512i, uint16_t)
 MASKED_STORE(_mm256_mask_storeu_epi16, __m256i, uint16_t)
 MASKED_STORE(_mm256_mask_storeu_epi8, __m256i, uint8_t)
 #define _mm512_load_ps(at) get<__m512>(at, 0)
@@ -108,6 +109,7 @@ __m512i _mm512_cvtne2ps_pbh(__m512 high, __m512 low) { return LANES(__m512i, uin
 __m512i _mm512_castsi256_si512(__m256i a) { return LANES(__m512i, int32_t, i < 8 ? a[i] : 0); }
 __m512i _mm512_inserti64x4(__m512i a, __m256i b, int half) { return LANES(__m512i, int32_t, i / 8 == half ? b[i % 8] : a[i]); }
 __m512i _mm512_permutexvar_epi16(__m512i order, __m512i a) { return LANES(__m512i, uint16_t, get<uint16_t>(&a, get<uint16_t>(&order, i))); }
+__m512 _mm512_permutexvar_ps(__m512i order, __m512 a) { return FLOATS(a[order[i] & 15]); }
 __m512 _mm512_unpacklo_ps(__m512 a, __m512 b) { return FLOATS((i % 2 ? b : a)[i / 4 * 4 + i % 4 / 2]); }
 __m512 _mm512_unpackhi_ps(__m512 a, __m512 b) { return FLOATS((i % 2 ? b : a)[i / 4 * 4 + i % 4 / 2 + 2]); }
 __m512 _mm512_shuffle_ps(__m512 a, __m512 b, int by) { return FLOATS((i % 4 < 2 ? a : b)[i / 4 * 4 + (by >> i % 4 * 2 & 3)]); }

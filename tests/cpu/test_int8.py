@@ -1,6 +1,7 @@
 """The int8 kernel against its definition, and linear layers that the plan gives to it."""
 
 import copy
+import functools
 import math
 import random
 
@@ -58,6 +59,19 @@ def test_the_kernel_computes_its_definition(name):
         assert (got - want).norm() < 1e-3 * want.norm() + 1e-5
         narrow = linear(builds.ops(name), x, w, bias, BF16, activation)
         torch.testing.assert_close(narrow, got.to(BF16), rtol=0, atol=2e-38)  # it drops subnormals
+
+
+@pytest.mark.parametrize("threads", [2, 3, 16])
+def test_threads_that_share_strips_and_panels_change_no_bit(threads, request):
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    for draw in map(random.Random, range(12)):
+        x = torch.randn(draw.choice([3, 190, 385, 700, 3100]), draw.choice([40, 192]))
+        x[draw.randrange(len(x)), 5] = draw.choice([math.inf, math.nan])
+        w, results = torch.randn(draw.choice([10, 450]), x.shape[1]), []
+        for count in (1, threads):
+            torch.set_num_threads(count)
+            results.append(linear(torch.ops.amp_fx, x, w, None, BF16, "gelu"))
+        torch.testing.assert_close(*results, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("name", BUILDS)

@@ -77,6 +77,17 @@ def test_matmul(draw):
         assert_only_rounded(matmul(a, pack(b, compute), bias, compute, result, name, columns), want)
 
 
+@pytest.mark.parametrize("seed", range(0, 20, 2))
+def test_many_rows_on_a_small_packed_weight(draw):
+    torch.set_num_threads(draw.choice([1, 2, 3]))
+    rows, k_size = draw.choice([577, 1000, 3301]), draw.choice([2, 40, 96])
+    columns, name = draw.choice([7, 40, 64, 80, 160, 250]), draw.choice(list(ACTIVATIONS))
+    a = F.pad(torch.randn(rows, k_size, dtype=BF16), (0, draw.choice([0, 6])), value=math.nan)
+    a, b, bias = a[:, :k_size], torch.randn(k_size, columns, dtype=BF16), torch.randn(columns)
+    got = matmul(a, pack(b, BF16), bias, BF16, draw.choice([BF16, FP32]), name, columns)
+    assert_only_rounded(got, ACTIVATIONS[name](a.double() @ b.double() + bias))
+
+
 @pytest.mark.parametrize("rows", [1, 3, 5, 9, 16, 21, 32])
 @pytest.mark.parametrize(("stored", "compute"), [(FP32, FP32), (FP32, BF16), (BF16, BF16)])
 def test_a_linear_layer_with_few_rows(rows, stored, compute):
@@ -92,6 +103,16 @@ def test_activations_hold_over_the_whole_range(name):
     got = matmul(x[:, None], torch.ones(1, 1), None, FP32, FP32, name)[:, 0]
     want = ACTIVATIONS[name](x.double()).float()
     torch.testing.assert_close(got, want, rtol=2e-6, atol=1e-6, equal_nan=True)
+
+
+@pytest.mark.parametrize("name", ["gelu", "gelu_tanh"])
+def test_gelu_has_float32s_precision_in_every_interval(name):
+    x = torch.cat([torch.linspace(-7, 7, 64 * 1024), torch.logspace(-30, 0, 1024)]).view(-1, 64)
+    got, want = matmul(x, torch.eye(64), None, FP32, FP32, name), ACTIVATIONS[name](x.double())
+    torch.testing.assert_close(got.double(), want, rtol=1.5e-7, atol=2.5e-7)
+    torch.testing.assert_close(got[x > 0].double(), want[x > 0], rtol=4e-7, atol=0)
+    odd = torch.tensor([[math.inf], [-math.inf]])
+    assert not matmul(odd, torch.ones(1, 1), None, FP32, FP32, name).isfinite().any()
 
 
 def test_empty_matmuls():
@@ -171,6 +192,14 @@ def test_attention(draw):
         (q, k, v),
         d_out,
     )
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_attention_on_more_heads_than_tasks(draw):
+    torch.set_num_threads(draw.choice([1, 2]))
+    q, (k, v) = torch.randn(7, 9, 20, 8), torch.randn(2, 7, 3, draw.choice([20, 200]), 8)
+    got = attention(q, k, v, None, None, 0.0, False, None, HEADS_INSIDE)[0]
+    assert_only_rounded(got, plain_attention(q.double(), k, v, None, False, None))
 
 
 def test_attention_passes_nan_on():

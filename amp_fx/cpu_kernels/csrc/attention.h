@@ -40,6 +40,23 @@ class Row {
     return _mm512_mask_mov_ps(all(-INF), lanes, x);
   }
 
+  // Turns `end` dot products into masked scores, and returns the largest of these and `least`.
+  INLINE float to_scores(float* products, Int end, float least) const {
+    Vec top = all(least), x[4];
+    Int at = 0;
+    for (; at + 64 <= visible; at += 64) {
+      EACH_OF(4) x[j] = _mm512_load_ps(products + at + 16 * j) * scale_;
+      if (mask_) EACH_OF(4) x[j] += load(mask_ + (at + 16 * j) * (mask_is_half_ ? 2 : 4), mask_is_half_, 0xffff);
+      EACH_OF(4) _mm512_store_ps(products + at + 16 * j, x[j]);
+      top = _mm512_max_ps(_mm512_max_ps(_mm512_max_ps(x[0], x[1]), _mm512_max_ps(x[2], x[3])), top);
+    }
+    for (; at < end; at += 32) {
+      EACH_OF(2) _mm512_store_ps(products + at + 16 * j, x[j] = scores(products, at + 16 * j));
+      top = _mm512_max_ps(_mm512_max_ps(x[0], x[1]), top);
+    }
+    return _mm512_reduce_max_ps(top);
+  }
+
   // Dropout hashes the position, so backward finds the same keys without a stored mask.
   INLINE Vec dropped(Vec x, Int j) const {
     if (!drops_) return x;
@@ -111,7 +128,9 @@ void attention_forward(const Attention& p) {
   // A thread packs the keys of each head that it meets, so tasks are as long as balance allows.
   const Int blocks = ceil_div(p.queries, QUERY_BLOCK), wanted = p.threads == 1 ? 1 : 8 * p.threads;
   const Int pieces = std::min(blocks, ceil_div(wanted, p.batches * p.heads));
-  in_parallel(p.threads, p.batches * p.heads * pieces, [&](Tasks& tasks) {
+  // Where heads are many, a thread takes several in a row, and fetches the next one as it goes.
+  const Int count = p.batches * p.heads * pieces, run = ceil_div(count, 16 * p.threads);
+  in_parallel(p.threads, ceil_div(count, run), [&](Tasks& tasks) {
     Word *q, *k, *v, *weights;
     float *scores, *sums;
     own_scratch.split(std::pair(&q, q_shape.left_size()), std::pair(&k, k_shape.right_size()),
@@ -119,8 +138,11 @@ void attention_forward(const Attention& p) {
                       std::pair(&scores, QUERY_BLOCK * SCORE_STRIDE),
                       std::pair(&weights, QUERY_BLOCK * weight_stride));
     Int packed_head = -1;
-    for (Int task; tasks.next(task);) {
+    for (Int task = -1; tasks.next_in_run(task, run) && task < count;) {
       const Int batch = task / pieces / p.heads, head = task / pieces % p.heads;
+      const Int next_batch = batch + (head + 1) / p.heads, next_head = (head + 1) % p.heads;
+      const Tensor ahead[] = {p.out.matrix(batch, head), p.q.matrix(next_batch, next_head),
+                              p.k.matrix(next_batch, next_head / group), p.v.matrix(next_batch, next_head / group)};
       if (Int id = batch * p.key_heads + head / group; id != packed_head) {
         k_shape.right(k, p.k.matrix(batch, head / group), p.keys);
         v_shape.right(v, p.v.matrix(batch, head / group).transposed(), p.width);
@@ -139,26 +161,26 @@ void attention_forward(const Attention& p) {
           float before[QUERY_BLOCK];
           for (Int i = 0; i < queries.count; i++) {
             const Row row(p, batch, head, queries.begin + i, keys);
-            float* s = scores + i * SCORE_STRIDE;
-            Vec top = all(before[i] = largest[i]), other = top;
-            for (Int j = 0; j < end; j += 32) {
-              Vec low = row.scores(s, j), high = row.scores(s, j + 16);
-              _mm512_store_ps(s + j, low), _mm512_store_ps(s + j + 16, high);
-              top = _mm512_max_ps(low, top), other = _mm512_max_ps(high, other);
-            }
-            largest[i] = _mm512_reduce_max_ps(_mm512_max_ps(top, other));
+            largest[i] = row.to_scores(scores + i * SCORE_STRIDE, end, before[i] = largest[i]);
           }
           for (Int i = 0; i < queries.count; i++) {
             const Row row(p, batch, head, queries.begin + i, keys);
             const float* s = scores + i * SCORE_STRIDE;
             const float shift = largest[i] == -INF ? 0 : largest[i];
+            for (Int at = 0; !key && at < p.width * p.q.size(); at += 64)
+              EACH_OF(4) prefetch(ahead[j].at(queries.begin + i) + at);
             Vec sum = all(0);
-            for (Int j = 0; j < end; j += 32) {
-              Vec low = exp_of(_mm512_load_ps(s + j) - shift);
-              Vec high = exp_of(_mm512_load_ps(s + j + 16) - shift);
-              sum += low + high;
-              store_words(weights + i * weight_stride, j, half, row.dropped(low, j), row.dropped(high, j + 16));
-            }
+            auto weigh = [&]<int Count>(Int at) __attribute__((always_inline)) {
+              Vec x[Count];
+              EACH_OF(Count) x[j] = (_mm512_load_ps(s + at + 16 * j) - shift) * LOG2E;
+              exp2(x);
+              EACH_OF(Count / 2) sum += x[2 * j] + x[2 * j + 1];
+              if (p.dropout > 0) EACH_OF(Count) x[j] = row.dropped(x[j], at + 16 * j);
+              EACH_OF(Count / 2) store_words(weights + i * weight_stride, at + 32 * j, half, x[2 * j], x[2 * j + 1]);
+            };
+            Int at = 0;
+            for (; at + 128 <= end; at += 128) weigh.template operator()<8>(at);
+            for (; at < end; at += 32) weigh.template operator()<2>(at);
             if (key > 0 && before[i] != largest[i]) {
               const Vec factor = exp_of(all(before[i] - shift));
               total[i] *= factor[0];

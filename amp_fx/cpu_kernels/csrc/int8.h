@@ -12,6 +12,7 @@ constexpr Int packed_words(Int k_size) { return round_up(k_size, HADAMARD_BLOCK)
 
 // x86 multiplies unsigned bytes by signed ones, so there the left operand is stored plus OFFSET.
 struct ByteDot {
+  static constexpr int COLUMNS = PANEL;
 #if defined(__AVX512VNNI__) && defined(__AVX512VL__) && !defined(AMP_FX_PORTABLE)
   static constexpr int ROWS = 6, VECTORS = LANES / 4, LARGEST = 127, OFFSET = 128;
   static INLINE Ints add(Ints sum, Ints a, Ints b) {
@@ -36,68 +37,86 @@ struct ByteDot {
 #endif
 };
 
+// The integer sums of a tile, as the epilogue reads them: without OFFSET, and times each row's scale.
+struct ByteSums {
+  using Words = Word __attribute__((vector_size(4 * LANES)));
+  const Word *tile, *column_sums;
+  const float* row_scales;
+
+  INLINE Words offsets(Int column) const { return Words(load(column_sums + column, false, first(LANES))) * ByteDot::OFFSET; }
+  INLINE Vec at(Int row, Int column, uint32_t, Words offsets) const {
+    const Words sums = Words(load(tile + row * PANEL + column, false, first(LANES)));
+    return __builtin_convertvector(Ints(sums - offsets), Vec) * row_scales[row];
+  }
+};
+
 template <int Distance, int... Lane>
 INLINE Vec butterfly(Vec x, std::integer_sequence<int, Lane...>) {
   if constexpr (Distance >= LANES) return x;
   else return fma(x, Vec{(Lane & Distance ? -1.0f : 1.0f)...}, shuffled<(Lane ^ Distance)...>(x));
 }
 
+INLINE Ints larger(Ints a, Ints b) { return a > b ? a : b; }
+
 template <int Distance, int... Lane>
 INLINE int32_t largest_of(Ints x, std::integer_sequence<int, Lane...> each) {
   const Ints other = shuffled<(Lane ^ Distance)...>(x);
   if constexpr (Distance == 0) return x[0];
-  else return largest_of<Distance / 2>(x > other ? x : other, each);
+  else return largest_of<Distance / 2>(larger(x, other), each);
+}
+
+// Stores the last byte of each lane.
+INLINE void store_low_bytes(Word* target, Ints x) {
+#if defined(AMP_FX_LONG_VECTORS) && !defined(AMP_FX_PORTABLE)
+  _mm_storeu_si128((__m128i*)target, _mm512_cvtepi32_epi8(__m512i(x)));
+#elif defined(__AVX2__) && !defined(AMP_FX_PORTABLE)
+  const Ints both = Ints(_mm256_shuffle_epi8(__m256i(x), _mm256_set1_epi32(0x0c080400)));
+  target[0] = both[0], target[1] = both[4];
+#else
+  using Bytes = int8_t __attribute__((vector_size(LANES)));
+  const Bytes bytes = __builtin_convertvector(x, Bytes);
+  std::memcpy(target, &bytes, LANES);
+#endif
 }
 
 // Quantizes one row to bytes, from -limit to limit plus `offset`, and returns its scale: NaN if the row is not finite.
 // The row is multiplied by `factor` first. `rotated` is scratch for the rotated floats.
 template <bool Half>
 float quantize_row(Tensor row, Int k_size, float factor, int limit, int offset, float* rotated, Word* target) {
-  constexpr int VECTORS = HADAMARD_BLOCK / LANES;
+  constexpr int VECTORS = HADAMARD_BLOCK / LANES, SIZE = Half ? 2 : 4;
   constexpr auto EACH = std::make_integer_sequence<int, LANES>();
   const Int padded = round_up(k_size, HADAMARD_BLOCK);
   Ints top{};  // as integers, NaN is above infinity
-  for (Int k = 0; k < padded; k += HADAMARD_BLOCK) {
+  auto rotate = [&](Int k, Int count) __attribute__((always_inline)) {
     Vec x[VECTORS];
-    for (Int at = 0; at < HADAMARD_BLOCK * (Half ? 2 : 4); at += 64) __builtin_prefetch(row.data + k * (Half ? 2 : 4) + at + 2048);
-#pragma GCC unroll 8
-    for (int j = 0; j < VECTORS; j++) {
-      const char* at = row.data + (k + j * LANES) * (Half ? 2 : 4);
-      x[j] = factor * (k + HADAMARD_BLOCK <= k_size ? load(at, Half, first(LANES)) : load(at, Half, first(k_size - k - j * LANES)));
-      x[j] = butterfly<8>(butterfly<4>(butterfly<2>(butterfly<1>(x[j], EACH), EACH), EACH), EACH);
-    }
+    for (Int at = 0; at < HADAMARD_BLOCK * SIZE; at += 64) __builtin_prefetch(row.data + k * SIZE + at + 2048);
+    EACH_OF(VECTORS) x[j] = factor * load(row.data + (k + j * LANES) * SIZE, Half, first(count - j * LANES));
+    EACH_OF(VECTORS) x[j] = butterfly<1>(x[j], EACH);
+    EACH_OF(VECTORS) x[j] = butterfly<2>(x[j], EACH);
+    EACH_OF(VECTORS) x[j] = butterfly<4>(x[j], EACH);
+    EACH_OF(VECTORS) x[j] = butterfly<8>(x[j], EACH);
 #pragma GCC unroll 3
     for (int distance = 1; distance < VECTORS; distance *= 2)
-#pragma GCC unroll 8
-      for (int j = 0; j < VECTORS; j++)
+      EACH_OF(VECTORS)
         if (!(j & distance)) {
           const Vec sum = x[j] + x[j + distance];
           x[j + distance] = x[j] - x[j + distance], x[j] = sum;
         }
-#pragma GCC unroll 8
-    for (int j = 0; j < VECTORS; j++) {
-      top = Ints(magnitude(x[j])) > top ? Ints(magnitude(x[j])) : top;
-      store(rotated + k + j * LANES, false, first(LANES), x[j]);
-    }
-  }
+    EACH_OF(VECTORS) store(rotated + k + j * LANES, false, first(LANES), x[j]);
+    EACH_OF(VECTORS / 2) top = larger(top, larger(Ints(magnitude(x[2 * j])), Ints(magnitude(x[2 * j + 1]))));
+  };
+  Int done = 0;
+  for (; done + HADAMARD_BLOCK <= k_size; done += HADAMARD_BLOCK) rotate(done, HADAMARD_BLOCK);
+  if (done < k_size) rotate(done, k_size - done);
   const int32_t bits = largest_of<LANES / 2>(top, EACH);
   float largest;
   std::memcpy(&largest, &bits, 4);
   const bool is_usable = largest > 1e-36f && largest < INF;
-  const Vec inverse = all(is_usable ? limit / largest : 0), magic = all(12582912.0f + offset);
-  for (Int k = 0; k < padded; k += LANES) {  // the sum's last byte is the rounded value
-    const Ints rounded = Ints(is_usable ? fma(load(rotated + k, false, first(LANES)), inverse, magic) : magic);
-#if defined(AMP_FX_LONG_VECTORS) && !defined(AMP_FX_PORTABLE)
-    _mm_storeu_si128((__m128i*)(target + k / 4), _mm512_cvtepi32_epi8(__m512i(rounded)));
-#elif defined(__AVX2__) && !defined(AMP_FX_PORTABLE)
-    const Ints both = Ints(_mm256_shuffle_epi8(__m256i(rounded), _mm256_set1_epi32(0x0c080400)));
-    target[k / 4] = both[0], target[k / 4 + 1] = both[4];
-#else
-    using Bytes = int8_t __attribute__((vector_size(LANES)));
-    const Bytes bytes = __builtin_convertvector(rounded, Bytes);
-    std::memcpy(target + k / 4, &bytes, LANES);
-#endif
-  }
+  const Vec inverse = all(is_usable ? limit / largest : 0), magic = all(ROUNDER + offset);
+  if (!is_usable) std::memset(target, offset, padded);
+  for (Int k = 0; is_usable && k < padded; k += HADAMARD_BLOCK)
+    EACH_OF(VECTORS)
+      store_low_bytes(target + (k + j * LANES) / 4, Ints(fma(load(rotated + k + j * LANES, false, first(LANES)), inverse, magic)));
   return largest < INF ? largest / limit : INF - INF;
 }
 
@@ -141,62 +160,98 @@ inline void matmul_of_nonfinite_row(Tensor row, Int k_size, const Word* signs, f
   if (!has_one) std::fill_n(result, PANEL, INF - INF);
 }
 
-void int8_matmul(const Matmul& p) {
-  constexpr Int STRIP = 96, CHUNK = 16 * STRIP;
-  const Int padded = round_up(p.k_size, HADAMARD_BLOCK), words = padded / 4, stride = words | 16;
-  const Int panels = ceil_div(p.columns, PANEL), panel_size = packed_words(p.k_size) * PANEL;
-  fault_in(p.threads, p.epilogue.result.data, p.rows * p.columns * p.epilogue.result.size());
-  for (Int top = 0; top < p.rows; top += CHUNK) {
-    const Int rows = std::min(CHUNK, p.rows - top), strips = ceil_div(rows, STRIP);
-    Word* bytes;
-    float* scales;
-    shared_scratch.split(std::pair(&bytes, rows * stride), std::pair(&scales, rows));
-    auto quantize_rows = [&](Int begin, Int end) {
-      float* rotated = (float*)own_scratch.take(padded);
-      for (Int i = begin; i < end; i++)  // a Hadamard matrix times itself is HADAMARD_BLOCK times the identity
-        scales[i] = (p.a.half ? quantize_row<true> : quantize_row<false>)(p.a.from(top + i, 0), p.k_size, 1.0f / HADAMARD_BLOCK, ByteDot::LARGEST, ByteDot::OFFSET, rotated, bytes + i * stride);
-    };
-    // A task that has a strip to itself quantizes it, and finds it in its cache.
-    const Int groups = p.threads == 1 ? 1 : std::min(panels, ceil_div(5 * p.threads, strips));
-    if (groups > 1)
-      in_parallel(p.threads, ceil_div(rows, 16), [&](Tasks& tasks) {
-        for (Int task; tasks.next(task);) quantize_rows(16 * task, std::min(rows, 16 * task + 16));
-      });
-    in_parallel(p.threads, strips * groups, [&](Tasks& tasks) {
-      for (Int task; tasks.next(task);) {
-        const Int strip = task % strips, group = task / strips;
-        const Int row = strip * rows / strips, height = (strip + 1) * rows / strips - row;
-        if (groups == 1) quantize_rows(row, row + height);
-        for (Int panel = group * panels / groups; panel < (group + 1) * panels / groups; panel++) {
-          const Word *a = bytes + row * stride, *b = (const Word*)p.b.data + panel * panel_size, *facts = b + words * PANEL;
-          Epilogue epilogue = p.epilogue;  // it takes each column's scale
-          epilogue.scale = floats((float*)facts - panel * PANEL, 0);
-          auto finish = [&](Word* sums, Int begin, Int count) {
-            using Sums = Word __attribute__((vector_size(4 * LANES)));
-            for (Int i = 0; i < count; i++) {
-              const float scale = scales[row + begin + i];
-              for (Int j = 0; j < PANEL; j += LANES) {
-                const Sums sum = Sums(load(sums + i * PANEL + j, false, first(LANES)));
-                const Sums added = Sums(load(facts + PANEL + j, false, first(LANES))) * ByteDot::OFFSET;
-                store(sums + i * PANEL + j, false, first(LANES), __builtin_convertvector(Ints(sum - added), Vec) * scale);
-              }
-              if (scale != scale)
-                matmul_of_nonfinite_row(p.a.from(top + row + begin + i, 0), p.k_size, facts + 2 * PANEL, (float*)sums + i * PANEL);
-            }
-            epilogue.apply((float*)sums, PANEL, top + row + begin, count, panel * PANEL, std::min(PANEL, p.columns - panel * PANEL));
-          };
-          if (amp_fx_whole_tiles && ByteDot::OFFSET == 128 && height > 4) {
-            alignas(64) Word sums[STRIP * PANEL];
-            at::native::cpublas::brgemm(height, PANEL, padded, 4 * stride, PANEL, PANEL, false, (const unsigned char*)a,
-                                        (const signed char*)b, (int32_t*)sums, true);
-            finish(sums, 0, height);
-          } else {
-            panel_tiles<ByteDot>(a, stride, height, b, b + panel_size, words, p.epilogue.result.from(top + row, panel * PANEL), finish);
-          }
-        }
-      }
-    });
+constexpr Int INT8_STRIP = 96;
+
+// Some rows of the left operand, and the memory that holds them quantized.
+struct Strip {
+  Int row, height, stride;
+  Word* bytes;
+  float* scales;
+
+  Strip part(Int begin, Int end) const { return {row + begin, end - begin, stride, bytes + begin * stride, scales + begin}; }
+  Strip piece(Int number, Int count) const { return part(number * height / count, (number + 1) * height / count); }
+
+  void quantize(const Matmul& p, float* rotated) const {
+    for (Int i = 0; i < height; i++)  // a Hadamard matrix times itself is HADAMARD_BLOCK times the identity
+      scales[i] = (p.a.half ? quantize_row<true> : quantize_row<false>)(p.a.from(row + i, 0), p.k_size, 1.0f / HADAMARD_BLOCK, ByteDot::LARGEST, ByteDot::OFFSET, rotated, bytes + i * stride);
   }
+
+  // Multiplies at most INT8_STRIP rows by one panel of the weight, and stores the result.
+  void multiply(const Matmul& p, Int panel) const {
+    const Int padded = round_up(p.k_size, HADAMARD_BLOCK), words = padded / 4, panel_size = packed_words(p.k_size) * PANEL;
+    const Word *b = (const Word*)p.b.data + panel * panel_size, *facts = b + words * PANEL;
+    Epilogue epilogue = p.epilogue;  // it takes each column's scale
+    epilogue.scale = floats((float*)facts - panel * PANEL, 0);
+    const Int column = panel * PANEL, columns = std::min(PANEL, p.columns - column);
+    auto finish = [&](const Word* sums, Int begin, Int count) {
+      epilogue.apply(ByteSums{sums, facts + PANEL, scales + begin}, row + begin, count, column, columns);
+    };
+    if (amp_fx_whole_tiles && ByteDot::OFFSET == 128 && height > 4) {
+      alignas(64) Word sums[INT8_STRIP * PANEL];
+      at::native::cpublas::brgemm(height, PANEL, padded, 4 * stride, PANEL, PANEL, false, (const unsigned char*)bytes,
+                                  (const signed char*)b, (int32_t*)sums, true);
+      finish(sums, 0, height);
+    } else {
+      panel_tiles<ByteDot>(bytes, stride, height, b, b + panel_size, 4 * PANEL, words, p.epilogue.result.from(row, column), finish);
+    }
+    for (Int i = 0; i < height; i++)
+      if (scales[i] != scales[i]) {
+        float sums[PANEL];
+        matmul_of_nonfinite_row(p.a.from(row + i, 0), p.k_size, facts + 2 * PANEL, sums);
+        epilogue.apply(sums, PANEL, row + i, 1, column, columns);
+      }
+  }
+};
+
+// With few strips for the threads, all rows are quantized first, and a task is a strip and some panels.
+void int8_matmul_by_panels(const Matmul& p, Strip whole, Int strips, Int panels) {
+  shared_scratch.split(std::pair(&whole.bytes, p.rows * whole.stride), std::pair(&whole.scales, p.rows));
+  const Int pieces = ceil_div(p.rows, 16), groups = std::min(panels, ceil_div(6 * p.threads, strips));
+  in_parallel(p.threads, pieces, [&](Tasks& tasks) {
+    float* rotated = (float*)own_scratch.take(4 * whole.stride);
+    for (Int task; tasks.next(task);) whole.piece(task, pieces).quantize(p, rotated);
+  });
+  in_parallel(p.threads, strips * groups, [&](Tasks& tasks) {
+    for (Int task; tasks.next(task);)
+      for (Int group = task / strips, panel = group * panels / groups; panel < (group + 1) * panels / groups; panel++)
+        whole.piece(task % strips, strips).multiply(p, panel);
+  });
+}
+
+// A thread quantizes a strip into its own scratch, and finds it in its cache for every panel. Once all
+// strips are taken, it takes panels of the others' strips, whose scratch is then not written again.
+void int8_matmul_by_strips(const Matmul& p, Strip whole, Int strips, Int panels) {
+  struct alignas(64) Progress {
+    Strip strip;
+    std::atomic<bool> is_quantized{false};
+    std::atomic<Int> next_panel{0};
+  };
+  std::vector<Progress> progress(strips);
+  auto multiply = [&](Progress& each) {
+    for (Int panel; each.next_panel < panels && (panel = each.next_panel++) < panels;) each.strip.multiply(p, panel);
+  };
+  in_parallel(p.threads, strips, [&](Tasks& tasks) {
+    Strip own = whole;
+    float* rotated;
+    own_scratch.split(std::pair(&own.bytes, INT8_STRIP * own.stride), std::pair(&own.scales, INT8_STRIP), std::pair(&rotated, 4 * own.stride));
+    for (Int task; tasks.next(task);) {
+      own.row = task * p.rows / strips, own.height = (task + 1) * p.rows / strips - own.row;
+      own.quantize(p, rotated);
+      progress[task].strip = own, progress[task].is_quantized = true;
+      multiply(progress[task]);
+    }
+    for (Progress& each : progress) {
+      while (!each.is_quantized) std::this_thread::yield();
+      multiply(each);
+    }
+  });
+}
+
+void int8_matmul(const Matmul& p) {
+  fault_in(p.threads, p.epilogue.result.data, p.rows * p.columns * p.epilogue.result.size());
+  const Strip whole{0, p.rows, round_up(p.k_size, HADAMARD_BLOCK) / 4 | 16};
+  const Int strips = ceil_div(p.rows, INT8_STRIP), panels = ceil_div(p.columns, PANEL);
+  (p.threads == 1 || strips >= 2 * p.threads ? int8_matmul_by_strips : int8_matmul_by_panels)(p, whole, strips, panels);
 }
 
 }  // namespace

@@ -21,10 +21,25 @@ inline void pack_whole_left(Int threads, Word* target, const Packed& shape, Tens
   });
 }
 
+template <int Vectors>
 struct HalfDot {
-  static constexpr int ROWS = 6, VECTORS = 4;
+  static constexpr int ROWS = 6, VECTORS = Vectors, COLUMNS = Vectors * LANES;
   static INLINE Ints add(Ints sum, Ints a, Ints b) { return Ints(_mm512_dpbf16_ps(Vec(sum), __m512bh(a), __m512bh(b))); }
 };
+
+// Multiplies some rows of a, which start at `a`, by one panel of a packed b, and stores the result.
+inline void on_packed_panel(const Matmul& p, Block a, Span rows, Int panel, const Word* next, Int next_bytes) {
+  const Packed shape(true, p.columns, p.k_size);
+  const Int column = panel * PANEL, columns = std::min(PANEL, p.columns - column);
+  auto finish = [&](const Word* sums, Int row, Int height) {
+    p.epilogue.apply((const float*)sums, PANEL, rows.begin + row, height, column, columns);
+  };
+  auto run = [&](auto dot) {
+    panel_tiles<decltype(dot)>(a.data, a.stride, rows.count, (const Word*)p.b.data + panel * shape.panel_stride(), next, next_bytes,
+                               shape.words, p.epilogue.result.from(rows.begin, column), finish);
+  };
+  columns > 48 ? run(HalfDot<4>()) : columns > 32 ? run(HalfDot<3>()) : run(HalfDot<2>());
+}
 
 constexpr Int FEW_ROWS_PACKED = 96;
 
@@ -35,14 +50,26 @@ inline void few_rows_on_packed(const Matmul& p) {
   const Int panels = ceil_div(p.columns, PANEL), groups = std::min(panels, p.threads == 1 ? 1 : 3 * p.threads);
   in_parallel(p.threads, groups, [&](Tasks& tasks) {
     for (Int group; tasks.next(group);)
-      for (Int panel = group * panels / groups; panel < (group + 1) * panels / groups; panel++) {
-        const Word* b = (const Word*)p.b.data + panel * b_shape.panel_stride();
-        auto finish = [&](const Word* sums, Int row, Int height) {
-          p.epilogue.apply((const float*)sums, PANEL, row, height, panel * PANEL, std::min(PANEL, p.columns - panel * PANEL));
-        };
-        panel_tiles<HalfDot>(a, a_shape.row_stride(), p.rows, b, b + b_shape.panel_stride(), a_shape.words,
-                             p.epilogue.result.from(0, panel * PANEL), finish);
-      }
+      for (Int panel = group * panels / groups; panel < (group + 1) * panels / groups; panel++)
+        on_packed_panel(p, {a, a_shape.row_stride()}, {0, p.rows}, panel, (const Word*)p.b.data + (panel + 1) * b_shape.panel_stride(), 4 * PANEL);
+  });
+}
+
+constexpr Int CACHED_WORDS = 256 << 10;  // a packed weight that stays in L2
+
+// With many rows and a small weight, the time goes into reading a and writing the result. So both are
+// fetched while the tiles run, and a is read in place.
+inline void many_rows_on_packed(const Matmul& p) {
+  constexpr Int ROWS = 48;
+  const Int stride = p.a.stride[2] / 2, panels = ceil_div(p.columns, PANEL), words = p.k_size / 2;
+  const Int strips = ceil_div(p.rows, ROWS), run = ceil_div(strips, 32 * p.threads), share = ceil_div(ROWS, panels);
+  in_parallel(p.threads, ceil_div(strips, run), [&](Tasks& tasks) {
+    for (Int strip = -1; tasks.next_in_run(strip, run) && strip < strips;) {
+      const Span rows{strip * ROWS, std::min(ROWS, p.rows - strip * ROWS)};
+      const Word* a = (const Word*)p.a.at(rows.begin);
+      for (Int panel = 0; panel < panels; panel++)
+        on_packed_panel(p, {a, stride}, rows, panel, a + (ROWS + panel * share) * words, 4 * share);
+    }
   });
 }
 
@@ -63,6 +90,8 @@ void matmul(const Matmul& p) {
   const bool a_fits = p.a.half == p.half && p.a.stride[3] == 1 && p.a.stride[2] >= p.k_size &&
                       p.a.stride[2] < 1 << 22 &&  // oneDNN addresses a tile in 32 bits
                       p.k_size == padded_words(a_shape.words, half) * per_word && p.a.stride[2] % per_word == 0;
+  if (half && whole_b && a_fits && !amp_fx_whole_tiles && b_shape.right_size() <= CACHED_WORDS && p.rows >= 192 * p.threads)
+    return many_rows_on_packed(p);
   const bool tall = a_fits ? p.rows > 2048 || p.columns < 4 * PANEL * p.threads : p.rows > p.columns;
   if (single && !whole_b && tall && p.rows > STRIP && b_shape.right_size() <= SHARED_WORDS) {
     Word* packed = shared_scratch.take(b_shape.right_size());

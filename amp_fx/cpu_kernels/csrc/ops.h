@@ -5,8 +5,6 @@
 #include <torch/csrc/stable/ops.h>
 #include <torch/csrc/stable/tensor.h>
 
-#include <cmath>
-
 extern "C" AOTITorchError torch_get_num_threads(uint32_t*);
 
 namespace {

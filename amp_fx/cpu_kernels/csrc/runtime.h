@@ -4,15 +4,20 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cmath>
 #include <cstdint>
 #include <cstdlib>
 #include <cstring>
 #include <initializer_list>
 #include <new>
 #include <stdexcept>
+#include <thread>
 #include <utility>
+#include <vector>
 
 #define INLINE inline __attribute__((always_inline))
+// An unrolled loop of `j` over up to 8 vectors, which then stay in registers.
+#define EACH_OF(count) _Pragma("GCC unroll 8") for (int j = 0; j < (count); j++)
 
 namespace c10 {
 struct BFloat16;
@@ -139,6 +144,13 @@ class Tasks {
   explicit Tasks(Int count) : count_(count) {}
   bool next(Int& task) { return (task = next_.fetch_add(1, std::memory_order_relaxed)) < count_; }
 
+  // Steps through the `run` items of each task that it gets. `item` starts at -1.
+  bool next_in_run(Int& item, Int run) {
+    if (++item % run) return true;
+    const bool has_task = next(item);
+    return item *= run, has_task;
+  }
+
  private:
   const Int count_;
   std::atomic<Int> next_{0};
@@ -173,6 +185,7 @@ inline void fault_in(Int threads, char* data, Int bytes) {
 }
 
 constexpr float INF = __builtin_inff(), LOG2E = 1.44269504088896341f;
+constexpr float ROUNDER = 12582912.0f;  // the last bits of ROUNDER + x are round(x)
 
 // The vector whose lanes are those of `x` at these places.
 template <int... Place, class Vector>

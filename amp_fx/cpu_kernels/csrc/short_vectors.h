@@ -49,9 +49,14 @@ INLINE void store(void* target, bool half, uint32_t lanes, Vec value) {
     std::memcpy(target, half ? (const void*)&halves : &value, __builtin_popcount(lanes) * (half ? 2 : 4));
 }
 
+// Stores up to 16 neighbours.
+INLINE void store_pair(char* target, bool half, uint32_t lanes, Vec low, Vec high) {
+  store(target, half, lanes, low), store(target + (half ? 16 : 32), half, lanes >> 8, high);
+}
+
 // 2^x, for x of at most 0.
 INLINE Vec exp2(Vec x) {
-  const Vec shifted = x + 12582912.0f, f = x - (shifted - 12582912.0f);  // the sum's last bits are round(x)
+  const Vec shifted = x + ROUNDER, f = x - (shifted - ROUNDER);
   Vec p = fma(fma(all(1.3390863e-3f), f, all(9.6760318e-3f)), f, all(5.5503571e-2f));
   p = fma(fma(fma(p, f, all(2.4022107e-1f)), f, all(6.9314719e-1f)), f, all(1));
   return x < -126 ? all(0) : p * Vec((Bits(shifted) + 127) << 23);

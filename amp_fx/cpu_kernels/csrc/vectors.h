@@ -16,7 +16,6 @@ constexpr int LANES = 16;
 INLINE Vec all(float value) { return _mm512_set1_ps(value); }
 INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
 
-
 INLINE Vec load(const void* source, bool half, __mmask16 lanes) {
   if (!half) return _mm512_maskz_loadu_ps(lanes, source);
   return Vec(_mm512_slli_epi32(_mm512_cvtepu16_epi32(_mm256_maskz_loadu_epi16(lanes, source)), 16));
@@ -30,6 +29,12 @@ INLINE void store(void* target, bool half, __mmask16 lanes, Vec value) {
 }
 
 INLINE Vec downcast_pair(Vec low, Vec high) { return Vec(_mm512_cvtne2ps_pbh(high, low)); }
+
+// Stores up to 32 neighbours.
+INLINE void store_pair(char* target, bool half, uint32_t lanes, Vec low, Vec high) {
+  if (half) return _mm512_mask_storeu_epi16(target, lanes, __m512i(downcast_pair(low, high)));
+  store(target, false, lanes, low), store(target + 64, false, lanes >> 16, high);
+}
 
 INLINE void transpose(Vec (&r)[16]) {
   Vec t[16];
@@ -58,15 +63,23 @@ INLINE void transpose(Vec (&r)[16]) {
   }
 }
 
-// 2^x, to float32's precision. Zero where it would be subnormal, which some CPUs are slow at.
+// x = 2^x, to float32's precision. Zero where it would be subnormal, which some CPUs are slow at.
+// Each step is taken for all vectors, or the CPU would wait for one long chain.
+template <int Count>
+INLINE void exp2(Vec (&x)[Count]) {
+  Vec f[Count], p[Count];
+  EACH_OF(Count) f[j] = _mm512_reduce_ps(x[j], _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);  // scalef floors x too
+  EACH_OF(Count) p[j] = fma(all(1.8671301e-3f), f[j], all(9.0170304e-3f));
+  EACH_OF(Count) p[j] = fma(p[j], f[j], all(5.5799913e-2f));
+  EACH_OF(Count) p[j] = fma(p[j], f[j], all(2.4016445e-1f));
+  EACH_OF(Count) p[j] = fma(p[j], f[j], all(6.9315131e-1f));
+  EACH_OF(Count) p[j] = fma(p[j], f[j], all(1));
+  EACH_OF(Count) x[j] = _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x[j], all(-126), _CMP_NLT_UQ), p[j], x[j]);
+}
+
 INLINE Vec exp2(Vec x) {
-  __mmask16 normal = _mm512_cmp_ps_mask(x, all(-126), _CMP_NLT_UQ);
-  Vec f = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);  // scalef floors x too
-  Vec p = fma(all(1.8671301e-3f), f, all(9.0170304e-3f));
-  p = fma(p, f, all(5.5799913e-2f));
-  p = fma(p, f, all(2.4016445e-1f));
-  p = fma(p, f, all(6.9315131e-1f));
-  return _mm512_maskz_scalef_ps(normal, fma(p, f, all(1)), x);
+  Vec one[] = {x};
+  return exp2(one), one[0];
 }
 
 // The natural logarithm of a positive x, by the series of atanh.

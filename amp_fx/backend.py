@@ -9,6 +9,7 @@ from torch import fx
 
 from amp_fx import compat
 from amp_fx.errors import AmpFxWarning
+from amp_fx.freezing.graphs import Frozen
 from amp_fx.inner import Inner
 from amp_fx.observe import check, deferred, record
 from amp_fx.observe.replay import TracedGraph
@@ -19,7 +20,8 @@ from amp_fx.passes.graph.caller import Caller
 
 _FREEZING = (
     "options={'freezing': True} alone freezes nothing, because Dynamo reads the global setting "
-    "while it traces. Set torch._inductor.config.freezing = True, or TORCHINDUCTOR_FREEZING=1."
+    "while it traces. Use amp_fx.compile(model, freeze=True), or set "
+    "torch._inductor.config.freezing = True."
 )
 
 
@@ -45,6 +47,9 @@ class Backend:
         if not check.why_off(parsed):
             graph = TracedGraph(gm, Caller.capture(gm, target=parsed.target))
         made = record.rewrite(gm, example_inputs, parsed, graph)
+        if frozen := parsed.freeze and Frozen(gm, example_inputs, made.plan, parsed):
+            gm, example_inputs = frozen.gm, frozen.inputs
+            pipeline.PLANS[gm] = made.plan
         inner = Inner(gm, example_inputs, parsed, made.plan)
         if hasattr(inner.compiler, "reset") and inner.compiler not in self._resettable:
             self._resettable.append(inner.compiler)
@@ -57,6 +62,8 @@ class Backend:
             made = dataclasses.replace(made, plan=pipeline.PLANS[gm])
             for subscriber in record.ON_COMPILE:
                 subscriber(made)
+        if frozen:
+            compiled = frozen.wrap(compiled, made.check)
         if graph is not None and made.check.verdict is Verdict.PENDING:
             waiting = graph, made.plan, parsed, made.check
             compiled = deferred.Deferred(compiled, *waiting, self.warn_once)

@@ -1,6 +1,7 @@
 """The options of the backend and of `rewrite`, checked once."""
 
 import dataclasses
+import enum
 import math
 import numbers
 import os
@@ -16,6 +17,13 @@ from amp_fx.policy import Policy, Rule, formats
 from amp_fx.policy.formats import Format
 from amp_fx.policy.hardware import Target
 from amp_fx.policy.tables import BUILT_IN
+
+
+class Freeze(enum.Enum):
+    """The value by which ``amp_fx.compile`` passes on `freeze`. Pickled models name this class."""
+
+    KEEP_WEIGHTS = "keep_weights"
+    FREE_WEIGHTS = "free_weights"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +45,7 @@ class Options:
     check: bool = True
     tolerance: float | None = None
     regional: bool = True  # like blocks are compiled once
+    freeze: Freeze | None = None
 
     @property
     def planned(self) -> "Options":
@@ -66,6 +75,13 @@ class Options:
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> "Options":
         """Check what a user passed. A value of None stands for the option's default."""
+        given = dict(given)
+        freeze = given.pop("freeze") if isinstance(given.get("freeze"), Freeze) else None
+        if names := [name for name in ("freeze", "keep_weights") if name in given]:
+            raise OptionError(
+                f"{names[0]} is no option of the backend, because it belongs to one model. Pass it "
+                "to amp_fx.compile, as in amp_fx.compile(model, freeze=True)."
+            )
         ours = {k: _READERS[k](v) for k, v in given.items() if k in _READERS and v is not None}
         if named := ours.pop("dtype", None):
             ours |= {"format": named} if named.is_quantized else {"dtype": named.dtype}
@@ -74,9 +90,8 @@ class Options:
                 "tolerance is the mark for the first call's check, which check=False turns off. "
                 "Pass only one of them."
             )
-        return cls(
-            **ours, inductor=_inductor({k: v for k, v in given.items() if k not in _READERS})
-        )
+        theirs = _inductor({k: v for k, v in given.items() if k not in _READERS})
+        return cls(**ours, inductor=theirs, freeze=freeze)
 
 
 def _policy(value: object) -> Policy:

@@ -44,10 +44,18 @@ class Context:
         """Whether Inductor must draw the same random numbers as eager mode."""
         return self.options.inductor.get("fallback_random", self.caller.fallback_random)
 
+    @property
+    def freezes(self) -> bool:
+        """Whether ``freeze=True`` holds for this graph."""
+        return self.options.freeze is not None and not (self.is_training or self.is_subgraph)
+
     def for_graph(self, infos: NodeInfos) -> "Context":
         """A copy that knows whether the graph is being trained."""
         computes = (info for info in infos.values() if info.floats and not aliasing.is_view(info))
-        is_training = self.is_training or any(info.differentiable for info in computes)
+        # Under no_grad, a slice of a parameter and a parameter that is written still require grad.
+        is_training = self.is_training or any(
+            info.differentiable and not aliasing.shares_input(info) for info in computes
+        )
         return dataclasses.replace(self, is_training=is_training)
 
     def warn(self, message: str) -> None:

@@ -16,6 +16,7 @@ from amp_fx.policy.hardware import Rates
 
 if TYPE_CHECKING:
     from amp_fx.passes.context import Context
+    from amp_fx.passes.graph.frozen import FrozenGraph
     from amp_fx.passes.plan import Decision, Plan
 
 TAG = "amp_fx"  # a key of meta["custom"], which AOTAutograd copies from a node to its ATen nodes
@@ -61,6 +62,8 @@ class Kernel:
     matchers: Mapping[Any, Callable[..., Replacement | None]] = dataclasses.field(
         default_factory=dict
     )
+    # Under ``freeze=True``, it makes inputs of the weights as this kernel packs or quantizes them.
+    freeze: Callable[["FrozenGraph", "Plan", Options], None] | None = None
     # The planner assigns nodes of these ops to the kernel, and inserts no casts for them, because
     # the kernel converts their operands. `refusal` says why it cannot run one of those nodes.
     ops: frozenset[str] = frozenset()

@@ -79,7 +79,7 @@ def rewrite(
         known.erase_unread()
     verify(gm, infos, plan, dtypes)
     gm.recompile()
-    return dataclasses.replace(plan, subgraphs=bodies)
+    return dataclasses.replace(plan, subgraphs=bodies, freezes=context.freezes)
 
 
 # Forward and backward are one graph here, and every spelling of a matmul is one ATen op.

@@ -42,6 +42,7 @@ class _Settings:
     from_kernel: bool = False  # a Triton kernel quantized the input, so Inductor cannot redo it
     activation: str | None = None  # the results are two halves, and one gates the other
     half: int = 0  # the gate's
+    weight_scales: Sequence[Tensor] = ()  # if there are any, the weights are quantized already
 
 
 def _matmul(
@@ -95,7 +96,8 @@ class _Layers(torch.autograd.Function):
     def forward(
         ctx: Any, settings: _Settings, x: Tensor, values: Tensor, scales: Tensor, *parameters: Any
     ) -> tuple[Tensor, ...]:
-        weights = [quantize_rows(weight, values.dtype) for weight in parameters[::2]]
+        weights = [*map(Quantized, parameters[::2], settings.weight_scales)]
+        weights = weights or [quantize_rows(weight, values.dtype) for weight in parameters[::2]]
         results = [
             _matmul(Quantized(values, scales), weight, settings.dtype, bias, is_forward=True)
             for weight, bias in zip(weights, parameters[1::2], strict=True)
@@ -172,7 +174,10 @@ def _run(
     if settings.activation:
         x, parameters = _Layers.apply(settings, *x, *parameters[:-2]), parameters[-2:]
         from_kernel = not isinstance(settings.quantizer, Quantizer)
-        settings = dataclasses.replace(settings, from_kernel=from_kernel, activation=None)
+        last = settings.weight_scales[-1:]
+        settings = dataclasses.replace(
+            settings, from_kernel=from_kernel, activation=None, weight_scales=last
+        )
     return list(_Layers.apply(settings, *x, *parameters))
 
 
@@ -193,15 +198,19 @@ def linear(
     activation: str | None = None,
     half: int = 0,
     storage: torch.dtype | None = None,
+    weight_scales: list[Tensor] | None = None,
 ) -> list[Tensor]:
     """``F.linear(x, weight, bias)`` in `dtype`, for each weight and bias.
 
     With an `activation`, the results of all but the last layer form two halves. The activation of
     this `half`, times the other, goes through the last layer, and only that result is returned.
-    `storage` is the fp8 dtype, e4m3 by default.
+    `storage` is the fp8 dtype, e4m3 by default. With `weight_scales`, the weights are results of
+    `quantize_rows`, which serves inference only.
     """
     quantizer = Quantizer(storage or FP8)
-    settings = _Settings(dtype, quantizer, torch.is_grad_enabled(), False, activation, half)
+    settings = _Settings(
+        dtype, quantizer, torch.is_grad_enabled(), False, activation, half, weight_scales or ()
+    )
     rows = _with_quantized(x.reshape(-1, weights[0].shape[1]), quantizer.dtype)
     return _shaped(_run(settings, rows, weights, biases), x)
 
@@ -219,6 +228,7 @@ def fused_linear(
     norm_weight: Tensor | None = None,
     norm_bias: Tensor | None = None,
     eps: float = 0.0,
+    weight_scales: list[Tensor] | None = None,
 ) -> list[Tensor]:
     """As `linear`, for up to three layers.
 
@@ -226,7 +236,13 @@ def fused_linear(
     """
     kernels, width, total = ops.module_of("fp8"), weights[0].shape[1], []
     settings = _Settings(
-        dtype, kernels, torch.is_grad_enabled(), norm is not None, activation, half
+        dtype,
+        kernels,
+        torch.is_grad_enabled(),
+        norm is not None,
+        activation,
+        half,
+        weight_scales or (),
     )
     if norm is None:
         rows = _with_quantized(x.reshape(-1, width))
@@ -242,12 +258,13 @@ _COMMON = (
     "Tensor x, Tensor[] weights, Tensor?[] biases, ScalarType dtype, str source, "
     "str? activation=None, int half=0"
 )
+_SCALES = "Tensor[]? weight_scales=None"
 _LIBRARY = torch.library.Library("amp_fx", "FRAGMENT")
-_LIBRARY.define(f"fp8_linear({_COMMON}, ScalarType? storage=None) -> Tensor[]")
+_LIBRARY.define(f"fp8_linear({_COMMON}, ScalarType? storage=None, {_SCALES}) -> Tensor[]")
 _LIBRARY.impl("fp8_linear", linear, "CompositeImplicitAutograd")
 _LIBRARY.define(
     f"fp8_fused_linear({_COMMON}, str? norm=None, Tensor? residual=None, Tensor? norm_weight=None, "
-    "Tensor? norm_bias=None, float eps=0.0) -> Tensor[]"
+    f"Tensor? norm_bias=None, float eps=0.0, {_SCALES}) -> Tensor[]"
 )
 _LIBRARY.impl("fp8_fused_linear", fused_linear, "CompositeImplicitAutograd")
 OP, FUSED_OP = torch.ops.amp_fx.fp8_linear.default, torch.ops.amp_fx.fp8_fused_linear.default

@@ -39,16 +39,32 @@ def _quantize(matrix: Tensor, hadamard: Tensor) -> Quantized:
     return quantize_rows(blocks.view(matrix.shape), torch.int8)
 
 
-def _matmuls(x: Tensor, weights: Sequence[Tensor]) -> list[Tensor]:
-    """``x @ weight.T`` for each weight, in float32."""
-    rows, block = x.shape[0], math.gcd(int(x.shape[1]), ROTATION)
-    hadamard = (_cached_hadamard_matrix if gpu.is_real(x) else _hadamard_matrix)(block, x.device)
+def _rotation_for(matrix: Tensor) -> Tensor:
+    block = math.gcd(int(matrix.shape[1]), ROTATION)
+    is_real = gpu.is_real(matrix)
+    return (_cached_hadamard_matrix if is_real else _hadamard_matrix)(block, matrix.device)
+
+
+def quantize(weight: Tensor) -> Quantized:
+    """Rotate and quantize a weight, as the op does on each call unless it is given scales."""
+    return _quantize(weight, _rotation_for(weight))
+
+
+def _matmuls(x: Tensor, weights: Sequence[Tensor], scales: Sequence[Tensor] = ()) -> list[Tensor]:
+    """``x @ weight.T`` for each weight, in float32. With `scales`, the weights are quantized."""
+    rows, hadamard = x.shape[0], _rotation_for(x)
     with torch.autocast(x.device.type, enabled=False):
-        left, *rights = (_quantize(each, hadamard) for each in (pad_rows(x, _ROWS), *weights))
+        left = _quantize(pad_rows(x, _ROWS), hadamard)
+        rights = [*map(Quantized, weights, scales)] or [_quantize(w, hadamard) for w in weights]
     return [
-        gpu.int_mm(left.values, values.T)[:rows] * (scales.T * block) * left.scales[:rows]
-        for values, scales in rights
+        gpu.int_mm(left.values, values.T)[:rows] * (own.T * len(hadamard)) * left.scales[:rows]
+        for values, own in rights
     ]
+
+
+def _with_biases(results: Sequence[Tensor], biases: Any, dtype: torch.dtype) -> tuple[Tensor, ...]:
+    pairs = zip(results, biases, strict=True)
+    return tuple((y if bias is None else y + bias).to(dtype) for y, bias in pairs)
 
 
 class _Layers(torch.autograd.Function):
@@ -57,8 +73,7 @@ class _Layers(torch.autograd.Function):
         weights, biases = parameters[::2], parameters[1::2]
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(x if any(ctx.needs_input_grad[2::2]) else None, *weights)
-        pairs = zip(_matmuls(x, weights), biases, strict=True)
-        return tuple((y if bias is None else y + bias).to(dtype) for y, bias in pairs)
+        return _with_biases(_matmuls(x, weights), biases, dtype)
 
     @staticmethod
     @once_differentiable
@@ -81,18 +96,30 @@ class _Layers(torch.autograd.Function):
 
 
 def linear(
-    x: Tensor, weights: list[Tensor], biases: list[Tensor | None], dtype: torch.dtype, source: str
+    x: Tensor,
+    weights: list[Tensor],
+    biases: list[Tensor | None],
+    dtype: torch.dtype,
+    source: str,
+    weight_scales: list[Tensor] | None = None,
 ) -> list[Tensor]:
-    """``F.linear(x, weight, bias)`` in `dtype`, for each weight and bias."""
-    parameters = (each for pair in zip(weights, biases, strict=True) for each in pair)
-    results = _Layers.apply(dtype, x.reshape(-1, weights[0].shape[1]), *parameters)
+    """``F.linear(x, weight, bias)`` in `dtype`, for each weight and bias.
+
+    With `weight_scales`, the weights are results of `quantize`, and there is no gradient.
+    """
+    rows = x.reshape(-1, weights[0].shape[1])
+    if weight_scales:
+        results = _with_biases(_matmuls(rows, weights, weight_scales), biases, dtype)
+    else:
+        parameters = (each for pair in zip(weights, biases, strict=True) for each in pair)
+        results = _Layers.apply(dtype, rows, *parameters)
     return [result.view(*x.shape[:-1], result.shape[1]) for result in results]
 
 
 _LIBRARY = torch.library.Library("amp_fx", "FRAGMENT")
 _LIBRARY.define(
-    "gpu_int8_linear(Tensor x, Tensor[] weights, Tensor?[] biases, ScalarType dtype, str source) "
-    "-> Tensor[]"
+    "gpu_int8_linear(Tensor x, Tensor[] weights, Tensor?[] biases, ScalarType dtype, str source, "
+    "Tensor[]? weight_scales=None) -> Tensor[]"
 )
 _LIBRARY.impl("gpu_int8_linear", linear, "CompositeImplicitAutograd")
 OP = torch.ops.amp_fx.gpu_int8_linear.default

@@ -3,6 +3,7 @@
 import contextvars
 import itertools
 import weakref
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch import nn
 
 from amp_fx import compat
 from amp_fx.compat import frames
-from amp_fx.library import graphs, masks
+from amp_fx.library import freezing, graphs, masks
 from amp_fx.library.settings import Settings
 from amp_fx.policy import formats
 
@@ -21,8 +22,9 @@ _NUMBERS = itertools.count()
 class Compiler:
     """The state that all compiled modules of a model share with its copies, and so their graphs."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, shared: Collection[tuple[str, str]] = ()) -> None:
         self.settings = settings
+        self.shared = shared  # the weights that a call of a part may not free
         self.number = str(next(_NUMBERS))  # Dynamo would make an int symbolic
         self.classes = weakref.WeakValueDictionary[Any, type]()
         # Not decorators, which would import Dynamo along with amp_fx.
@@ -31,7 +33,7 @@ class Compiler:
         self.call = torch.compiler.disable(_call, reason=frames.COMPILES_ITSELF)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Compiler, (self.settings,)
+        return Compiler, (self.settings, self.shared)
 
     def __deepcopy__(self, memo: Any) -> "Compiler":
         return self
@@ -94,7 +96,8 @@ def _call(module: nn.Module, with_hooks: bool, args: Any, kwargs: dict[str, Any]
     try:
         if frames.is_compile_off() or _would_overflow(part, module, args):
             return graphs.plain(module, with_hooks, args, kwargs)
-        return graphs.run(part, module, with_hooks, args, kwargs)
+        run = freezing.run if part.compiler.settings.freeze else graphs.run
+        return run(part, module, with_hooks, args, kwargs)
     finally:
         _RUNNING.reset(running)
 

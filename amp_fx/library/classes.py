@@ -13,7 +13,8 @@ from torch import fx, nn
 
 from amp_fx import compat
 from amp_fx.compat import frames
-from amp_fx.library import calls, cuda_graphs, losses
+from amp_fx.compat.frozen_weights import APPLY
+from amp_fx.library import calls, cuda_graphs, freezing, losses
 from amp_fx.library.calls import Compiler, Part
 from amp_fx.library.subclasses import Unregistered, named_like
 
@@ -85,6 +86,8 @@ def _subclass(base: Any, compiler: Compiler, overflows_fp16: bool, takes_calls: 
     part = Part(compiler, base, overflows_fp16, takes_calls)
     below = getattr(base, compat.PART, None)
     members: dict[str, Any] = {compat.PART: part, "__reduce_ex__": _reduce}
+    if compiler.settings.freeze:
+        members[APPLY] = freezing.convert
     if below is None:
         part.owner = type("Compiled", (Unregistered,), _overrides(base, takes_calls))
     else:  # another generated class, such as FSDP's, derives from one of ours
@@ -140,6 +143,7 @@ def _as_base(name: str) -> Callable[..., Any]:
 
 def _reduce(self: nn.Module, protocol: int) -> Any:
     part = getattr(type(self), compat.PART)
+    freezing.require_weights(self, "Copying or pickling the model")
     build, args, *rest = super(part.owner, self).__reduce_ex__(protocol)
     build, *args = (part.base if _own_part(each) is part else each for each in (build, *args))
     return rebuilt, (build, tuple(args), *part.arguments), *rest

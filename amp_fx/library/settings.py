@@ -10,7 +10,7 @@ import torch
 from amp_fx import compat
 from amp_fx.errors import OptionError, unknown
 from amp_fx.library import cuda_graphs
-from amp_fx.options import Options
+from amp_fx.options import Freeze, Options
 from amp_fx.policy import formats
 from amp_fx.policy.hardware import Target
 
@@ -25,6 +25,8 @@ class Settings:
     autocast: bool
     cache_dtype: torch.dtype | None
     loss_only: bool = False
+    freeze: bool = False
+    keep_weights: bool = True
 
     @classmethod
     def parse(
@@ -49,6 +51,16 @@ class Settings:
                 raise OptionError(unknown("cache_dtype", cache_dtype, names))
             cache_dtype = found.dtype
         given = {**given, "policy": options.policy}  # a file is read now, and only now
+        if flags.get("freeze"):
+            if options.inductor.get("freezing"):
+                raise OptionError("freeze=True replaces Inductor's freezing. Pass only freeze.")
+            keeps = flags.get("keep_weights", True)
+            given["freeze"] = Freeze.KEEP_WEIGHTS if keeps else Freeze.FREE_WEIGHTS
+        elif not flags.get("keep_weights", True):
+            raise OptionError(
+                "keep_weights=False needs freeze=True, which makes the copies that replace the "
+                "weights."
+            )
         return cls(given, dynamic, cache_dtype=cache_dtype, **flags)
 
     @functools.cached_property

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from amp_fx import compat
-from amp_fx.errors import OptionError
+from amp_fx.compat import frozen_weights
+from amp_fx.errors import AmpFxError, OptionError
 from amp_fx.observe.metrics import tensors_in
 
 BACKEND_NAME = "amp_fx"
@@ -19,6 +20,11 @@ def checked(
 ) -> tuple[Sequence[Any], Mapping[str, Any]]:
     if not callable(model):
         raise OptionError(f"{verb} needs a module or a function, not {type(model).__name__}.")
+    if isinstance(model, torch.nn.Module) and any(map(frozen_weights.is_freed, model.parameters())):
+        raise AmpFxError(
+            f"{verb} needs the model's weights, but keep_weights=False has freed them. Bring them "
+            "back with load_state_dict first."
+        )
     if isinstance(args, torch.Tensor):
         args = (args,)
     if isinstance(args, Mapping):
@@ -35,11 +41,17 @@ def checked(
 def options_of(model: object) -> dict[str, Any]:
     """Return the options that a model was compiled with, if its backend is amp_fx."""
     if (part := getattr(type(compat.uncompiled(model)), compat.PART, None)) is not None:
-        return dict(part.options)
+        return {name: value for name, value in part.options.items() if name != "freeze"}
     backend, keywords = compat.compiled_with(model)
     if getattr(backend, "__name__", "") != BACKEND_NAME:
         return {}
     return {"mode": keywords.get("mode"), **keywords.get("options", {})}
+
+
+def freeze_of(model: object) -> dict[str, Any]:
+    """Return the option that makes a plan that of ``freeze=True``, if the model is frozen."""
+    part = getattr(type(compat.uncompiled(model)), compat.PART, None)
+    return {"freeze": part.options["freeze"]} if part and "freeze" in part.options else {}
 
 
 def roots(output: Any, loss: Loss | None) -> list[torch.Tensor]:

@@ -1,5 +1,6 @@
 """The first call's check: run a rewritten graph beside float32, and repair it if it is ruined."""
 
+import dataclasses
 import gc
 import warnings
 from collections.abc import Callable, Sequence
@@ -9,12 +10,13 @@ import torch
 from torch import fx, nn
 
 from amp_fx import compat
-from amp_fx.compat import rerun
+from amp_fx.compat import frozen_weights, rerun
 from amp_fx.errors import AmpFxWarning, cause
+from amp_fx.freezing import store
 from amp_fx.observe import effects, repair
 from amp_fx.observe.forward import Forward
 from amp_fx.observe.replay import Planned, TracedGraph
-from amp_fx.observe.verdict import Check, Verdict, warnings_for
+from amp_fx.observe.verdict import FREED, Check, Verdict, warnings_for
 from amp_fx.options import Options
 from amp_fx.passes import pipeline
 from amp_fx.passes.graph import nodes, weights
@@ -91,6 +93,8 @@ def run(graph: TracedGraph, planned: Planned, args: Sequence[Any], options: Opti
         return Check(Verdict.OFF, reason)
     if not any(decision.role in LOW_ROLES for decision in plan.walk()):
         return Check(Verdict.OFF, "nothing in the graph is lowered")
+    if any(map(frozen_weights.is_freed, args)):
+        return _carried_over(args)
     if obstacle := effects.obstacle(graph.gm, args):
         return Check(Verdict.SKIPPED, obstacle)
     if any(map(rerun.is_fake, args)):
@@ -117,6 +121,16 @@ def run(graph: TracedGraph, planned: Planned, args: Sequence[Any], options: Opti
     if omitted and not check.reason:
         check.reason = f"it was measured only up to {omitted[0].name}, to save memory"
     return check
+
+
+def _carried_over(args: Sequence[Any]) -> Check:
+    """Return the repairs of the graphs that were checked before these weights were freed."""
+    entries = filter(None, map(store.find, args))
+    earlier = list({id(each): each for stored in entries for each in stored.repairs}.values())
+    if not earlier:
+        return Check(Verdict.SKIPPED, FREED)
+    raised = dict.fromkeys(each for outcome in earlier for each in outcome.raised)
+    return dataclasses.replace(earlier[0], raised=tuple(raised))
 
 
 def is_capturing() -> bool:

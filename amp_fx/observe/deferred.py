@@ -15,11 +15,13 @@ import torch
 from torch import fx
 
 from amp_fx import compat
-from amp_fx.compat import rerun
+from amp_fx.compat import frozen_weights, rerun
+from amp_fx.freezing import store
+from amp_fx.freezing.graphs import CALL
 from amp_fx.observe import check
 from amp_fx.observe.replay import Planned, TracedGraph, Variant
 from amp_fx.observe.verdict import Check, Verdict, warnings_for
-from amp_fx.options import Options
+from amp_fx.options import Freeze, Options
 from amp_fx.passes.graph.caller import Caller
 from amp_fx.passes.plan import Plan
 
@@ -67,6 +69,13 @@ class Deferred:
             lambda: is_stale[0] and rerun.may_recompile(code()),  # type: ignore[arg-type]
             "a later call has failed the check",
         )
+        if options.freeze is Freeze.FREE_WEIGHTS:
+            # Once the weights are freed, no later call can be checked, or be run eagerly.
+            known = store.Stored.repair_count
+            compat.guard_on(
+                lambda: outcome.verdict is Verdict.PENDING and store.Stored.repair_count > known,
+                "another graph has been repaired",
+            )
         bare = copy.copy(graph)
         del bare.caller
         self._waiting.append((bare, _weakly(graph.caller)))
@@ -79,8 +88,12 @@ class Deferred:
             self._orders = [_order(value) for value in result]
             return result
         repaired = None if compat.in_backward() or check.is_capturing() else self._check(args)
-        if repaired is None:
+        if repaired is None or any(
+            map(frozen_weights.is_freed, args)
+        ):  # which only forms can serve
             return self._compiled(*args)
+        if call := CALL.get():
+            call.needs_originals = True
         result = _run_eagerly(*repaired, args)
         return tuple(map(_in_order, result, self._orders)) if self._orders else result
 

@@ -7,6 +7,7 @@ import math
 from amp_fx.policy import Policy, Rule
 
 _MAX_CULPRITS_NAMED = 3
+FREED = "keep_weights=False freed its weights after an earlier graph was checked"
 
 
 class Verdict(enum.StrEnum):
@@ -89,7 +90,7 @@ class Check:
 
 def warnings_for(check: Check, asked: float | None) -> list[str]:
     """Return the warning about a check, if there is one. `asked` is the `tolerance` option."""
-    if check.verdict is Verdict.SKIPPED and asked:
+    if check.verdict is Verdict.SKIPPED and asked and check.reason != FREED:
         return [f"a graph is not checked against the tolerance of {asked:g}: {check.reason}."]
     is_unrepaired = check.verdict is Verdict.UNREPAIRED
     if not (check.raised or (is_unrepaired and (asked or check.after == math.inf))):

@@ -62,7 +62,7 @@ def explain(
     args, kwargs = calls.checked("explain", model, args, kwargs, loss)
     if isinstance(options.get("kernels"), bool):
         show_kernels |= options.pop("kernels")
-    parsed = Options.parse(calls.options_of(model) | options)
+    parsed = Options.parse(calls.options_of(model) | calls.freeze_of(model) | options)
     session = _Session(parsed, Replay(Saved(model, args, kwargs)), show_kernels)
     with session.replay.compiled(model, on_trace=session.on_trace) as program:
         call = functools.partial(program, *args, **kwargs)

@@ -15,6 +15,7 @@ from amp_fx.passes.cpu import (
     machine,
     matmuls,
     operands,
+    packed_weights,
     pooling,
     projections,
     tied_weights,
@@ -33,6 +34,7 @@ _KERNELS = (
     attention.KERNEL,
     convolutions.KERNEL,
     pooling.KERNEL,
+    packed_weights.KERNEL,
 )
 MATCHERS = {op: match for kernel in _KERNELS for op, match in kernel.matchers.items()}
 
@@ -50,7 +52,9 @@ def choose_kernels(graph: fx.Graph, context: AtenPassContext) -> None:
     """Autotune each node that one of our kernels matches, and put in the fastest."""
     setup = machine.Setup.now(context.options.kernels == OURS)
     for node in [node for node in graph.nodes if node.target in MATCHERS and node.users]:
-        if not context.is_fixed(node) and (found := MATCHERS[node.target](node, setup)):
+        if context.is_fixed(node):
+            continue
+        if found := packed_weights.match(node) or MATCHERS[node.target](node, setup):
             context.record(node, *found.choose(OURS if setup.forced else None))
     editing.erase_unused(filter(g.is_view, graph.nodes))  # matchers leave unused views
     layouts.propagate(graph)

@@ -1,9 +1,10 @@
 """Linear layers quantized to int8. The plan chose the format, so nothing is autotuned."""
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 
 from amp_fx.cpu_kernels import int8, library
+from amp_fx.options import Options
 from amp_fx.passes.context import Context
 from amp_fx.passes.cpu import activations
 from amp_fx.passes.device import AtenPass, AtenPassContext, Cost, Kernel
@@ -11,6 +12,7 @@ from amp_fx.passes.graph import aten_graph as g
 from amp_fx.passes.graph import editing, matmuls
 from amp_fx.passes.graph.aten_graph import aten, value
 from amp_fx.passes.graph.examples import tensor
+from amp_fx.passes.graph.frozen import FrozenGraph, Packing
 from amp_fx.passes.graph.nodes import NodeInfo, NodeInfos
 from amp_fx.passes.plan.decisions import Plan
 from amp_fx.policy import ops
@@ -68,6 +70,17 @@ def _use_kernel(gm: fx.GraphModule, info: NodeInfo, result: torch.dtype | None) 
     editing.become(info.node, out.node)
 
 
+def _pack(weight: Tensor) -> Tensor:
+    return int8.pack(weight if weight.dtype in library.DTYPES else weight.float())
+
+
+def _freeze(graph: FrozenGraph, plan: Plan, options: Options) -> None:
+    for node in graph.calls(int8.pack):
+        if operand := graph.operand(node.args[0]):
+            node.replace_all_uses_with(graph.packed(operand, Packing(_pack)))
+            graph.discard(node)
+
+
 def fuse_int8_activations(graph: fx.Graph, _: AtenPassContext) -> None:
     for node in graph.find_nodes(op="call_function", target=int8.matmul):
         tail = activations.after(node)
@@ -87,6 +100,7 @@ KERNEL = Kernel(
     "cpu_int8_matmul",
     accepts=_accepts,
     install=_install,
+    freeze=_freeze,
     ops=ops.MATMUL,
     refusal=_refusal,
     cost=Cost(("int8", "half", "half")),

@@ -75,12 +75,12 @@ def match(node: fx.Node, setup: Setup) -> Replacement | None:
     absorbed = [o.is_cast and o.is_weight and not (frozen and o is operands[1]) for o in operands]
     other = {BF16: FP32, FP32: BF16}
     stored = [other[compute] if inside else compute for inside in absorbed]
-    tail, upcast_chain = activations.after(node), _upcast_chain(node)
+    tail, upcasts = activations.after(node), upcast_chain(node)
     problem = Problem(
         sizes=sizes,
         compute=compute,
         traced=traced,
-        result=FP32 if upcast_chain else value(tail.last).dtype,
+        result=FP32 if upcasts else value(tail.last).dtype,
         stored=(stored[0], stored[1]),
         transposed=(_is_transposed(first), _is_transposed(second)),
         bias=bias is not None,
@@ -91,17 +91,26 @@ def match(node: fx.Node, setup: Setup) -> Replacement | None:
     )
 
     def install(name: str) -> None:
-        last = upcast_chain[-1] if upcast_chain else tail.last
         if name == "onednn":
-            new = g.call(last, linear, first, second, bias, tail.activation)
+            replace(
+                tail, upcasts, lambda at: g.call(at, linear, first, second, bias, tail.activation)
+            )
         else:
-            new = _call_ours(last, operands, bias, problem)
-        for view in upcast_chain[:-1] or ([tail.reshape] if tail.reshape else []):
-            assert callable(view.target)
-            new = g.call(last, view.target, new, *view.args[1:])
-        g.replace(last, new)
+            replace(tail, upcasts, lambda at: _call_ours(at, operands, bias, problem))
 
-    return Replacement(KERNEL.name, install, _benchmark(problem, setup))
+    return Replacement(KERNEL.name, install, benchmark(problem, setup))
+
+
+def replace(
+    tail: activations.Tail, upcasts: list[fx.Node], call: Callable[[fx.Node], fx.Node]
+) -> None:
+    """Replace a matmul and its activation or its `upcast_chain` by the node that `call` makes."""
+    last = upcasts[-1] if upcasts else tail.last
+    new = call(last)
+    for view in upcasts[:-1] or ([tail.reshape] if tail.reshape else []):
+        assert callable(view.target)
+        new = g.call(last, view.target, new, *view.args[1:])
+    g.replace(last, new)
 
 
 def _call_ours(before: fx.Node, operands: list[Operand], bias: Any, p: Problem) -> fx.Node:
@@ -124,7 +133,7 @@ def _is_transposed(node: fx.Node) -> bool:
     return g.hints(value(node).stride())[-1] != 1
 
 
-def _upcast_chain(matmul: fx.Node) -> list[fx.Node]:
+def upcast_chain(matmul: fx.Node) -> list[fx.Node]:
     """The views and the cast between a 16-bit matmul and a float32 output, such as a gradient."""
     chain = [matmul]
     while len(chain[-1].users) == 1 and (chain[-1] is matmul or chain[-1].target in VIEWS):
@@ -141,7 +150,7 @@ def _is_returned(node: fx.Node) -> bool:
     return any(u.op == "output" for u in node.users) or any(map(_is_returned, passed_on))
 
 
-def _benchmark(p: Problem, setup: Setup) -> Benchmark:
+def benchmark(p: Problem, setup: Setup) -> Benchmark:
     batches, rows, k, columns = sizes = _sample_sizes(p, setup)
     is_linear = not p.batched and p.compute == p.traced and onednn.supports(p.compute)
 

@@ -12,6 +12,8 @@ from torch import fx
 from amp_fx import compat, sources, triton_kernels
 from amp_fx.compat import gpu
 from amp_fx.custom_ops import fp8_linear, int8_linear
+from amp_fx.custom_ops.quantize import quantize_rows
+from amp_fx.options import Options
 from amp_fx.passes.context import Context
 from amp_fx.passes.device import Cost, Kernel
 from amp_fx.passes.gpu import low_inputs, match_linears, replacing, triton_ops
@@ -19,6 +21,7 @@ from amp_fx.passes.gpu.match_linears import Block
 from amp_fx.passes.gpu.reading import Reader
 from amp_fx.passes.graph import editing, matmuls, strides
 from amp_fx.passes.graph.examples import tensor
+from amp_fx.passes.graph.frozen import FrozenGraph, Packing
 from amp_fx.passes.graph.nodes import NodeInfo, NodeInfos
 from amp_fx.passes.plan.decisions import Plan
 from amp_fx.policy import ops
@@ -140,6 +143,30 @@ def _replace(gm: fx.GraphModule, block: Block, op: Any, reader: Reader) -> None:
     replacing.erase_replaced(spare, reader)
 
 
+def _freeze(graph: FrozenGraph, plan: Plan, options: Options) -> None:
+    """Give each op its weights quantized, and their scales."""
+    for node in graph.calls(int8_linear.OP, fp8_linear.OP, fp8_linear.FUSED_OP):
+        given: Any = node.args[1]
+        found = [operand for weight in given if (operand := graph.operand(weight))]
+        if len(found) < len(given):
+            continue
+        storage: Any = node.kwargs.get("storage", fp8_linear.FP8)
+        packings = _packings(torch.int8 if node.target is int8_linear.OP else storage)
+        values, scales = ([graph.packed(each, packing) for each in found] for packing in packings)
+        node.update_arg(1, values)
+        node.update_kwarg("weight_scales", scales)
+        for weight in given:
+            graph.discard(weight)
+
+
+@functools.cache
+def _packings(storage: torch.dtype) -> tuple[Packing, Packing]:
+    """The forms of a quantized weight: its values, and its scales."""
+    by_rows = functools.partial(quantize_rows, dtype=storage)
+    quantize = int8_linear.quantize if storage == torch.int8 else by_rows
+    return Packing(lambda w: quantize(w).values), Packing(lambda w: quantize(w).scales)
+
+
 def _is_int8(format: Format) -> bool:
     scheme = (format.dtype, format.scaling, format.rotation)
     return scheme == (torch.int8, Scaling.ROW, int8_linear.ROTATION)
@@ -155,7 +182,9 @@ def _is_e4m3(format: Format) -> bool:
 
 def _kernel(name: str, accepts: Callable[[Format], bool], cost: Cost) -> Kernel:
     install = functools.partial(_install, name)
-    return Kernel(name, accepts, install, ops=ops.MATMUL, refusal=_refusal, cost=cost)
+    return Kernel(
+        name, accepts, install, freeze=_freeze, ops=ops.MATMUL, refusal=_refusal, cost=cost
+    )
 
 
 # The fp8 bytes are fitted to the profile of a Llama training step on an H200. Backward transposes

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from torch import fx, nn
 
 from amp_fx import compat
-from amp_fx.passes.graph import examples, module_names, nodes, walks
+from amp_fx.passes.graph import examples, module_names, nodes, strides, walks
 from amp_fx.policy import ops
 
 _MARK = "amp_fx_weight"  # on a weight of an ATen graph: whether Inductor will freeze it
@@ -33,6 +33,15 @@ def is_frozen(node: fx.Node) -> bool:
 def inductor_can_freeze(node: fx.Node) -> bool:
     """Whether Inductor's freezing would fold it, as it does only the weights of a module."""
     return module_names.owner_of(node) is not None
+
+
+def can_freeze(node: fx.Node) -> bool:
+    """Whether ``freeze=True`` applies to it: an input that is a dense parameter of a module."""
+    if node.op != "placeholder" or not examples.is_float(node) or not is_parameter(node):
+        return False
+    value = examples.tensor(node)
+    is_fixed = all(isinstance(size, int) and size for size in value.shape)
+    return is_fixed and inductor_can_freeze(node) and strides.dense_order(value) is not None
 
 
 def behind(node: fx.Node) -> fx.Node | None:

@@ -12,6 +12,7 @@ import sympy
 import torch
 from torch import fx
 
+from amp_fx.options import Freeze
 from amp_fx.passes.context import Context
 from amp_fx.passes.device import Cost, Feature, Kernel
 from amp_fx.passes.graph import aliasing, examples, matmuls, weights
@@ -85,6 +86,9 @@ class CostModel:
                 continue
             if choice.is_stored_low:
                 self._weigh_upcast(info, choice, rates)
+            elif is_weighed and self.has_one_format(info):
+                reason = f"{choice.reason}; its weight is frozen, in one format for all sizes"
+                self._choices[node] = dataclasses.replace(choice, reason=reason)
             elif is_weighed and not self._casts_in_registers(info):
                 assert choice.dtype is not None
                 estimate = self._estimate(info, rates, self._sizes.largest)
@@ -99,6 +103,15 @@ class CostModel:
                     )
                 )
         return self._choices
+
+    def has_one_format(self, info: NodeInfo) -> bool:
+        """Whether a layer's frozen weight serves all requests, so that no size may decide."""
+        if not self._context.freezes or info.op in ops.ATTENTION:
+            return False
+        if info.op in ops.CONVOLUTION and self._context.options.freeze is Freeze.KEEP_WEIGHTS:
+            return False  # float32 reads the original, so there is still one copy
+        held = filter(None, map(weights.behind, matmuls.factors(info)[0]))
+        return any(map(weights.can_freeze, held))
 
     def _weigh_upcast(self, info: NodeInfo, choice: Choice, rates: Rates) -> None:
         """A 16-bit model on hardware that is slow in its dtype may be faster in float32."""
@@ -128,7 +141,7 @@ class CostModel:
         """The estimates as text, if a quantized kernel would not speed this linear layer up."""
         assert info.device is not None
         rates = self._context.target(info.device).rates()
-        if rates is None or info.node not in self._estimates:
+        if rates is None or info.node not in self._estimates or self.has_one_format(info):
             return None
         now = self._seconds_as_chosen(info, rates)
         then = self._quantized_seconds(info, kernel.cost, self._sizes.largest)
@@ -267,6 +280,8 @@ def _shapes(info: NodeInfo, m: int, k: int, n: int) -> list[tuple[int, int, int]
 
 
 def _is_frozen(weight: fx.Node, reader: NodeInfo, context: Context) -> bool:
-    """Whether Inductor's freezing converts this weight once, at compile time."""
+    """Whether ``freeze=True`` or Inductor's freezing converts this weight once."""
+    if context.freezes:
+        return weights.can_freeze(weight)
     is_inference = context.caller.freezing and not reader.differentiable
     return is_inference and weights.inductor_can_freeze(weight)

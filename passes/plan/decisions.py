@@ -105,6 +105,7 @@ class Plan:
     warnings: tuple[str, ...] = ()
     partial_rules: frozenset[Rule] = frozenset()  # these match only some users of a shared graph
     traced_as: str = ""  # of a subgraph: the attribute that Dynamo gave it
+    freezes: bool = False  # ``freeze=True`` holds for this graph
 
     def walk(self) -> list[Decision]:
         """The decisions of this graph, then those of its subgraphs."""

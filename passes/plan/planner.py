@@ -7,7 +7,7 @@ from amp_fx.passes.context import Context
 from amp_fx.passes.graph import aliasing, saturation
 from amp_fx.passes.graph.autocast import AutocastScope
 from amp_fx.passes.graph.nodes import ITEM, NodeInfo, NodeInfos, is_pure_cast, source_line
-from amp_fx.passes.plan import cost_model, dtypes, groups, layouts, quantization, roles
+from amp_fx.passes.plan import cost_model, dtypes, embeddings, groups, layouts, quantization, roles
 from amp_fx.passes.plan.decisions import Decision, Plan
 from amp_fx.passes.plan.dtypes import FP32, NodeDtypes
 from amp_fx.passes.plan.flow import Flow
@@ -35,6 +35,7 @@ class _Planner:
         self._costs, heads = cost_model.CostModel(infos, context), Heads(flow, context)
         self._choices = self._costs.weigh(self._choices, scopes, heads)
         self._choices = quantization.choose(infos, self._choices, self._costs, heads, context)
+        self._choices = embeddings.lower(infos, self._choices, context)
         self._groups = groups.find(infos, self._choices)
         for node, info in infos.items():
             self._choices[node] = self._with_aliasing(info, self._choices[node])

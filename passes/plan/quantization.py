@@ -21,13 +21,13 @@ from amp_fx.policy.tables import Authority
 _HEAD = "it is the output head, whose error no later layer averages"
 _NO_LAYER = "it is not a linear layer"
 _NO_GAIN = "that does not pay"
-_NOT_FROZEN = "that does not pay unless the weight is frozen"
+_NOT_FROZEN = "that does not pay unless the weight is frozen, as by freeze=True"
 _ADVICE = {
     _NO_LAYER: "they are convolutions or stacked experts, and only linear layers have that path",
     _NO_GAIN: "at these sizes, on this hardware, quantizing costs about as much as it saves. Pass "
     "cost_model=False to quantize regardless",
     _NOT_FROZEN: "at these sizes, as in decoding, quantizing the weights on each call costs more "
-    "than it saves. Set torch._inductor.config.freezing = True to quantize them once",
+    "than it saves. Use amp_fx.compile(model, freeze=True) to quantize them once",
 }
 
 

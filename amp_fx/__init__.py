@@ -7,7 +7,7 @@ from amp_fx import cpu_kernels, migrations, triton_kernels  # noqa: F401  (store
 from amp_fx.errors import AmpFxError, AmpFxWarning, OptionError, PolicyError
 from amp_fx.library import compile, uncompile
 from amp_fx.observe import record
-from amp_fx.packaging import package
+from amp_fx.packaging import PackageError, load, package
 from amp_fx.policy import Policy, Role, Rule
 from amp_fx.report import CoverageError, Report, collect, explain, log
 from amp_fx.standalone import plan_of, rewrite
@@ -24,6 +24,7 @@ __all__ = [
     "Comparison",
     "CoverageError",
     "OptionError",
+    "PackageError",
     "Policy",
     "PolicyError",
     "Report",
@@ -35,6 +36,7 @@ __all__ = [
     "compare",
     "compile",
     "explain",
+    "load",
     "package",
     "plan_of",
     "rewrite",

@@ -13,7 +13,7 @@ import amp_fx
 from amp_fx.cpu_kernels import library
 from amp_fx.library import caches, calls, checkpoints
 from amp_fx.options import Options
-from tests.support import BF16, FP16, FP32, assert_rounded, matrix_dtypes, python
+from tests.support import BF16, FP16, FP32, assert_rounded, error, matrix_dtypes, python
 
 STORED = Path(__file__).with_name("stored")
 # No pass of that release inserted these, so no stored file calls them.
@@ -67,6 +67,14 @@ def test_a_pickled_graph_runs(name, evidence, tolerance):
     gm, args, want = load("graphs.pt")[name]
     assert evidence in gm.code
     assert_rounded(gm(*args), want, tolerance)
+
+
+@pytest.mark.parametrize("name", load("packed.pt"))
+def test_the_kernels_read_the_packed_weights_of_packages_that_hold_no_kernels(name):
+    op, (args, want) = name.split()[0], load("packed.pt")[name]
+    if not library.available(full="int8" not in name):
+        pytest.skip("needs the CPU kernels")
+    assert error(getattr(torch.ops.amp_fx, op)(*args), want) < (1e-5 if "float32" in name else 2e-2)
 
 
 def test_a_pickled_policy_and_its_file_equal_the_policy_built_now():

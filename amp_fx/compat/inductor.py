@@ -119,11 +119,3 @@ def sort_topologically(graph: fx.Graph) -> None:
 
 def freezing() -> contextlib.AbstractContextManager[Any]:
     return torch._inductor.config.patch(freezing=True)
-
-
-def write_package(
-    program: torch.export.ExportedProgram, path: str, settings: dict[str, Any]
-) -> str:
-    return torch._inductor.aoti_compile_and_package(
-        program, package_path=path, inductor_configs=settings
-    )

@@ -2,9 +2,11 @@
 
 import ctypes
 import functools
+import hashlib
 import struct
+import threading
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +28,9 @@ FULL = (
 BASIC = ("runtime", "short_vectors", "epilogue", "panels", "upcasting", "int8", "ops")
 ARCHS = ("amx_fp16", "amx", "avx512_bf16")  # that get the full build
 _ZEROS = [(0,) * (4 - rank) for rank in range(5)]
+NATIVE: dict[str, str] = {}  # the ops that ops.h implements, with their schemas
+_PACKAGED: dict[str, torch.library.Library] = {}  # the ops of packages' kernels, by namespace
+_LOADING = threading.Lock()
 
 
 def source(files: Sequence[str]) -> str:
@@ -47,9 +52,36 @@ def _load() -> ctypes.CDLL | None:
         message = f"amp_fx: the stock CPU kernels are used, because ours did not build: {cause}"
         warnings.warn(message, AmpFxWarning, stacklevel=2)
         return None
-    whole_tiles(built).value = arch.startswith("amx")
-    built.amp_fx_register(b"amp_fx")
+    _register(built, "amp_fx")
     return built
+
+
+def _register(built: ctypes.CDLL, space: str) -> None:
+    """Make a build the kernels of the ops in `space`. Packages hold builds of earlier releases."""
+    is_full = hasattr(built, "amp_fx_full_build")
+    whole_tiles(built).value = is_full and hardware.instruction_set().startswith("amx")
+    built.amp_fx_register(space.encode())
+
+
+def built_file() -> bytes | None:
+    """Return the shared library that this process runs, for a package to hold."""
+    return None if (built := _load()) is None else Path(built._name).read_bytes()
+
+
+def namespace_of(file: bytes) -> str:
+    """Name the ops of a package's library, so that each build reads only weights that it packed."""
+    return f"amp_fx_{hashlib.sha256(file).hexdigest()[:16]}"
+
+
+def load_packaged(file: Path, space: str, schemas: Mapping[str, str]) -> None:
+    """Load a package's library and define its ops in `space`, once for the life of the process."""
+    with _LOADING:
+        if space not in _PACKAGED:
+            built = ctypes.CDLL(str(file))
+            _PACKAGED[space] = torch.library.Library(space, "FRAGMENT")
+            for schema in schemas.values():
+                _PACKAGED[space].define(schema)
+            _register(built, space)
 
 
 def whole_tiles(built: ctypes.CDLL) -> ctypes.c_int:
@@ -88,6 +120,7 @@ def native(name: str, fake: Callable[..., Any], *, full: bool = False) -> compat
             raise _unavailable()
         return op(*args)
 
+    NATIVE[name] = str(op._schema).removeprefix("amp_fx::")
     OPS.impl(name, first_call, "CompositeExplicitAutograd")
     torch.library.register_fake(op, fake, lib=OPS)
     return op
@@ -115,7 +148,10 @@ def with_dense_rows(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def call(name: str, layout: struct.Struct, *fields: Any) -> None:
-    """Call a kernel with a struct that holds the number of threads, then `fields`."""
+    """Call a kernel with a struct that holds the number of threads, then `fields`.
+
+    This is for training's ops. One that inference calls is `native`, so that a package can hold it.
+    """
     if not available():
         raise _unavailable()
     if getattr(_load(), name)(layout.pack(torch.get_num_threads(), *fields)):

@@ -62,10 +62,27 @@ def models():
     }
 
 
+def packed():
+    """Calls with packed weights, as packages that hold no kernels make them, and their results."""
+    ops, x, weight = torch.ops.amp_fx, torch.randn(20, 72), torch.randn(70, 72)
+    image, filters = torch.randn(2, 8, 5, 5), weight.view(70, 3, 3, 8).movedim(-1, 1)
+    int8 = (x, ops.cpu_int8_pack(weight), None, torch.float32, "none", 70)
+    found = {"cpu_int8_matmul int8": (int8, x @ weight.T)}
+    for dtype in (torch.bfloat16, torch.float32):
+        b, geometry = ops.cpu_pack(weight.T, dtype), ([1, 1], [0, 0], [1, 1])
+        call = (x.to(dtype), b, None, dtype, torch.float32, "none", 70)
+        found[f"cpu_matmul {dtype}"] = call, x @ weight.T
+        after = (None, None, None, "none", torch.float32)
+        call = (image.to(dtype), b, [70, 8, 3, 3], *geometry, True, *after)
+        found[f"cpu_convolution {dtype}"] = call, F.conv2d(image, filters)
+    return found
+
+
 if __name__ == "__main__":
     torch.manual_seed(0)
     torch.save(graphs(), FOLDER / "graphs.pt")
     torch.save(models(), FOLDER / "models.pt")
+    torch.save(packed(), FOLDER / "packed.pt")
     policy = amp_fx.Policy().with_rule(module="0", role="low", dtype="int8", reason="why")
     policy = policy.with_rule(op="linear", source="net.py:3", device="cpu", role="fp32")
     policy.save(FOLDER / "policy.toml")

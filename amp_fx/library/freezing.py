@@ -71,22 +71,51 @@ def _free(module: nn.Module, call: Call, shared: Collection[str]) -> None:
     if call.needs_originals or any(each.verdict is Verdict.PENDING for each in call.ran.values()):
         return
     with store.LOCK, compat.real_tensors(), torch.no_grad():
-        for binding, outcome in call.ran.items():
-            binding.is_settled = True
-            for stored in binding.stored if outcome.raised else ():
-                stored.add_repair(outcome)
-        spare = {stored for binding in call.ran for stored in binding.stored if stored.is_spare}
+        spare, was_mapped = _settle(call), False
         for name, weight in module.named_parameters():
-            found = store.find(weight)
-            if found in spare and name not in shared and not found.has_moved_on(weight):
-                found.free(weight, name)
-        call.ran.clear()  # the bindings hold the memory too
-        del binding
-    for owner in module.modules() if spare else ():
-        if any(map(frozen_weights.is_freed, owner.parameters(recurse=False))):
-            frozen_weights.hook_state_dicts(owner, before_saving, before_loading)
+            stored = store.find(weight)
+            if stored in spare and name not in shared and not stored.has_moved_on(weight):
+                was_mapped |= _is_mapped(weight)
+                stored.free(weight, name)
+        if was_mapped:
+            _unmap(module)
     if spare:
+        for owner in module.modules():
+            if any(map(frozen_weights.is_freed, owner.parameters(recurse=False))):
+                frozen_weights.hook_state_dicts(owner, before_saving, before_loading)
         frozen_weights.return_free_memory()
+
+
+def _settle(call: Call) -> set[store.Stored]:
+    """Leave the repairs of a call's graphs with their weights, and return the spare weights."""
+    spare = set()
+    while call.ran:  # the bindings hold the weights' memory too
+        binding, outcome = call.ran.popitem()
+        binding.is_settled = True
+        spare |= {stored for stored in binding.stored if stored.is_spare}
+        for stored in binding.stored if outcome.raised else ():
+            stored.add_repair(outcome)
+    return spare
+
+
+def _is_mapped(tensor: torch.Tensor) -> bool:
+    """Whether a tensor lies in memory that is not PyTorch's, as in a mapped checkpoint."""
+    if not compat.has_data(tensor) or nn.parameter.is_lazy(tensor) or not tensor.is_cpu:
+        return False
+    is_foreign = not (tensor.untyped_storage().resizable() or frozen_weights.is_freed(tensor))
+    return is_foreign and not tensor.is_shared()
+
+
+def _unmap(module: nn.Module) -> None:
+    """Copy what is left in a mapped checkpoint, since one bias keeps the whole file in memory."""
+    left = [each for each in (*module.parameters(), *module.buffers()) if _is_mapped(each)]
+    freed = sum(each.nbytes for each in module.parameters() if frozen_weights.is_freed(each))
+    are_apart = len({*map(compat.storage_id, left)}) == len(left)
+    if are_apart and sum(each.nbytes for each in left) < freed:
+        for tensor in left:
+            store.set_data(tensor, tensor.detach().clone)
+            if store.find(tensor):
+                store.current(tensor)
 
 
 def shared_weights(root: nn.Module, parts: Iterable[nn.Module]) -> set[tuple[str, str]]:

@@ -5,10 +5,12 @@ earlier replay. Only the kernels do nothing.
 """
 
 import ctypes
+import gc
 import json
 import subprocess
 import sys
 import tempfile
+import weakref
 from pathlib import Path
 
 with tempfile.TemporaryDirectory() as folder:
@@ -26,14 +28,19 @@ import transformers
 from torch._dynamo.utils import counters
 
 import amp_fx
+from amp_fx.freezing.store import packed_tensors
 
 STEPS = 6
 STATIC = {"cache_implementation": "static"}
 OVERHEAD = {"mode": "reduce-overhead"}
+FROZEN = {"freeze": True, "keep_weights": False}
 CASES = {  # the options of `compile`, and the arguments of `generate`
     "fp32": ({}, STATIC),
     "bf16": ({}, STATIC),
     "fp8": ({"dtype": "fp8"}, STATIC),
+    "frozen bf16": (FROZEN, STATIC),
+    "frozen fp8": (FROZEN | {"dtype": "fp8"}, STATIC),
+    "frozen int8": (FROZEN | {"dtype": "int8"}, STATIC),
     "chunks": ({}, STATIC | {"prefill_chunk_size": 4}),
     "static, reduce-overhead": (OVERHEAD, STATIC),
     "dynamic, reduce-overhead": (OVERHEAD, {}),
@@ -46,7 +53,7 @@ def main(case):
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
     config = transformers.LlamaConfig(**sizes, **heads, num_hidden_layers=1)
     model = transformers.LlamaForCausalLM(config).eval()
-    model = (model.bfloat16() if case in ("bf16", "fp8") else model).cuda()
+    model = (model.bfloat16() if case in ("bf16", "fp8", "frozen fp8") else model).cuda()
     if case == "chunks":  # `generate` slices by this length, which the GPU cannot add up
         real = transformers.StaticCache.get_seq_length
         transformers.StaticCache.get_seq_length = lambda *a, **k: real(*a, **k) if k else 0
@@ -76,6 +83,15 @@ def main(case):
         "outside": graphs[-1].launches,
         "scaled_mm": "_scaled_mm" in graphs[-1].code,
     }
+    weights, before = (
+        sum(each.numel() for each in model.parameters()),
+        torch.cuda.memory_allocated(),
+    )
+    held = [weakref.ref(each) for each in packed_tensors(model)]
+    model = None
+    gc.collect()
+    found["bytes_per_weight"] = (before - torch.cuda.memory_allocated()) / weights
+    found["copies_left"] = sum(each() is not None for each in held)
     print(json.dumps(found))
 
 

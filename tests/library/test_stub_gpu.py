@@ -27,6 +27,15 @@ def test_each_decoding_step_is_one_cuda_graph(case):
     assert found["scaled_mm"] == (case == "fp8")
 
 
+@pytest.mark.parametrize(("dtype", "size"), [("bf16", 2.0), ("fp8", 1.32), ("int8", 1.32)])
+def test_a_frozen_model_decodes_under_cuda_graphs_from_one_copy(dtype, size):
+    found = run("decoding", f"frozen {dtype}")
+    assert found["replays"] == [5, 6] and not found["skips"] and not found["outside"]
+    assert found["scaled_mm"] == (dtype == "fp8")
+    # The table and the head, which are 31% of these weights, stay in 16 bits.
+    assert found["bytes_per_weight"] == pytest.approx(size, rel=0.02) and not found["copies_left"]
+
+
 def test_a_prompt_in_chunks_gets_cuda_graphs_from_its_second_chunk_on():
     found = run("decoding", "chunks")
     assert found["replays"] == [5, 7] and found["partitions"] == [0, 1, 1] and not found["skips"]

@@ -17,7 +17,9 @@ COMPILES_ITSELF = "a model that amp_fx.compile has set up compiles itself"
 CALL = "_call_impl"  # the method that runs a module's hooks and its ``forward``
 _DEFAULT_RECOMPILES, _RECOMPILES = 8, 32
 # The integers by which transformers' caches count tokens.
-_LENGTHS = r".*\.cumulative_length(_int)?$,.*\.max_cache_len$"
+CACHE_LENGTHS = ("max_cache_len", "cumulative_length", "cumulative_length_int")
+_COUNTS = r".*\['num_items_in_batch'\]$"  # Trainer's count of the labels in a step
+_ARGUMENTS = r"L\['(kw)?args'\]\[(?!'logits_to_keep')[^]]*\]$"
 
 
 def skip_frames_of(*functions: Callable[..., Any]) -> None:
@@ -98,7 +100,7 @@ class _Ignored(set[Any]):
         return set(self._theirs)
 
 
-def _patch(dynamic_lengths: bool) -> Callable[[], None]:
+def _patch(dynamic: bool | None, has_past: bool) -> Callable[[], None]:
     """Apply the settings of `library_settings`, and return a function that restores them."""
     from torch._dynamo import config
 
@@ -109,9 +111,11 @@ def _patch(dynamic_lengths: bool) -> Callable[[], None]:
         changes["ignore_logging_functions"] = _Ignored(config.ignore_logging_functions, hint)
     undo = contextlib.ExitStack()
     undo.callback(config._make_closure_patcher(**changes)())
-    if dynamic_lengths:
+    if dynamic is not False:
+        names = [_COUNTS, *(rf".*\.{name}$" for name in CACHE_LENGTHS[: 3 if has_past else 1])]
+        names += [_ARGUMENTS] * bool(dynamic)
         public: Any = torch.compiler.config
-        sources = f"{public.dynamic_sources},{_LENGTHS}"
+        sources = ",".join((public.dynamic_sources, *names))
         undo.callback(public._make_closure_patcher(dynamic_sources=sources)())
     return undo.close
 
@@ -128,11 +132,11 @@ _SHARERS: list[Callable[[], None]] = []  # the first call's undo, once for each 
 
 
 @contextlib.contextmanager
-def library_settings(dynamic_lengths: bool) -> Iterator[None]:
+def library_settings(dynamic: bool | None, has_past: bool) -> Iterator[None]:
     """Apply the settings with which Dynamo captures a library's model as one graph."""
     sharers = _SHARERS if _settings_are_shared() else []
     with _LOCK:
-        sharers.append(sharers[0] if sharers else _patch(dynamic_lengths))
+        sharers.append(sharers[0] if sharers else _patch(dynamic, has_past))
     try:
         yield
     finally:

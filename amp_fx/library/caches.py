@@ -1,19 +1,19 @@
-"""transformers' KV caches: 16-bit storage, and one graph for all their lengths."""
+"""transformers' KV caches: 16-bit storage, and one layout for all their sizes."""
 
 import collections
 import contextlib
 import functools
-import inspect
+import math
 import sys
 import threading
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from amp_fx import backend
-from amp_fx.compat import frames
+from amp_fx.compat import symbols
 from amp_fx.library.parts import is_instance
 from amp_fx.observe import record
 from amp_fx.passes.graph import stack
@@ -27,15 +27,6 @@ _UNKNOWN = (
     "lengths may be compiled again. Upgrade transformers."
 )
 _ATTENTION = ops.ATTENTION | {"matmul", "bmm", "baddbmm", "einsum"}
-# The dimension that counts tokens, for arguments with or without the prefix "decoder_".
-_TOKENS = {
-    "input_ids": -1,
-    "attention_mask": -1,
-    "position_ids": -1,
-    "cache_position": -1,
-    "token_type_ids": -1,
-    "inputs_embeds": -2,
-}
 
 
 def is_cache(value: object) -> bool:
@@ -86,7 +77,7 @@ def store_as(
     if any(not (is_new_static and _is_plain(each)) or each.get_seq_length() for each in allocated):
         return None
     if dtype is None:
-        return _following_attention(cache, model) if _is_generating() else None
+        return _following_attention(cache, model) if is_generating() else None
     if dtype in formats.HALF:
         for layer in _self_attention_layers(cache, model).values():
             _cast(layer, dtype)
@@ -152,10 +143,13 @@ def _layer_indices(model: nn.Module) -> dict[str, int]:
     return found
 
 
-def _is_generating() -> bool:
-    mixin = getattr(sys.modules.get("transformers.generation.utils"), "GenerationMixin", None)
-    code = mixin and inspect.unwrap(mixin.generate).__code__
-    return any(frame.f_code is code for frame in stack.frames())
+def is_generating() -> bool:
+    """Whether a ``generate`` of transformers is among the callers."""
+    return any(
+        frame.f_code.co_name == "generate"
+        and frame.f_globals.get("__name__", "").startswith("transformers.")
+        for frame in stack.frames()
+    )
 
 
 def _self_attention_layers(cache: Any, model: nn.Module) -> dict[int, Any]:
@@ -194,36 +188,67 @@ def __getattr__(name: str) -> Any:
     return _casting_class(getattr(cache_utils, base), getattr(torch, dtype))
 
 
-def with_dynamic_lengths(cache: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """Mark the lengths as dynamic from the first call, which saves Dynamo a recompile."""
+def has_past(cache: Any) -> bool:
+    """Whether the cache has been allocated, which a first call does."""
+    return any(getattr(layer, "is_initialized", False) for layer in layers_of(cache))
+
+
+def dtype_of(cache: Any) -> torch.dtype | None:
+    return next((tensor.dtype for _, tensor in stored_in(cache)), None)
+
+
+def stored_in(cache: Any) -> Iterator[tuple[bool, Tensor]]:
+    """Yield each layer's keys and values, and whether they belong to cross-attention."""
+    cross = getattr(getattr(cache, "cross_attention_cache", None), "layers", ())
     for layer in layers_of(cache):
         for name in ("keys", "values"):
-            stored = getattr(layer, name, None)
-            if isinstance(stored, torch.Tensor) and stored.ndim > 2:
+            if isinstance(tensor := getattr(layer, name, None), Tensor) and tensor.ndim == 4:
+                yield any(layer is each for each in cross), tensor
+
+
+def unpadded_mask(cache: Any, batch: int, length: int, device: torch.device) -> Tensor | None:
+    """Return a mask of no padding, in the form that `generate` gives a padded batch's mask."""
+    kinds = {type(layer).__name__.partition("_")[0] for layer in layers_of(cache)}
+    if kinds <= set(_PLAIN[:2]):
+        return torch.ones(batch, cache.get_seq_length() + length, dtype=torch.int64, device=device)
+    if kinds == {"StaticLayer"} and not has_past(cache):
+        shape = batch, 1, length, cache.layers[0].max_cache_len
+        return torch.ones(shape, dtype=torch.bool, device=device).tril()
+    return None
+
+
+@functools.lru_cache(maxsize=64)
+def strides_for(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Return the strides of a new tensor of `shape`."""
+    return tuple(math.prod(shape[index + 1 :]) for index in range(len(shape)))
+
+
+def standardize(cache: Any) -> None:
+    """Give the cache's tensors the strides and dispatch keys that its graph was compiled for."""
+    for layer in layers_of(cache):
+        state = vars(layer)
+        for name, tensor in state.items():
+            if type(tensor) is not Tensor:
+                continue
+            strides = tensor.stride()
+            if name in ("keys", "values") and strides != (wanted := strides_for(tensor.shape)):
+                if tensor.is_contiguous():  # only sizes of 1 have other strides
+                    state[name] = _alias(tensor, wanted)
+                    continue
                 # Inductor leaves a prompt's heads interleaved, unlike those of later steps.
-                if stored.stride(-2) != stored.shape[-1]:
-                    stored = stored.clone(memory_format=torch.contiguous_format)
-                    setattr(layer, name, stored)
-                frames.mark_dynamic(stored, -2)
-    marked = dict(kwargs)
-    for name, value in kwargs.items():
-        if (dim := _TOKENS.get(name.removeprefix("decoder_"))) is not None:
-            marked[name] = _marked(value, dim)
-    if isinstance(encoded := kwargs.get("encoder_outputs"), Mapping):
-        states = encoded.get("last_hidden_state")
-        if isinstance(states, torch.Tensor) and states.ndim > 2:
-            frames.mark_dynamic(states, -2)
-    return marked
+                if tensor.ndim > 2 and strides[-2] != tensor.shape[-1]:
+                    state[name] = tensor.clone(memory_format=torch.contiguous_format)
+                    continue
+            is_odd = symbols.is_view(tensor) or tensor.is_inference()
+            if is_odd and not torch.is_inference_mode_enabled():
+                state[name] = _alias(tensor, strides)
 
 
-def _marked(value: Any, dim: int) -> Any:
-    if isinstance(value, dict):  # a mask for each kind of layer
-        return {key: _marked(item, dim) for key, item in value.items()}
-    if not isinstance(value, torch.Tensor) or value.ndim < -dim:
-        return value
-    # A fresh tensor, since the mark stays on it, and a slice's strides would be guarded.
-    value = value.clone(memory_format=torch.contiguous_format)
-    for each in (-2, -1) if value.ndim == 4 else (dim,):
-        if value.shape[each] > 1:
-            frames.mark_dynamic(value, each)
-    return value
+def _alias(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:
+    """Return a tensor with the same memory and attributes, which is no view."""
+    if tensor.requires_grad:
+        return tensor
+    place = tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, strides
+    alias = tensor.new_empty(0).set_(*place)
+    vars(alias).update(vars(tensor))
+    return alias

@@ -196,6 +196,6 @@ def test_it_outlives_accelerates_wrapper(set_up, monkeypatch):
 
 def test_dynamo_can_write_its_settings_to_its_log():
     """torch 2.11 logs two tracebacks for each graph if it cannot."""
-    with frames.library_settings(dynamic_lengths=False):
+    with frames.library_settings(None, has_past=False):
         assert logging.Logger.warning_once in torch._dynamo.config.ignore_logging_functions
         assert "recompile_limit" in json.loads(torch._dynamo.utils._get_dynamo_config_for_logging())

@@ -101,14 +101,17 @@ class Inputs:
         given, query, cache = self._given, self._query, self._cache
         if not self.is_generating or given.get("attention_mask") is not None:
             return
-        takes_tokens = getattr(self._module, "main_input_name", None) == "input_ids"
-        if not takes_tokens or "attention_mask" not in self._names:
+        if not any(given.get(name) is query for name in _QUERIES):
+            return
+        if "attention_mask" not in self._names or not _masks_only_tokens(self._module):
             return
         if self._prefix:
             encoded = next(_tensors_in(given.get("encoder_outputs")), None)
             mask = None if encoded is None else _ones(*encoded.shape[:2], like=query)
-        elif cache is None:
-            mask = _ones(*query.shape[:2], like=query)
+        elif cache is None:  # an encoder, unless the model keeps its past in some other way
+            is_whole = all(isinstance(each, Tensor | int | None) for each in given.values())
+            is_whole = is_whole and not given.get("use_cache")
+            mask = _ones(*query.shape[:2], like=query) if is_whole else None
         else:
             mask = caches.unpadded_mask(cache, *query.shape[:2], query.device)
         if mask is not None:
@@ -202,6 +205,19 @@ class Inputs:
                     frames.mark_dynamic(copied, index)
         given = {name: self._copied(value) for name, value in self._given.items()}
         return tuple(given.pop(name) for name in self._positional), given
+
+
+def _masks_only_tokens(model: Any) -> bool:
+    """Whether a model's mask has an entry for each token, and its attention takes any mask.
+
+    A model with parts for other media may add entries, and flash attention unpads by a mask.
+    """
+    config = getattr(model, "config", None)
+    return (
+        getattr(model, "main_input_name", None) == "input_ids"
+        and not getattr(config, "sub_configs", True)
+        and getattr(config, "_attn_implementation", None) in ("sdpa", "eager")
+    )
 
 
 def _tensors_in(value: Any) -> Iterator[Tensor]:

@@ -87,7 +87,7 @@ class Trace:
             return dispatch(op, types, args, kwargs or {})
 
         mode.from_tensor, mode.dispatch = with_dims, with_squeeze
-        output.add_cleanup_hook(lambda: [delattr(mode, n) for n in ("from_tensor", "dispatch")])
+        output.add_cleanup_hook(lambda: [vars(mode).pop(n) for n in ("from_tensor", "dispatch")])
         self.has_begun = True
         if not isinstance(fake_impls._view_has_unbacked_input, _ViewsAsUnbacked):
             fake_impls._view_has_unbacked_input = _ViewsAsUnbacked()
@@ -112,10 +112,10 @@ class _ViewsAsUnbacked:
     def __init__(self) -> None:
         self.theirs = torch._subclasses.fake_impls._view_has_unbacked_input
 
-    def __call__(self, tensor: Tensor, shape: Any) -> bool:
-        env = getattr(getattr(tensor, "fake_mode", None), "shape_env", None)
+    def __call__(self, a: Tensor, shape: Any) -> bool:
+        env = getattr(getattr(a, "fake_mode", None), "shape_env", None)
         owner = getattr(getattr(env, "evaluate_expr", None), "__self__", None)
-        return bool(isinstance(owner, _Symbols) and owner.from_one) or self.theirs(tensor, shape)
+        return bool(isinstance(owner, _Symbols) and owner.from_one) or self.theirs(a, shape)
 
 
 class _Symbols:
@@ -190,7 +190,7 @@ class _Symbols:
         fallback_value: bool | None = None,
         **options: Any,
     ) -> Any:
-        symbols = getattr(expr, "free_symbols", set())
+        symbols: set[Any] = getattr(expr, "free_symbols", set())
         if not symbols.isdisjoint(self.from_one) and symbols <= self._env.backed_var_to_val.keys():
             answer = self._unguarded(expr, fallback_value, size_oblivious)
             if answer is not None:
@@ -236,7 +236,7 @@ class _Symbols:
         return value if any(self._at(expr, small | each) != value for each in ones) else None
 
     def _may_broadcast(self) -> bool:
-        """Guard on the sizes of Inductor's expand, as for ``copy_``, which takes them to be equal."""
+        """Guard on the sizes that Inductor's expand takes to be equal, as in ``copy_``."""
         frame = _caller({"_normalize_size"})
         if frame is None:
             return False

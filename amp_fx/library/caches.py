@@ -206,8 +206,9 @@ def stored_in(cache: Any) -> Iterator[tuple[bool, Tensor]]:
                 yield any(layer is each for each in cross), tensor
 
 
-def unpadded_mask(cache: Any, batch: int, length: int, device: torch.device) -> Tensor | None:
+def unpadded_mask(cache: Any, tokens: Tensor) -> Tensor | None:
     """Return a mask of no padding, in the form that `generate` gives a padded batch's mask."""
+    (batch, length), device = tokens.shape[:2], tokens.device
     kinds = {type(layer).__name__.partition("_")[0] for layer in layers_of(cache)}
     if kinds <= set(_PLAIN[:2]):
         return torch.ones(batch, cache.get_seq_length() + length, dtype=torch.int64, device=device)

@@ -52,8 +52,9 @@ class Inputs:
         self._copies: dict[int, tuple[Tensor, Tensor]] = {}  # by the original's id
         first = self._tensors[0] if self._tensors else ("", None)
         named = ((name, self._given.get(name)) for name in _QUERIES)
+        query: Any
         name, query = next((each for each in named if isinstance(each[1], Tensor)), first)
-        self._query: Any = query
+        self._query = query
         self._prefix = _DECODER if name.startswith(_DECODER) else ""
         self.has_past = cache is not None and caches.has_past(cache)
         self._is_step = self.has_past and name in _QUERIES and self._query.shape[1:2] == (1,)
@@ -113,7 +114,7 @@ class Inputs:
             is_whole = is_whole and not given.get("use_cache")
             mask = _ones(*query.shape[:2], like=query) if is_whole else None
         else:
-            mask = caches.unpadded_mask(cache, *query.shape[:2], query.device)
+            mask = caches.unpadded_mask(cache, query)
         if mask is not None:
             given["attention_mask"] = mask
             self._tensors.append(("attention_mask", mask))
@@ -123,7 +124,9 @@ class Inputs:
         is_dynamic = is_general or self._cache is not None
         if self._cache is not None:
             caches.standardize(self._cache)
-        for _, tensor in self._tensors:
+        self._copies.clear()
+        # In inference mode, a copy would not tell whether the model has written to it.
+        for _, tensor in () if torch.is_inference_mode_enabled() else self._tensors:
             is_odd = is_dynamic and tensor.ndim > 0 and not _is_standard(tensor)
             if tensor.requires_grad and not torch.is_grad_enabled():
                 continue

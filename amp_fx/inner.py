@@ -2,15 +2,15 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import fx
 
-from amp_fx import compat, output_casts, sources
+from amp_fx import compat, output_casts, regional, sources
 from amp_fx.autotune import cache
-from amp_fx.compat import static_inputs
+from amp_fx.compat import frames, static_inputs
 from amp_fx.errors import OptionError
 from amp_fx.options import Options
 from amp_fx.passes import pipeline, saving
@@ -25,10 +25,11 @@ if TYPE_CHECKING:
     from amp_fx.compat.partitioning import Partitioner
 
 _PARTITIONER = "custom_partitioner_fn"
+_Changes = dict[str, dict[str, Any]]  # the new fields of each decision, by its tag
 
 
 class Inner:
-    """One compile by the inner backend.
+    """The compile of one of Dynamo's graphs by the inner backend, whole or in pieces.
 
     With `lists_saved`, the plan gets what each node keeps for backward even without `save_dtype`.
     """
@@ -42,27 +43,71 @@ class Inner:
         *,
         lists_saved: bool = False,
     ) -> None:
-        self._gm, self._inputs, self._plan = gm, inputs, plan
+        self._gm, self._inputs, self._options, self._plan = gm, inputs, options, plan
+        partitions = (lists_saved or options.save_dtype) and options.inner in saving.INNER_BACKENDS
+        has_passes = partitions or options.inner == "inductor"
+        self._decisions = dict(_tagged(gm, plan)) if has_passes else {}
+        self._backend = functools.partial(_Backend, options, self._decisions, bool(partitions))
+        self._whole = self._backend(inputs)
+        self.compiler = self._whole.compiler
+
+    def compile(self) -> tuple[Callable[..., Any], Plan]:
+        """Return the compiled graph, and the plan with what was chosen inside the compile."""
+        upcast = output_casts.remove(self._gm)
+        with compat.backward_without_autocast(), static_inputs.declared(self._gm, self._inputs):
+            program = self._split()
+            if program is None:
+                compiled, changes = self._whole.compile(self._gm)
+            else:
+                changes = {}
+                compiled = program.linked(functools.partial(self._region, program, changes))
+        return output_casts.restore(compiled, upcast), self._plan.changed(changes)
+
+    def _split(self) -> regional.Program | None:
+        if not self._options.regional or self._options.inner != "inductor":
+            return None
+        # One CUDA graph replays faster than many, and what is frozen or saved must be whole.
+        given, names = self.compiler.config, ("triton.cudagraphs", "freezing")
+        if frames.saves_compiled_graphs() or any(compat.inductor_setting(n, given) for n in names):
+            return None
+        return regional.split(self._gm, self._inputs, self._decisions)
+
+    def _region(
+        self, program: regional.Program, changes: _Changes, region: regional.Region
+    ) -> Callable[..., Any]:
+        """Compile a region, and add what was chosen for it to the `changes` of all its blocks."""
+        compiled, found = self._backend(region.inputs).compile(region.gm)
+        changes.update({tag: found[own] for own, tag in program.like_tags(region) if own in found})
+        return compiled
+
+
+class _Backend:
+    """The inner backend, set up for one graph that takes `inputs`."""
+
+    def __init__(
+        self,
+        options: Options,
+        decisions: Mapping[str, Decision],
+        partitions: bool,
+        inputs: Sequence[Any],
+    ) -> None:
+        self._inputs = inputs
         self._keys: list[str] = []
         self._saved: dict[str, list[SavedTensor]] = {}  # by tag
-        self._context: AtenPassContext | None = None
         self._keywords: dict[str, Any] = {}
-        partitions = (lists_saved or options.save_dtype) and options.inner in saving.INNER_BACKENDS
+        self._context = AtenPassContext(
+            options,
+            decisions,
+            frozenset(t.device for t in inputs if isinstance(t, torch.Tensor)),
+            tuple(i for i, t in enumerate(inputs) if isinstance(t, torch.nn.Parameter)),
+        )
         if options.inner != "inductor":
             mode = None if options.mode == "default" else options.mode
             given = {"mode": mode, "options": options.inductor}
             self._keywords = {name: value for name, value in given.items() if value}
             self.compiler = compat.lookup_backend(options.inner)
-            if not partitions:
-                return
-        self._context = AtenPassContext(
-            options,
-            dict(_tagged(gm, plan)),
-            frozenset(t.device for t in inputs if isinstance(t, torch.Tensor)),
-            tuple(i for i, t in enumerate(inputs) if isinstance(t, torch.nn.Parameter)),
-        )
-        if options.inner != "inductor":
-            self.compiler = self._partitioner(self._context).aot_eager(options.planned.inner)
+            if partitions:
+                self.compiler = self._partitioner(self._context).aot_eager(options.planned.inner)
             return
         settings = self._settings(self._context)
         if partitions:
@@ -91,7 +136,8 @@ class Inner:
 
         settings = {k.replace("-", "_"): value for k, value in context.options.inductor.items()}
         # Inductor (2.11 to 2.14) fuses a cast into its CPU flex_attention kernel, and then raises.
-        flex = (d.op == "flex_attention" and d.role is not Role.KEEP for d in self._plan.walk())
+        decisions = context.decisions.values()
+        flex = (d.op == "flex_attention" and d.role is not Role.KEEP for d in decisions)
         if any(flex) and all(device.type == "cpu" for device in context.devices):
             settings["epilogue_fusion"] = False
         if context.options.save_dtype:
@@ -112,17 +158,14 @@ class Inner:
                 settings[hook] = GraphPasses(theirs, [ours], self._keys[-1])
         return settings
 
-    def compile(self) -> tuple[Callable[..., Any], Plan]:
-        """Return the compiled graph, and the plan with what was chosen inside the compile."""
-        given = [examples.tensors_of(n) for n in self._gm.graph.find_nodes(op="placeholder")]
+    def compile(self, gm: fx.GraphModule) -> tuple[Callable[..., Any], _Changes]:
+        """Return the compiled graph, and what was chosen inside the compile."""
+        given = [examples.tensors_of(n) for n in gm.graph.find_nodes(op="placeholder")]
         shapes = [(t.dtype, t.shape, t.requires_grad) for each in given for t in each]
-        key = repr((self._keys, self._gm.code, shapes, compat.inductor_setting("freezing")))
-        upcast = output_casts.remove(self._gm)
-        with compat.backward_without_autocast(), static_inputs.declared(self._gm, self._inputs):
-            compiled = self.compiler(self._gm, self._inputs, **self._keywords)
-        compiled = output_casts.restore(compiled, upcast)
-        if self._context is None or not self._keys:
-            return compiled, self._plan
+        key = repr((self._keys, gm.code, shapes, compat.inductor_setting("freezing")))
+        compiled = self.compiler(gm, self._inputs, **self._keywords)
+        if not self._keys:
+            return compiled, {}
         # A graph that Inductor's cache serves runs none of our passes.
         rows = {tag: [*map(dataclasses.astuple, each)] for tag, each in self._saved.items()}
         found: Any = {"kernels": self._context.kernels, "saved": rows}
@@ -130,11 +173,11 @@ class Inner:
             cache.write(key, found)
         else:
             found |= cache.read(key) or {}
-        saved = {
-            tag: {"saved": tuple(SavedTensor(tuple(shape), *rest) for shape, *rest in tensors)}
-            for tag, tensors in found["saved"].items()
-        }
-        return compiled, self._plan.changed(found["kernels"]).changed(saved)
+        changes = {tag: dict(fields) for tag, fields in found["kernels"].items()}
+        for tag, tensors in found["saved"].items():
+            saved = tuple(SavedTensor(tuple(shape), *rest) for shape, *rest in tensors)
+            changes.setdefault(tag, {})["saved"] = saved
+        return compiled, changes
 
 
 def with_saved(gm: fx.GraphModule, inputs: Sequence[Any], options: Options, plan: Plan) -> Plan:

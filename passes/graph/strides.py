@@ -51,8 +51,11 @@ def only_merges_heads(result: fx.Node, op_of: Callable[[fx.Node], str | None]) -
 def restore(value: fx.Proxy, traced: torch.Tensor) -> fx.Proxy:
     """Lay `value` out as `traced` is. Nothing is copied if it already is."""
     order = dense_order(traced)
-    if order is None:
-        return value
+    return value if order is None else in_order(value, order)
+
+
+def in_order(value: fx.Proxy, order: list[int]) -> fx.Proxy:
+    """Make `value` dense, with its dimensions in `order` from outermost to innermost."""
     if order == sorted(order):
         return value.contiguous()
     return value.permute(order).contiguous().permute([order.index(d) for d in range(len(order))])

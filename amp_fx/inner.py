@@ -49,7 +49,7 @@ class Inner:
         self._decisions = dict(_tagged(gm, plan)) if has_passes else {}
         self._backend = functools.partial(_Backend, options, self._decisions, bool(partitions))
         self._whole = self._backend(inputs)
-        self.compiler = self._whole.compiler
+        self.compiler: Any = self._whole.compiler
 
     def compile(self) -> tuple[Callable[..., Any], Plan]:
         """Return the compiled graph, and the plan with what was chosen inside the compile."""

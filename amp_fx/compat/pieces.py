@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import sympy
@@ -65,7 +65,7 @@ def known_of(size: torch.SymInt) -> tuple[Any, ...]:
     return node.hint, node.shape_env.var_to_range[node.expr]
 
 
-def repeat_guards(renames: list[Mapping[sympy.Expr, sympy.Expr]]) -> None:
+def repeat_guards(renames: Iterable[Mapping[sympy.Expr, sympy.Expr]]) -> None:
     """Guard other symbols as the keys of each mapping are guarded, so that code for those serves.
 
     The symbols that a mapping pairs must have the same traced values.

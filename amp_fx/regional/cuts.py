@@ -64,7 +64,7 @@ def _is_self_contained(gm: fx.GraphModule, info: NodeInfo) -> bool:
         return isinstance(examples.attribute(gm, node), fx.GraphModule)
     if node.op == "call_module" or isinstance(value, torch.SymFloat):
         return False  # AOTAutograd specializes each float that the graph in hand does not read
-    sizes = [value] if isinstance(value, torch.SymInt) else []
+    sizes: list[Any] = [value] if isinstance(value, torch.SymInt) else []
     sizes += [size for result in info.results for size in result.shape]
     if not all(map(compat.is_plain, info.results)) or any(compat.hint(n) is None for n in sizes):
         return False

@@ -17,7 +17,7 @@ from amp_fx.regional import cuts, pieces, tracing
 from amp_fx.regional.pieces import Piece
 from amp_fx.regional.tracing import Modes
 
-_FEWEST_SAVED = 60  # nodes. Each compile has a fixed cost, which fewer do not make up for.
+FEWEST_SAVED = 60  # nodes. Each compile has a fixed cost, which fewer do not make up for.
 _LEAST_SHARE = 0.25  # of the graph's nodes
 
 
@@ -77,7 +77,7 @@ def split(
         sizes = [(key, sum(len(tags[node]) for node in piece.own)) for piece, key in keys]
         whole = sum(size for _, size in sizes)
         saved = whole - sum(dict(sizes).values())
-        return saved if saved >= max(_FEWEST_SAVED, _LEAST_SHARE * whole) else 0
+        return saved if saved >= max(FEWEST_SAVED, _LEAST_SHARE * whole) else 0
 
     found = (cutter.at(cuts.positions(cutter.body, infos, blocks, tags)) for blocks in ways)
     keyed = [
@@ -85,8 +85,12 @@ def split(
         for each in found
         if each
     ]
-    best = max(keyed, key=lambda each: saving(each.items()), default={})
-    steps = _with_regions(gm, inputs, best) if saving(best.items()) else None
+    savings = [saving(each.items()) for each in keyed]
+    if not any(savings):
+        return None
+    # The outermost blocks make the fewest calls, so inner ones must save much more.
+    best = next(each for each, n in zip(keyed, savings, strict=True) if n >= max(savings) / 2)
+    steps = _with_regions(gm, inputs, best)
     return Program(gm, steps, tags) if steps and saving(steps.items()) else None
 
 

@@ -84,7 +84,7 @@ def pin_strides(graph: fx.Graph, position: int, traced: torch.Tensor) -> bool:
     shape, steps = compat.shape_of(traced), [compat.size_hint(each) for each in traced.stride()]
     with compat.real_tensors():
         concrete = torch.empty_strided(shape, steps, device="meta")  # type: ignore[arg-type]
-        order = sorted(range(traced.ndim), key=lambda dim: -concrete.stride(dim))
+        order = sorted(range(traced.ndim), key=lambda dim: -concrete.stride()[dim])
         order = sorted(order) if concrete.is_contiguous() else order
         if not concrete.permute(order).is_contiguous():
             return False

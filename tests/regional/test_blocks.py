@@ -238,7 +238,7 @@ def test_inductor_compiles_one_block_and_reports_each(splits):
         got = step(model, x, save_dtype="int8")
     assert_rounded(got, step(model, x))
     assert counts["total"] - before == 3 and splits == [SHARED]
-    ups = [node for node in collected.nodes if node.module.endswith(".up") and node.saved]
+    ups = [node for node in collected.report.nodes if node.module.endswith(".up") and node.saved]
     assert [node.module for node in ups] == [f"blocks.{at}.up" for at in range(DEPTH)]
 
 

@@ -121,6 +121,17 @@ def test_compare_stops_a_script_at_its_model(run, tmp_path, call, flags, title):
 
 
 @pytest.mark.long
+@pytest.mark.parametrize(("asked", "found"), [(2, 2), (4, 3)])
+def test_compare_takes_the_first_calls_as_batches(run, tmp_path, asked, found):
+    calls = "[m(x[:n], shift=1) for m in [Model(8, 8)] for n in (5, 4, 3)]"
+    (tmp_path / "new.py").write_text(NEWCOMER.format(call=calls))
+    status, out, err = run(f"compare --rounds 2 --no-cost-model --batches {asked} new.py 5")
+    stock = next(line for line in out.splitlines() if line.startswith("autocast"))
+    assert (status, f"over {found} batches" in out, stock.split()[-1]) == (0, True, "2")
+    assert ("the script went on" in out, "calls 3 times" in err) == (asked > found,) * 2
+
+
+@pytest.mark.long
 def test_compare_leaves_the_checkpoint_alone_where_the_model_raises(run, tmp_path):
     (tmp_path / "new.py").write_text(NEWCOMER.format(call="Model(3, 3)(x, shift=1)"))
     status, _, err = run("compare new.py 5")
@@ -200,6 +211,7 @@ def test_doctor_says_what_is_missing(run, monkeypatch):
         ("compare absent.py", "absent.py: Cannot read"),
         ("compare --dtype int4 train.py", "Unknown dtype"),
         ("compare --rounds 1 train.py", "2 or more"),
+        ("compare --batches 0 train.py", "1 or more"),
     ],
 )
 def test_a_mistake_gives_one_line_before_anything_runs(run, script, tmp_path, line, message):

@@ -1,7 +1,7 @@
 """The process in which ``amp-fx compare`` and ``amp-fx explain --numerics`` run a script.
 
-It ends inside the first call of the model. An exception would run the script's ``finally`` blocks
-and exit handlers, which may save an untrained model over a good one.
+It ends inside the first call of the model, or the last of ``--batches``. An exception would run the
+script's ``finally`` blocks and exit handlers, which may save an untrained model over a good one.
 """
 
 import argparse
@@ -26,9 +26,11 @@ from amp_fx import compat
 from amp_fx.cli import FAILED, parser, script, status_of
 from amp_fx.comparison import compare
 from amp_fx.compat import frames
-from amp_fx.errors import OptionError
+from amp_fx.errors import OptionError, cause
+from amp_fx.observe.batches import Arguments, copied
 from amp_fx.observe.calls import BACKEND_NAME
 from amp_fx.report import explain
+from amp_fx.report.render.text import plural
 
 _FORCE = "Pass --force before the script to measure the first call of its model."
 
@@ -59,6 +61,9 @@ class _Command:
         """Handle a call of a compiled function, which `run` makes."""
         raise NotImplementedError
 
+    def on_end(self) -> None:
+        """Handle the end of a script that has not failed."""
+
     def watches(self, model: Any, compiled: Any) -> bool:
         """Whether `on_function` gets the calls of this result of ``torch.compile``."""
         return inspect.isfunction(model) and model.__module__ == "__main__"
@@ -68,6 +73,7 @@ class _Command:
             self._watch()
             if status := script.execute(self.given.script, self.given.args):
                 return status
+        self.on_end()
         raise OptionError(f"{self.given.script} {self.missing}")
 
     def _watch(self) -> None:
@@ -118,21 +124,47 @@ class _Command:
 
 
 class _Compare(_Command):
-    """Stops at the first module with weights, or after a compiled function that calls none."""
+    """Collects the calls of the first module with weights, or of a function that calls none."""
 
-    def on_module(self, module: Any, args: Any, kwargs: Any) -> NoReturn:
-        def run() -> int:
-            print(f"Comparing {_name(module)}", file=sys.stderr)
-            how = {"train": self.given.train, "rounds": self.given.rounds}
-            print(compare(module, args, kwargs, **how, **self.options))
-            return 0
+    def __init__(self, given: argparse.Namespace) -> None:
+        super().__init__(given)
+        self._model: Any = None
+        self._batches: list[Arguments] = []
 
-        # A new thread is outside the script's no_grad and autocast blocks.
-        self.exit_after(lambda: ThreadPoolExecutor().submit(run).result())
+    def on_module(self, module: Any, args: Any, kwargs: Any) -> None:
+        if self._model is None:
+            self._model = module
+        if module is not self._model:
+            return
+        if len(self._batches) + 1 == self.given.batches:
+            self._batches.append(Arguments(args, kwargs))
+            self.on_end()
+        try:  # this call and the script may go on to change the arguments
+            with torch.inference_mode(False):
+                self._batches.append(copied(Arguments(args, kwargs)))
+        except Exception as error:
+            message = f"--batches cannot copy the arguments of a call, which gives {cause(error)}"
+            self.exit_after(functools.partial(_refuse, message))
 
     def on_function(self, compiled: Any, run: Callable[[], Any], args: Any, kwargs: Any) -> Any:
-        run()
+        result = run()
         self.on_module(compiled, args, kwargs)
+        return result
+
+    def on_end(self) -> None:
+        if self._batches:  # a new thread is outside the script's no_grad and autocast blocks
+            self.exit_after(lambda: ThreadPoolExecutor().submit(self._compare).result())
+
+    def _compare(self) -> int:
+        given, count = self.given, len(self._batches)
+        few = f", which the script calls {plural(count, 'time')}" if count < given.batches else ""
+        print(f"Comparing {_name(self._model)}{few}", file=sys.stderr)
+        how = {"train": given.train, "rounds": given.rounds, **self.options}
+        if count == 1:
+            print(compare(self._model, *self._batches[0], **how))
+        else:
+            print(compare(self._model, batches=self._batches, max_batches=count, **how))
+        return 0
 
 
 class _Explain(_Command):
@@ -167,17 +199,18 @@ class _Explain(_Command):
         return run()
 
     def _on_step(self, *_: Any) -> None:
-        def refuse() -> int:
-            message = "began to train before it called anything that was compiled with amp_fx."
-            raise OptionError(f"{self.given.script} {message} {_FORCE}")
-
         if self._has_passed_a_model:
-            self.exit_after(refuse)
+            message = "began to train before it called anything that was compiled with amp_fx."
+            self.exit_after(functools.partial(_refuse, f"{self.given.script} {message} {_FORCE}"))
 
     def _explain(self, model: Any, args: Any, kwargs: Any) -> int:
         note = "" if _is_ours(model) else ", which the script does not compile with amp_fx"
         print(f"Measuring the first call of {_name(model)}{note}", file=sys.stderr)
         return self._output.give(explain(model, args, kwargs, numerics=True, **self.options))
+
+
+def _refuse(message: str) -> NoReturn:
+    raise OptionError(message)
 
 
 def _is_ours(model: Any) -> bool:

@@ -57,11 +57,14 @@ def add_explain(parser: argparse.ArgumentParser) -> None:
 
 def add_compare(parser: argparse.ArgumentParser) -> None:
     parser.description = (
-        "Run a script up to the first call of its model, and give that call's time, error and "
-        "memory in float32, under autocast and under amp_fx. Options go before the script."
+        "Run a script up to the first call of its model, and give that call's time, error, memory "
+        "and graphs in float32, under autocast and under amp_fx. Options go before the script."
     )
     names = ", ".join(map(str, formats.low()))
     parser.add_argument("--train", action="store_true", help="forward and backward, not inference")
+    parser.add_argument(
+        "--batches", type=int, default=1, metavar="N", help="compare the model's first N calls"
+    )
     parser.add_argument("--dtype", help=f"one of {names}; a quantized one adds a row")
     parser.add_argument("--policy", help="the backend's policy option")
     parser.add_argument("--no-cost-model", action="store_true", help="lower wherever allowed")
@@ -112,6 +115,8 @@ def _compare(given: argparse.Namespace) -> int:
     _check(given.script)
     if given.rounds is not None and given.rounds < 2:
         raise OptionError(f"--rounds must be 2 or more, not {given.rounds}.")
+    if given.batches < 1:
+        raise OptionError(f"--batches must be 1 or more, not {given.batches}.")
     return _until_first_call(given)
 
 

@@ -1,28 +1,31 @@
-"""Run one call in float32, under autocast and under amp_fx, and measure each."""
+"""`compare`, the checks of its arguments, and the setups that they ask for."""
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import nn
 from tqdm.auto import tqdm
 
-from amp_fx import compat, timing
-from amp_fx.comparison.result import Comparison, Row
-from amp_fx.comparison.setups import Call, Setup, Step
-from amp_fx.compat import memory
-from amp_fx.errors import OptionError, cause
+from amp_fx import compat, library
+from amp_fx.comparison import measuring
+from amp_fx.comparison.attachments import Attachment
+from amp_fx.comparison.result import Comparison
+from amp_fx.comparison.setups import Setup
+from amp_fx.comparison.workload import Call, Workload
+from amp_fx.errors import AmpFxError, OptionError, cause
+from amp_fx.library.calls import part_of
 from amp_fx.observe import calls
+from amp_fx.observe.batches import A_BATCH, arguments, take, takes_batch
 from amp_fx.observe.replay import own_errors
+from amp_fx.observe.state import Saved
 from amp_fx.options import Options
 from amp_fx.policy import formats
 from amp_fx.policy.hardware import Target
-from amp_fx.report import collect
-from amp_fx.report.render import text
 
-_FEWEST_ROUNDS, _MOST_ROUNDS = 5, 40
-_SECONDS, _SAMPLE_SECONDS = 10.0, 0.02  # for all rounds, and the least for one setup in a round
 _LOSS_SCALE = 1024.0
 
 
@@ -31,28 +34,42 @@ def compare(
     args: Sequence[Any] | torch.Tensor = (),
     kwargs: Mapping[str, Any] | None = None,
     *,
+    batches: Iterable[Any] | None = None,
+    inputs: Callable[[Any], Any] | None = None,
+    max_batches: int = 32,
     train: bool = False,
-    loss: Callable[[Any], torch.Tensor] | None = None,
+    loss: Callable[..., torch.Tensor] | None = None,
     loss_only: bool = False,
+    dynamic: bool | None = None,
     rounds: int | None = None,
     progress: bool = True,
     **options: Any,
 ) -> Comparison:
-    """Measure the time, error and peak memory of a call, beside eager mode and autocast + Inductor.
+    """Measure time, error, memory and graphs, beside eager mode and autocast + Inductor.
+
+    amp_fx's rows are what `compile` gives for a module, and ``torch.compile`` for a function. Each
+    row is compiled afresh, whatever the process has compiled before, and Dynamo's recompile limit
+    is raised so that no call falls back to eager mode.
 
     The model keeps its ``train`` or ``eval`` mode. Its state and gradients, the arguments and the
-    random state are restored afterwards. If the call draws random numbers, each row is compiled
-    once more to measure its error, without dropout and with eager mode's random numbers.
+    random state are restored after each call. If the call draws random numbers, each row is
+    compiled once more to measure its error, without dropout and with eager mode's random numbers.
 
     Args:
         model: A module or a function. If it is compiled with amp_fx, its options are the defaults.
-        args: The positional arguments of the call, or one tensor.
-        kwargs: The keyword arguments of the call.
+        args: The positional arguments of one call, or one tensor.
+        kwargs: The keyword arguments of that call. With `batches`, every call gets them too.
+        batches: Several calls in place of `args`, as for `tune`: a list, a ``DataLoader`` or any
+            iterable. A batch is a tensor, a tuple or list of arguments, or a dict of keyword
+            arguments. Their order matters for the number of graphs.
+        inputs: ``inputs(batch)`` gives the model's arguments, where a batch holds labels too.
+        max_batches: The number of batches that are read. A warning says if there are more.
         train: Whether to measure forward and backward, with no optimizer. Backward starts as in
             `explain`. The default is inference under ``no_grad``.
-        loss: A function from the output to the scalar that backward starts from. It implies
-            `train`. In float16 the loss is scaled by 1024.
+        loss: ``loss(output)`` or, with `batches`, ``loss(output, batch)`` gives the scalar that
+            backward starts from. It implies `train`. In float16 the loss is scaled by 1024.
         loss_only: Whether to measure `compile`'s option of this name too. It implies `train`.
+        dynamic: As for ``torch.compile``, in every compiled row.
         rounds: The number of timing rounds. The default is 5 to 40, as fit in ten seconds.
         progress: Whether to show a progress bar.
         **options: The backend's options. `mode`, Inductor's options and a 16-bit `dtype` hold for
@@ -63,110 +80,143 @@ def compare(
         One row of measurements for each setup.
 
     Raises:
-        OptionError: An argument or an option is not valid, the model is on the meta device, or the
-            call is inside ``torch.autocast``.
+        OptionError: An argument or an option is not valid, there is no batch, the model fails on
+            one of `batches` or is on the meta device, or the call is inside ``torch.autocast``.
     """
+    if batches is None and _looks_like_batches(args):
+        raise OptionError(
+            f"args must be a tuple of example inputs, not {type(args).__name__}. "
+            "Pass several batches as batches=."
+        )
     args, kwargs = calls.checked("compare", model, args, kwargs, loss)
-    if rounds is not None and (type(rounds) is not int or rounds < 2):
-        raise OptionError(f"rounds must be a whole number of 2 or more, not {rounds!r}.")
-    for name, flag in {"train": train, "loss_only": loss_only}.items():
-        if not isinstance(flag, bool):
-            raise OptionError(f"{name} must be True or False, not {flag!r}.")
+    _check_count("rounds", 2 if rounds is None else rounds, 2)
+    _check_count("max_batches", max_batches, 1)
+    _check_flags(train=train, loss_only=loss_only, dynamic=False if dynamic is None else dynamic)
     if loss_only and loss is not None:
         raise OptionError("loss_only needs a model that returns its own loss, so pass no loss=.")
     options = calls.options_of(model) | options
-    parsed = Options.parse(options)
-    call = Call(model, args, kwargs, train or loss_only or loss is not None, loss)
-    if call.device.type == "meta" or call.device.type not in compat.autocast_devices():
-        raise OptionError(f"compare runs the model, and cannot on the device {call.device.type}.")
-    if torch.is_autocast_enabled(call.device.type):
+    parsed, model = Options.parse(options), compat.uncompiled(model)
+    keywords = _keywords_of(model)
+    keywords["loss_only"] = loss is None and (loss_only or keywords.get("loss_only", False))
+    keywords |= {} if dynamic is None else {"dynamic": dynamic}
+    limit = compat.recompile_limit()
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(Saved())  # the random state, from which a DataLoader draws
+        if batches is None:
+            found = [_only_call(args, kwargs, inputs, loss)]
+        else:
+            _check_batches(args, inputs)
+            taken = take(batches, max_batches, "compare", OptionError)
+            found = [_call_of(batch, kwargs, inputs, loss) for batch in taken]
+        stack.enter_context(Attachment(model, library.uncompile).applied())
+        work = Workload(model, found, train or loss_only or loss is not None)
+        _check_device(work.device)
+        all_setups = _setups(work, parsed, options | {"policy": parsed.policy}, keywords)
+        bar = tqdm(total=len(all_setups) + 1, desc="compare", leave=False, disable=not progress)
+        for block in (own_errors(), bar, work.with_references(parsed)):
+            stack.enter_context(block)
+        stack.enter_context(compat.capturing_everything())
+        bar.set_postfix_str("float32 reference")
+        _run_references(work, has_batches=batches is not None)
+        return measuring.measure(work, all_setups, rounds, limit, bar)
+
+
+def _looks_like_batches(args: object) -> bool:
+    is_one_call = isinstance(args, tuple | list | torch.Tensor | Mapping | str)
+    return isinstance(args, Iterable) and not is_one_call
+
+
+def _check_count(name: str, value: Any, least: int) -> None:
+    if type(value) is not int or value < least:
+        raise OptionError(f"{name} must be a whole number of {least} or more, not {value!r}.")
+
+
+def _check_flags(**flags: object) -> None:
+    for name, flag in flags.items():
+        if not isinstance(flag, bool):
+            raise OptionError(f"{name} must be True or False, not {flag!r}.")
+
+
+def _check_batches(args: Sequence[Any], inputs: object) -> None:
+    if args:
+        raise OptionError("Pass either args, for one call, or batches, for several.")
+    if inputs is not None and not callable(inputs):
+        raise OptionError(f"inputs must be a function of a batch, not {type(inputs).__name__}.")
+
+
+def _check_device(device: torch.device) -> None:
+    if device.type == "meta" or device.type not in compat.autocast_devices():
+        raise OptionError(f"compare runs the model, and cannot on the device {device.type}.")
+    if torch.is_autocast_enabled(device.type):
         raise OptionError(
             "Call compare outside torch.autocast. It opens a block for that row only."
         )
-    all_setups = _setups(call, parsed, options | {"policy": parsed.policy}, loss_only)
-    bar = tqdm(total=len(all_setups) + 1, desc="compare", leave=False, disable=not progress)
-    with own_errors(), bar:
-        bar.set_postfix_str("float32 reference")
-        call.run_reference(parsed)
-        return _comparison(call, all_setups, rounds, bar)
 
 
-def _setups(call: Call, parsed: Options, options: dict[str, Any], loss_only: bool) -> list[Setup]:
-    target = parsed.target or Target.of(call.device)
+def _only_call(args: Sequence[Any], kwargs: Mapping[str, Any], inputs: object, loss: Any) -> Call:
+    if inputs is not None:
+        raise OptionError("inputs picks the arguments out of each batch, so it needs batches=.")
+    if loss is not None and takes_batch(loss):
+        raise OptionError("loss takes more than the output. loss(output, batch) needs batches=.")
+    return Call(args, dict(kwargs), loss)
+
+
+def _call_of(batch: Any, shared: Mapping[str, Any], inputs: Any, loss: Any) -> Call:
+    args, kwargs = arguments(batch, inputs)
+    if loss is not None and takes_batch(loss):
+        loss = functools.partial(_loss_with_batch, loss, batch)
+    return Call(args, {**shared, **kwargs}, loss)
+
+
+def _loss_with_batch(loss: Callable[..., torch.Tensor], batch: Any, output: Any) -> torch.Tensor:
+    return loss(output, batch)
+
+
+def _keywords_of(model: object) -> dict[str, Any]:
+    """Return the arguments that `compile` got for `model`, but for the backend's options."""
+    if not isinstance(model, nn.Module) or (part := part_of(model)) is None:
+        return {}
+    settings = part.compiler.settings
+    names = (field.name for field in dataclasses.fields(settings))
+    return {name: getattr(settings, name) for name in names if name != "given"}
+
+
+def _run_references(work: Workload, has_batches: bool) -> None:
+    for index, call in enumerate(work.batches):
+        try:
+            work.run_eagerly(index)
+        except AmpFxError:
+            raise
+        except Exception as error:
+            if has_batches:
+                raise OptionError(
+                    f"The model fails on batch {index} in float32, with {cause(error)}. "
+                    f"{A_BATCH}, and inputs= can pick them out of a batch that holds labels too."
+                ) from error
+            if isinstance(call.args, list):
+                error.add_note("compare's args are one call. Pass several batches as batches=.")
+            raise
+        work.reference(index)
+
+
+def _setups(
+    work: Workload, parsed: Options, options: dict[str, Any], keywords: dict[str, Any]
+) -> list[Setup]:
+    target = parsed.target or Target.of(work.device)
     own = torch.get_autocast_dtype(target.device)
     low = parsed.dtype or (own if parsed.policy.mimics_autocast else target.current_dtype())
-    call.loss_scale = _LOSS_SCALE if formats.has_fp16_range(low) else 1.0
-    options = options | {"save_dtype": None}
+    work.loss_scale = _LOSS_SCALE if formats.has_fp16_range(low) else 1.0
+    options, plain = options | {"save_dtype": None}, keywords | {"loss_only": False}
     all_setups = [
-        Setup("eager, as it is" if call.has_half_tensors else "float32, eager"),
-        Setup("autocast + Inductor", options, autocast=low),
-        Setup(f"amp_fx, {formats.short_name(low)}", options | {"dtype": low}),
+        Setup("eager, as it is" if work.has_half_tensors else "float32, eager"),
+        Setup("autocast + Inductor", options, autocast=low, keywords=plain),
+        Setup(f"amp_fx, {formats.short_name(low)}", options | {"dtype": low}, keywords=plain),
     ]
     if parsed.format:
-        all_setups.append(Setup(f"amp_fx, {parsed.format}", options))
-    if call.trains and (parsed.save_dtype or loss_only):
-        last, names = all_setups[-1], ["loss_only"] * loss_only
+        all_setups.append(Setup(f"amp_fx, {parsed.format}", options, keywords=plain))
+    if work.trains and (parsed.save_dtype or keywords["loss_only"]):
+        last, names = all_setups[-1], ["loss_only"] * keywords["loss_only"]
         names += [f"saving {parsed.save_dtype}"] * bool(parsed.save_dtype)
         lean = {**(last.options or {}), "save_dtype": parsed.save_dtype}
-        all_setups.append(Setup(", ".join([last.name, *names]), lean, loss_only=loss_only))
+        all_setups.append(Setup(", ".join([last.name, *names]), lean, keywords=keywords))
     return all_setups
-
-
-def _comparison(call: Call, all_setups: list[Setup], rounds: int | None, bar: Any) -> Comparison:
-    rows, timers, notes = [], {}, []
-    if call.is_random:
-        notes.append("The call draws random numbers, so its error is without dropout.")
-    with contextlib.ExitStack() as stack:
-        for setup in all_setups:
-            bar.set_postfix_str(f"compiling {setup.name}" if setup.options else setup.name)
-            step = stack.enter_context(call.compiled(setup))
-            try:
-                rows.append(_untimed_row(step, notes))
-                timers[setup.name] = step.seconds
-            except Exception as error:
-                if setup.autocast is None:
-                    raise
-                rows.append(Row(setup.name))  # autocast fails on some valid programs
-                notes.append(f"{setup.name} fails with {cause(error)}")
-            bar.update()
-        times = timing.interleaved(
-            timers,
-            rounds or _MOST_ROUNDS,
-            budget=_SECONDS,
-            min_rounds=rounds or _FEWEST_ROUNDS,
-            sample_seconds=_SAMPLE_SECONDS,
-            on_round=lambda number: bar.set_postfix_str(f"timing round {number}"),
-        )
-        bar.update()
-    timed = (dataclasses.replace(row, times=tuple(times.get(row.name, ()))) for row in rows)
-    return Comparison(_title(call), tuple(timed), tuple(notes))
-
-
-def _untimed_row(step: Step, notes: list[str]) -> Row:
-    call, setup = step.call, step.setup
-    compile_seconds = coverage = error = None
-    if setup.options:
-        compile_seconds = max(step.seconds() - step.seconds(), 0.0)
-    if setup.is_ours:
-        with collect() as seen, step.ready() as run:
-            run()
-        coverage = seen.report.coverage
-        if coverage < 0.9 or seen.report.summary.eight_bit_flops:
-            notes.append(f"With {setup.name}, {text.headline(seen.report)}.")
-    with step.ready() as run:
-        peak = memory.peak_bytes(run, call.device)
-    if call.want and (setup.options or call.has_half_tensors):
-        if call.is_random:
-            with call.compiled(setup, like_eager=True) as like_eager:
-                error = like_eager.error()
-        else:
-            error = step.error()
-    return Row(setup.name, (), error, peak, compile_seconds, coverage)
-
-
-def _title(call: Call) -> str:
-    device = call.device
-    where = f"{device}, {torch.get_num_threads()} threads" if device.type == "cpu" else device
-    if call.trains:
-        return f"Forward and backward on {where}. The error is the gradients' relative L2."
-    return f"Inference on {where}. The error is the worst output's L2 over its spread."

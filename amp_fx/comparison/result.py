@@ -15,14 +15,19 @@ class Row:
 
     Attributes:
         name: The setup, such as ``"autocast + Inductor"``.
-        times: The seconds of one call in each round. Every round times every row, in an order that
-            reverses, and every call starts from the same state.
+        times: The seconds of one pass over the batches, in each round. Every round times every row,
+            in an order that reverses, and every call starts from the same state.
         error: The L2 error of the worst output over its spread in float32 or, in training, the
-            relative L2 error of all gradients together. It is None for float32 itself.
+            relative L2 error of all gradients together. It is the worst batch's, and None for
+            float32 itself.
         peak_bytes: The most that one call holds in tensors at once, on a CPU or CUDA. It leaves out
-            the weights, the inputs, and the copies of weights that freezing keeps.
-        compile_seconds: What the first call took beyond the second.
+            the inputs and `weight_bytes`.
+        compile_seconds: What the first calls of all batches took beyond later ones.
         coverage: For amp_fx, the share of the matrix FLOPs that it lowered.
+        weight_bytes: What the setup holds between calls: the parameters and buffers, and the packed
+            or frozen copies of them. Memory that several tensors share counts once.
+        graphs: The number of graphs that Dynamo compiled for all batches. Each recompile counts,
+            and each piece between graph breaks. It is None for eager mode.
     """
 
     name: str
@@ -31,6 +36,8 @@ class Row:
     peak_bytes: int | None = None
     compile_seconds: float | None = None
     coverage: float | None = None
+    weight_bytes: int | None = None
+    graphs: int | None = None
 
     @property
     def seconds(self) -> float | None:
@@ -68,12 +75,12 @@ class Comparison:
 
     def table(self) -> str:
         """Return the rows as a text table, with each speed-up over eager mode."""
-        headers = ("", "time", "speed-up", "error", "peak memory", "compile")
+        headers = ("", "time", "speed-up", "error", "peak memory", "weights", "compile", "graphs")
         return table([headers, *map(self._cells, self.rows)])
 
     def _cells(self, row: Row) -> list[str]:
         if row.seconds is None:
-            return [row.name, "fails", "", "", "", ""]
+            return [row.name, "fails", *[""] * 6]
         error = "" if row.error is None else f"{row.error:.1e}"
         return [
             row.name,
@@ -81,7 +88,9 @@ class Comparison:
             f"{row.speedup(self.rows[0]):.2f}x",
             error if math.isfinite(row.error or 0) else "not finite",
             "" if row.peak_bytes is None else quantity(row.peak_bytes, "B"),
+            "" if row.weight_bytes is None else quantity(row.weight_bytes, "B"),
             "" if row.compile_seconds is None else f"{row.compile_seconds:.0f} s",
+            "" if row.graphs is None else str(row.graphs),
         ]
 
     def _verdicts(self) -> list[str]:

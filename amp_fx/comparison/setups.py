@@ -1,23 +1,29 @@
-"""The setups that `compare` runs a call in. Each run starts from the same state."""
+"""The setups that `compare` runs the batches in. Each call starts from the same state."""
 
+import collections
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import ModuleType
 from typing import Any
 
 import torch
-from torch import fx
+from torch import fx, nn
 
-from amp_fx import compat, timing
+from amp_fx import compat, library, timing
 from amp_fx.backend import Backend
+from amp_fx.comparison.attachments import Attachment
+from amp_fx.comparison.workload import Workload
+from amp_fx.compat import constants
 from amp_fx.errors import OptionError
 from amp_fx.library import losses
+from amp_fx.library.calls import part_of
 from amp_fx.observe import calls, dropout
-from amp_fx.observe.metrics import error, floats_in, relative_l2
-from amp_fx.observe.replay import Replay, Variant
-from amp_fx.observe.state import Saved
+from amp_fx.observe.metrics import error, relative_l2
 from amp_fx.options import Options
-from amp_fx.policy import formats
+
+_MAX_WARM_UPS = 8  # passes over the batches
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,112 +31,133 @@ class Setup:
     name: str
     options: Mapping[str, Any] | None = None  # amp_fx's, or None for eager mode
     autocast: torch.dtype | None = None  # with it, Inductor gets its part of `options` directly
-    loss_only: bool = False
+    keywords: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # of `amp_fx.compile`
 
     @property
     def is_ours(self) -> bool:
         return self.options is not None and self.autocast is None
 
 
-class Call:
-    """The user's call, as inference or as forward and backward."""
+@dataclasses.dataclass
+class Step:
+    """The workload, compiled for one setup."""
 
-    def __init__(
-        self,
-        model: Any,
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
-        trains: bool,
-        loss: calls.Loss | None,
-    ) -> None:
-        self.model, self._args, self._kwargs = compat.uncompiled(model), args, kwargs
-        self.trains, self._loss = trains, loss
-        self.saved = Saved(model, args, kwargs)
-        self._modules = [m for m in self.saved.modules if m is not model or m is self.model]
-        self.loss_scale = 1.0
-        self.has_half_tensors = any(t.dtype in formats.HALF for t in self.saved.tensors)
-        devices = sorted({t.device for t in self.saved.tensors}, key=lambda d: d.type == "cpu")
-        self.device = devices[0] if devices else torch.get_default_device()
-        self._leaves = [t for t in self.saved.tensors if t.requires_grad and t.is_leaf]
-        self._seeds: list[torch.Tensor] = []
-        self._backend = Backend()  # so that a later compile of the user's still gives its warnings
-
-    def run_reference(self, options: Options) -> None:
-        """Run the call in float32. This also saves what the call writes, so it must come first."""
-        replay, float32 = Replay(self.saved), Variant.reference(options)
-        with replay.running(float32), torch.compiler.set_stance("force_eager"):
-            self.run(self.model, None)  # so a faulty model raises its own error, and not Dynamo's
-        with replay.compiled(self.model, without_dropout=True) as program:
-            self.want = replay.results(float32, lambda: floats_in(self.run(program, None)))
-        self.is_random = replay.is_random
+    work: Workload
+    setup: Setup
+    program: Callable[..., Any]
+    stance: Mapping[str, Any]
+    attachment: Attachment | None = None
+    graphs: collections.Counter[Any] = dataclasses.field(default_factory=collections.Counter)
+    generated: list[ModuleType] = dataclasses.field(default_factory=list)  # by Inductor
 
     @contextlib.contextmanager
-    def compiled(self, setup: Setup, *, like_eager: bool = False) -> Iterator["Step"]:
-        """With `like_eager`, dropout drops nothing and other random numbers are eager mode's."""
-        if setup.options is None and not like_eager:
-            yield Step(self, setup, self.model, {"stance": "force_eager"})
-            return
-        # Dynamo may keep the backend, so it must not lead to this call and its model.
-        own, parsed = self._backend, Options.parse(setup.options or {})
-        more = {"fallback_random": True} if like_eager else {}
+    def ready(self) -> Iterator[None]:
+        with contextlib.ExitStack() as blocks:
+            blocks.enter_context(self.work.saved)
+            blocks.enter_context(torch.compiler.set_stance(**self.stance))
+            blocks.enter_context(compat.failing_at_recompile_limit())
+            if self.attachment:
+                blocks.enter_context(self.attachment.applied())
+            yield
 
-        def backend(gm: fx.GraphModule, inputs: Sequence[Any]) -> Any:
-            if like_eager:
-                dropout.disable(gm)
-            if setup.options is None:
-                return gm.forward
-            if setup.autocast is not None:
-                return compat.inductor_backend(parsed.mode, {**parsed.inductor, **more})(gm, inputs)
-            options = {**setup.options, **(more if parsed.inner == "inductor" else {})}
-            return own(gm, inputs, options=options)
+    def measured(self, index: int, measure: Callable[[Callable[[], Any]], Any]) -> Any:
+        """Return what `measure` makes of a function that runs one batch."""
+        with self.ready():
+            return measure(lambda: self.work.run(index, self.program, self.setup.autocast))
 
-        program = _returning_loss(self.model) if setup.loss_only else self.model
-        backend.__name__ = calls.BACKEND_NAME if setup.is_ours else setup.name
-        with compat.isolated(backend) as compile_:
-            # Forcing a backend slows each call, and only a compiled part of the model needs it.
-            is_nested = any(map(compat.is_compiled, self._modules))
-            stance = {"force_backend": backend} if is_nested else {}
-            yield Step(self, setup, compile_(program), stance)
+    def each(self, measure: Callable[[Callable[[], Any]], Any]) -> list[Any]:
+        return [self.measured(index, measure) for index in range(len(self.work.batches))]
 
-    def run(self, program: Callable[..., Any], autocast: torch.dtype | None) -> Any:
-        """Return the output or, in training, the gradients."""
-        region = (
-            torch.autocast(self.device.type, autocast) if autocast else contextlib.nullcontext()
+    def seconds(self) -> float:
+        return sum(self.each(lambda run: timing.wall_seconds(run, self.work.device)))
+
+    def warm_up(self) -> float:
+        """Run the batches until they compile nothing, and return the seconds that compiles took."""
+        earlier, passes = set(constants.generated_modules()), []
+        try:
+            for _ in range(_MAX_WARM_UPS):
+                graphs = self.graphs.total()
+                passes.append(self.seconds())
+                if len(passes) > 1 and self.graphs.total() == graphs:
+                    return max(sum(passes) - len(passes) * passes[-1], 0.0)
+        finally:
+            self.generated += [m for m in constants.generated_modules() if m not in earlier]
+        raise OptionError(
+            f"Dynamo compiles the model again in each of {_MAX_WARM_UPS} passes over the same "
+            "inputs, so it cannot be timed. TORCH_LOGS=recompiles shows why."
         )
-        with torch.set_grad_enabled(self.trains), region:
-            output = program(*self._args, **self._kwargs)
-            if not self.trains:
-                return output
-            roots = calls.roots(output, self._loss)
-        del output  # as a training loop would not keep logits for backward
-        if not roots or not self._leaves or not all(root.requires_grad for root in roots):
-            raise OptionError("A training step needs an output that depends on a trainable weight.")
-        self._seeds = self._seeds or [self.loss_scale * calls.direction(root) for root in roots]
-        return torch.autograd.grad(roots, self._leaves, self._seeds, allow_unused=True)
+
+    def error(self, index: int) -> float:
+        want, metric = self.work.reference(index), relative_l2 if self.work.trains else error
+        return self.measured(index, lambda run: metric(run(), want))
+
+    def weight_bytes(self) -> int:
+        copies = [t for module in self.generated for t in constants.constants_of(module)]
+        with self.ready():
+            return constants.stored_bytes([*self.work.weights(), *copies])
+
+
+@contextlib.contextmanager
+def compiled(
+    work: Workload, setup: Setup, own: Backend, *, like_eager: bool = False
+) -> Iterator[Step]:
+    """Yield the step of a setup, which shares no graph with any other compile.
+
+    With `like_eager`, dropout drops nothing and other random numbers are eager mode's.
+    """
+    if setup.options is None and not like_eager:
+        yield Step(work, setup, work.model, {"stance": "force_eager"})
+        return
+    graphs = collections.Counter[Any]()
+    backend = _backend(setup, own, graphs, like_eager)
+    with compat.isolated(backend) as compile_:
+        # Forcing a backend slows each call, and only a compiled part of the model needs it.
+        stance = {"force_backend": backend} if _has_compiled_parts(work) else {}
+        step = Step(work, setup, work.model, stance, graphs=graphs)
+        if setup.is_ours and isinstance(work.model, nn.Module):
+            step.attachment = Attachment(work.model, functools.partial(_attach, setup, compile_))
+        else:
+            drops = setup.keywords.get("loss_only")
+            program = _returning_loss(work.model) if drops else work.model
+            step.program = compile_(program, dynamic=setup.keywords.get("dynamic"))
+        try:
+            yield step
+        finally:
+            constants.release_frozen(step.generated)
+
+
+def _backend(
+    setup: Setup, own: Backend, graphs: collections.Counter[Any], like_eager: bool
+) -> Callable[..., Any]:
+    """Return a backend that counts each function's graphs. Dynamo may keep it, but no model."""
+    parsed = Options.parse(setup.options or {})
+    more = {"fallback_random": True} if like_eager else {}
+
+    def backend(gm: fx.GraphModule, inputs: Sequence[Any], options: Any = None) -> Any:
+        frame = compat.frame_being_compiled()
+        graphs[frame and frame[0]] += 1
+        if like_eager:
+            dropout.disable(gm)
+        if setup.options is None:
+            return gm.forward
+        if setup.autocast is not None:
+            return compat.inductor_backend(parsed.mode, {**parsed.inductor, **more})(gm, inputs)
+        options = {**(options or setup.options), **(more if parsed.inner == "inductor" else {})}
+        return own(gm, inputs, options=options)
+
+    backend.__name__ = calls.BACKEND_NAME if setup.is_ours else setup.name
+    return backend
+
+
+def _has_compiled_parts(work: Workload) -> bool:
+    return any(map(compat.is_compiled, work.saved.modules))
+
+
+def _attach(setup: Setup, compile_: Callable[..., Any], model: nn.Module) -> None:
+    library.compile(model, **setup.keywords, **(setup.options or {}))
+    for part in filter(None, map(part_of, model.modules())):
+        part.graphs.compile = compile_
 
 
 def _returning_loss(model: Any) -> Callable[..., Any]:
     return lambda *args, **kwargs: losses.only(model(*args, **kwargs))
-
-
-@dataclasses.dataclass(frozen=True)
-class Step:
-    """The call, compiled for one setup."""
-
-    call: Call
-    setup: Setup
-    program: Callable[..., Any]
-    stance: Mapping[str, Any]
-
-    @contextlib.contextmanager
-    def ready(self) -> Iterator[Callable[[], Any]]:
-        with self.call.saved, torch.compiler.set_stance(**self.stance):
-            yield lambda: self.call.run(self.program, self.setup.autocast)
-
-    def seconds(self) -> float:
-        with self.ready() as run:
-            return timing.wall_seconds(run, self.call.device)
-
-    def error(self) -> float:
-        with self.ready() as run:
-            return (relative_l2 if self.call.trains else error)(run(), self.call.want)

@@ -12,10 +12,11 @@ from tqdm.auto import tqdm
 
 from amp_fx import compat
 from amp_fx.errors import TuneError
+from amp_fx.observe.batches import take
 from amp_fx.observe.replay import Replay, Variant
 from amp_fx.observe.state import Saved
 from amp_fx.options import Options
-from amp_fx.tuning import metrics, units, workload
+from amp_fx.tuning import metrics, units
 from amp_fx.tuning.result import TuneResult
 from amp_fx.tuning.session import Session
 from amp_fx.tuning.workload import Workload
@@ -97,7 +98,7 @@ def tune(
 
     # Saved() restores the random state, from which a DataLoader draws too.
     with torch.inference_mode(False), Saved(), contextlib.ExitStack() as stack:
-        taken = workload.take(batches, most)
+        taken = take(batches, most, "tune", TuneError)
         model = compat.uncompiled(model)
         replay = Replay(Saved(model, taken))
         if any(tensor.is_meta for tensor in replay.saved.tensors):

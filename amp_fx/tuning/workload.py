@@ -1,29 +1,23 @@
 """Run a program on the user's batches, and score its results against the float32 reference."""
 
 import contextlib
-import copy
 import dataclasses
-import inspect
-import itertools
 import math
-import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from amp_fx import compat
-from amp_fx.errors import AmpFxError, AmpFxWarning, TuneError, cause
+from amp_fx.errors import AmpFxError, TuneError, cause
 from amp_fx.observe import emulate
+from amp_fx.observe.batches import A_BATCH, MAX_REFERENCE_BYTES, arguments, copied, takes_batch
 from amp_fx.observe.metrics import copy_of, floats_in, is_finite, relative_l2, tensors_in
 from amp_fx.observe.replay import GraphHook, Replay, Variant
 from amp_fx.passes.graph import autocast
 from amp_fx.tuning import metrics
 
 Program = Callable[..., Any]
-_MOST_BYTES_OF_REFERENCES = 2 << 30  # any others are computed again for each trial
-_A_BATCH = "A batch is a tensor, a tuple of arguments or a dict of keyword arguments"
 
 
 class Outcome(NamedTuple):
@@ -34,35 +28,6 @@ class Outcome(NamedTuple):
 class Score(NamedTuple):
     error: float  # what the tolerance bounds
     smooth: float  # the same, or a proxy where that moves in steps
-
-
-def take(batches: Iterable[Any], most: int) -> list[Any]:
-    if isinstance(batches, torch.Tensor | Mapping | str) or not (
-        isinstance(batches, Iterable) or hasattr(batches, "__getitem__")
-    ):
-        raise TuneError(
-            f"batches must be a list, a DataLoader or another iterable of batches, not "
-            f"{type(batches).__name__}. For one batch, pass [batch]."
-        )
-    # A copy of each at once, because a loader may fill the same tensor again.
-    taken = [_copied(batch) for batch in itertools.islice(batches, most + 1)]
-    if not taken:
-        raise TuneError(f"batches is empty, and tuning needs at least one. {_A_BATCH}.")
-    if len(taken) > most:
-        message = f"amp_fx: tune reads only the first {most} batches. max_batches= sets how many."
-        warnings.warn(message, AmpFxWarning, stacklevel=3)
-    return taken[:most]
-
-
-def _copied(batch: Any) -> Any:
-    """Copy a batch, because the model may write to its inputs, such as a KV cache."""
-
-    def one(leaf: Any) -> Any:
-        if isinstance(leaf, torch.Tensor):
-            return leaf.detach().clone().requires_grad_(leaf.requires_grad)
-        return copy.deepcopy(leaf) if hasattr(leaf, "__dict__") and not callable(leaf) else leaf
-
-    return compat.pytree.tree_map(one, batch)
 
 
 @dataclasses.dataclass
@@ -92,7 +57,7 @@ class Workload:
             raise
         except Exception as error:
             raise TuneError(
-                f"The model fails on batch {index} in float32, with {cause(error)}. {_A_BATCH}, "
+                f"The model fails on batch {index} in float32, with {cause(error)}. {A_BATCH}, "
                 "and inputs= can pick them out of a batch that holds labels too."
             ) from error
         for name, value in zip(("outputs", "gradients"), outcome, strict=True):
@@ -102,7 +67,7 @@ class Workload:
                     "or infinity. Fix the model or the batch first."
                 )
         self._bytes += sum(t.numel() * t.element_size() for t in tensors_in(outcome))
-        if self._bytes <= _MOST_BYTES_OF_REFERENCES or not self._references:
+        if self._bytes <= MAX_REFERENCE_BYTES or not self._references:
             self._references[index] = outcome
         return outcome
 
@@ -130,13 +95,10 @@ class Workload:
 
     def _run(self, index: int, program: Program | None = None) -> Outcome:
         self.passes, program = self.passes + 1, self.program if program is None else program
-        batch, loss = _copied(self.batches[index]), self.loss
-        given = self.inputs(batch) if self.inputs else batch
+        batch, loss = copied(self.batches[index]), self.loss
+        args, kwargs = arguments(batch, self.inputs)
         with torch.set_grad_enabled(loss is not None):
-            if isinstance(given, Mapping):
-                output = program(**given)
-            else:
-                output = program(*given) if isinstance(given, tuple | list) else program(given)
+            output = program(*args, **kwargs)
             if loss is None:
                 return Outcome(output, {})
             return Outcome(output, self._gradients(_loss_of(loss, output, batch), batch))
@@ -173,7 +135,7 @@ def _distance(metric: metrics.Metric, got: Any, want: Any) -> float:
 
 def _loss_of(loss: Callable[..., Any], output: Any, batch: Any) -> torch.Tensor:
     try:
-        value = loss(output, batch) if _needs_batch(loss) else loss(output)
+        value = loss(output, batch) if takes_batch(loss) else loss(output)
     except Exception as error:
         raise TuneError(
             f"loss fails with {cause(error)}. It is called as loss(output) or, if it needs two "
@@ -182,13 +144,3 @@ def _loss_of(loss: Callable[..., Any], output: Any, batch: Any) -> torch.Tensor:
     if not isinstance(value, torch.Tensor) or value.numel() != 1:
         raise TuneError("loss must return a tensor of one element.")
     return value
-
-
-def _needs_batch(loss: Callable[..., Any]) -> bool:
-    try:
-        inspect.signature(getattr(loss, "forward", loss)).bind(None)
-    except TypeError:
-        return True
-    except ValueError:  # a built-in such as torch.sum has no signature
-        pass
-    return False

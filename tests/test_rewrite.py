@@ -2,6 +2,7 @@
 
 import copy
 import io
+import runpy
 
 import pytest
 import torch
@@ -194,6 +195,14 @@ def test_traced_models_take_other_sizes_and_pass_torchscript(build, policy):
         assert_rounded(result(x), want, 3e-2)
         if HAS_TORCHSCRIPT:
             assert_rounded(torch.jit.script(result)(x), want, 3e-2)
+
+
+def test_a_traced_convolution_with_a_bias_runs_from_its_folder(tmp_path):
+    x = torch.randn(2, 4, 8, 8)
+    result = rewrite(fx.symbolic_trace(nn.Sequential(nn.Conv2d(4, 8, 3))), x)
+    result.to_folder(tmp_path, "Saved")
+    saved = runpy.run_path(str(tmp_path / "module.py"))["Saved"]()
+    assert torch.equal(saved(x), result(x)) and set(matrix_dtypes(saved, x)) == {BF16}
 
 
 def masked_attention(q, mask):

@@ -3,16 +3,25 @@
 import inspect
 
 import torch
-from torch import fx
+from torch import fx, nn
 
 from amp_fx import compat
 from amp_fx.passes.graph import examples, nodes
+
+_PRESENT = "amp_fx_present"
 
 
 def present(tensor: torch.Tensor | None) -> torch.Tensor:
     """Unwrap an optional tensor. Saved graphs import this function by its name."""
     assert tensor is not None
     return tensor
+
+
+class Present(nn.Module):
+    """`present` as a module, because ``to_folder`` saves modules but imports no function."""
+
+    def forward(self, tensor: torch.Tensor | None) -> torch.Tensor:
+        return present(tensor)
 
 
 def make_scriptable(gm: fx.GraphModule) -> None:
@@ -29,8 +38,9 @@ def make_scriptable(gm: fx.GraphModule) -> None:
         declared = (inspect.get_annotations(base).get(name) for base in owner.__mro__)
         casts = [user for user in weight.users if user.op == "call_method"]
         if casts and examples.OURS in weight.meta and torch.Tensor | None in declared:
+            gm.add_submodule(_PRESENT, Present())
             with gm.graph.inserting_after(weight):
-                unwrapped = gm.graph.call_function(present, (weight,))
+                unwrapped = gm.graph.call_module(_PRESENT, (weight,))
             unwrapped.meta[examples.OURS] = examples.value_of(weight)
             for cast in casts:
                 cast.replace_input_with(weight, unwrapped)

@@ -109,6 +109,7 @@ print("the script went on")
     [
         ("Model(8, 8)(x, shift=1)", "--train", "Forward and backward"),
         long("matmul(x)", "", "Inference"),
+        long("Model(8, 8)(x, shift=1)", "--freeze --no-keep-weights", "Inference"),
     ],
 )
 def test_compare_stops_a_script_at_its_model(run, tmp_path, call, flags, title):
@@ -117,6 +118,7 @@ def test_compare_stops_a_script_at_its_model(run, tmp_path, call, flags, title):
     status, out, err = run(f"compare --rounds 2 --no-cost-model {flags} new.py 5")
     assert (status, out.startswith(title), "the script went on" in out) == (0, True, False)
     assert all(name in out for name in ("float32", "autocast + Inductor", "amp_fx, bf16"))
+    assert ("frozen weights" in out) == ("--freeze" in flags)
     assert "Comparing" in err and saved.read_text() == "a week of training"
 
 

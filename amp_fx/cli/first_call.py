@@ -159,7 +159,8 @@ class _Compare(_Command):
         given, count = self.given, len(self._batches)
         few = f", which the script calls {plural(count, 'time')}" if count < given.batches else ""
         print(f"Comparing {_name(self._model)}{few}", file=sys.stderr)
-        how = {"train": given.train, "rounds": given.rounds, **self.options}
+        names = ("train", "rounds", "freeze", "keep_weights")
+        how = {name: getattr(given, name) for name in names} | self.options
         if count == 1:
             print(compare(self._model, *self._batches[0], **how))
         else:

@@ -65,6 +65,15 @@ def add_compare(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--batches", type=int, default=1, metavar="N", help="compare the model's first N calls"
     )
+    # Without either flag, a model that the script compiles brings its own setting.
+    parser.add_argument("--freeze", action="store_const", const=True, help="with frozen weights")
+    parser.add_argument(
+        "--no-keep-weights",
+        dest="keep_weights",
+        action="store_const",
+        const=False,
+        help="with --freeze, amp_fx frees the originals",
+    )
     parser.add_argument("--dtype", help=f"one of {names}; a quantized one adds a row")
     parser.add_argument("--policy", help="the backend's policy option")
     parser.add_argument("--no-cost-model", action="store_true", help="lower wherever allowed")

@@ -41,6 +41,8 @@ def compare(
     loss: Callable[..., torch.Tensor] | None = None,
     loss_only: bool = False,
     dynamic: bool | None = None,
+    freeze: bool | None = None,
+    keep_weights: bool | None = None,
     rounds: int | None = None,
     progress: bool = True,
     **options: Any,
@@ -70,6 +72,10 @@ def compare(
             backward starts from. It implies `train`. In float16 the loss is scaled by 1024.
         loss_only: Whether to measure `compile`'s option of this name too. It implies `train`.
         dynamic: As for ``torch.compile``, in every compiled row.
+        freeze: Whether a module's weights are frozen for inference: as by `compile` in amp_fx's
+            rows, and by Inductor's freezing in autocast's. The model's own are never frozen.
+        keep_weights: With `freeze`, False measures amp_fx's rows without the original weights. The
+            model's own are never freed, and autocast's row keeps them.
         rounds: The number of timing rounds. The default is 5 to 40, as fit in ten seconds.
         progress: Whether to show a progress bar.
         **options: The backend's options. `mode`, Inductor's options and a 16-bit `dtype` hold for
@@ -82,6 +88,7 @@ def compare(
     Raises:
         OptionError: An argument or an option is not valid, there is no batch, the model fails on
             one of `batches` or is on the meta device, or the call is inside ``torch.autocast``.
+        AmpFxError: ``compile(model, keep_weights=False)`` has freed the model's weights.
     """
     if batches is None and _looks_like_batches(args):
         raise OptionError(
@@ -91,14 +98,16 @@ def compare(
     args, kwargs = calls.checked("compare", model, args, kwargs, loss)
     _check_count("rounds", 2 if rounds is None else rounds, 2)
     _check_count("max_batches", max_batches, 1)
-    _check_flags(train=train, loss_only=loss_only, dynamic=False if dynamic is None else dynamic)
+    named = {"dynamic": dynamic, "freeze": freeze, "keep_weights": keep_weights}
+    given = {name: value for name, value in named.items() if value is not None}
+    _check_flags(train=train, loss_only=loss_only, **given)
     if loss_only and loss is not None:
         raise OptionError("loss_only needs a model that returns its own loss, so pass no loss=.")
     options = calls.options_of(model) | options
     parsed, model = Options.parse(options), compat.uncompiled(model)
-    keywords = _keywords_of(model)
+    trains = train or loss_only or loss is not None
+    keywords = _keywords(model, given, trains)
     keywords["loss_only"] = loss is None and (loss_only or keywords.get("loss_only", False))
-    keywords |= {} if dynamic is None else {"dynamic": dynamic}
     limit = compat.recompile_limit()
     with contextlib.ExitStack() as stack:
         stack.enter_context(Saved())  # the random state, from which a DataLoader draws
@@ -109,7 +118,7 @@ def compare(
             taken = take(batches, max_batches, "compare", OptionError)
             found = [_call_of(batch, kwargs, inputs, loss) for batch in taken]
         stack.enter_context(Attachment(model, library.uncompile).applied())
-        work = Workload(model, found, train or loss_only or loss is not None)
+        work = Workload(model, found, trains)
         _check_device(work.device)
         all_setups = _setups(work, parsed, options | {"policy": parsed.policy}, keywords)
         bar = tqdm(total=len(all_setups) + 1, desc="compare", leave=False, disable=not progress)
@@ -172,13 +181,22 @@ def _loss_with_batch(loss: Callable[..., torch.Tensor], batch: Any, output: Any)
     return loss(output, batch)
 
 
-def _keywords_of(model: object) -> dict[str, Any]:
-    """Return the arguments that `compile` got for `model`, but for the backend's options."""
-    if not isinstance(model, nn.Module) or (part := part_of(model)) is None:
-        return {}
-    settings = part.compiler.settings
-    names = (field.name for field in dataclasses.fields(settings))
-    return {name: getattr(settings, name) for name in names if name != "given"}
+def _keywords(model: object, given: dict[str, Any], trains: bool) -> dict[str, Any]:
+    """Return the keywords of `compile` that are no backend options. The model's are defaults."""
+    found = {}
+    if isinstance(model, nn.Module) and (part := part_of(model)):
+        names = {field.name for field in dataclasses.fields(part.compiler.settings)} - {"given"}
+        found = {name: getattr(part.compiler.settings, name) for name in names}
+    if trains or given.get("freeze") is False:
+        found |= {"freeze": False, "keep_weights": True}
+    found |= given
+    if found.get("freeze") and trains:
+        raise OptionError("freeze=True is for inference, so pass no train, loss or loss_only.")
+    if found.get("freeze") and not isinstance(model, nn.Module):
+        raise OptionError("freeze=True needs an nn.Module, as amp_fx.compile does, not a function.")
+    if not (found.get("freeze") or found.get("keep_weights", True)):
+        raise OptionError("keep_weights=False needs freeze=True, whose copies replace the weights.")
+    return found
 
 
 def _run_references(work: Workload, has_batches: bool) -> None:

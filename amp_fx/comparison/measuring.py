@@ -28,6 +28,8 @@ def measure(
     """Return a row for each setup. `limit` is the recompile limit of the user's own compiles."""
     rows, timers, notes = [], {}, []
     backend = Backend()  # so that a later compile of the user's still gives its warnings
+    if all_setups[-1].freezes:
+        notes.append("The compiled rows have frozen weights.")
     if work.is_random:
         notes.append("The call draws random numbers, so its error is without dropout.")
     with contextlib.ExitStack() as stack:

@@ -15,13 +15,14 @@ from amp_fx import compat, library, timing
 from amp_fx.backend import Backend
 from amp_fx.comparison.attachments import Attachment
 from amp_fx.comparison.workload import Workload
-from amp_fx.compat import constants
+from amp_fx.compat import constants, frozen_weights
 from amp_fx.errors import OptionError
+from amp_fx.freezing import store
 from amp_fx.library import losses
 from amp_fx.library.calls import part_of
 from amp_fx.observe import calls, dropout
 from amp_fx.observe.metrics import error, relative_l2
-from amp_fx.options import Options
+from amp_fx.options import Freeze, Options
 
 _MAX_WARM_UPS = 8  # passes over the batches
 
@@ -36,6 +37,10 @@ class Setup:
     @property
     def is_ours(self) -> bool:
         return self.options is not None and self.autocast is None
+
+    @property
+    def freezes(self) -> bool:
+        return self.keywords.get("freeze", False)
 
 
 @dataclasses.dataclass
@@ -56,6 +61,8 @@ class Step:
             blocks.enter_context(self.work.saved)
             blocks.enter_context(torch.compiler.set_stance(**self.stance))
             blocks.enter_context(compat.failing_at_recompile_limit())
+            if self.setup.freezes and not self.setup.is_ours:
+                blocks.enter_context(compat.freezing())
             if self.attachment:
                 blocks.enter_context(self.attachment.applied())
             yield
@@ -94,7 +101,10 @@ class Step:
     def weight_bytes(self) -> int:
         copies = [t for module in self.generated for t in constants.constants_of(module)]
         with self.ready():
-            return constants.stored_bytes([*self.work.weights(), *copies])
+            if self.attachment and self.setup.freezes:
+                copies += store.packed_tensors(self.work.model)
+            held = [t for t in self.work.weights() if not frozen_weights.is_freed(t)]
+        return constants.stored_bytes([*held, *copies])
 
 
 @contextlib.contextmanager
@@ -115,7 +125,8 @@ def compiled(
         stance = {"force_backend": backend} if _has_compiled_parts(work) else {}
         step = Step(work, setup, work.model, stance, graphs=graphs)
         if setup.is_ours and isinstance(work.model, nn.Module):
-            step.attachment = Attachment(work.model, functools.partial(_attach, setup, compile_))
+            attach = functools.partial(_attach, setup, compile_)
+            step.attachment = Attachment(work.model, attach, keeps_aliases=setup.freezes)
         else:
             drops = setup.keywords.get("loss_only")
             program = _returning_loss(work.model) if drops else work.model
@@ -123,14 +134,18 @@ def compiled(
         try:
             yield step
         finally:
-            constants.release_frozen(step.generated)
+            for module in () if setup.is_ours else step.generated:
+                constants.release_frozen(module)
 
 
 def _backend(
     setup: Setup, own: Backend, graphs: collections.Counter[Any], like_eager: bool
 ) -> Callable[..., Any]:
     """Return a backend that counts each function's graphs. Dynamo may keep it, but no model."""
-    parsed = Options.parse(setup.options or {})
+    parsed, given = Options.parse(setup.options or {}), setup.options
+    if setup.is_ours and setup.freezes:  # a backend that is forced gets no options from `compile`
+        frees = not setup.keywords.get("keep_weights", True)
+        given = {**(given or {}), "freeze": Freeze.FREE_WEIGHTS if frees else Freeze.KEEP_WEIGHTS}
     more = {"fallback_random": True} if like_eager else {}
 
     def backend(gm: fx.GraphModule, inputs: Sequence[Any], options: Any = None) -> Any:
@@ -138,11 +153,11 @@ def _backend(
         graphs[frame and frame[0]] += 1
         if like_eager:
             dropout.disable(gm)
-        if setup.options is None:
+        if given is None:
             return gm.forward
         if setup.autocast is not None:
             return compat.inductor_backend(parsed.mode, {**parsed.inductor, **more})(gm, inputs)
-        options = {**(options or setup.options), **(more if parsed.inner == "inductor" else {})}
+        options = {**(options or given), **(more if parsed.inner == "inductor" else {})}
         return own(gm, inputs, options=options)
 
     backend.__name__ = calls.BACKEND_NAME if setup.is_ours else setup.name

@@ -1,6 +1,5 @@
 """The constants that Inductor's graphs hold, such as frozen weights, and the bytes of tensors."""
 
-import sys
 from collections.abc import Iterable
 from types import ModuleType
 
@@ -20,15 +19,10 @@ def constants_of(module: ModuleType) -> list[torch.Tensor]:
     return [value for value in vars(module).values() if isinstance(value, torch.Tensor)]
 
 
-def release_frozen(modules: Iterable[ModuleType]) -> None:
-    """Let frozen weights go with their graph. Inductor lists their module for good otherwise."""
-    from torch._inductor.codecache import PyCodeCache
-
-    for module in modules:
-        if any(name.startswith("_frozen_param") for name in vars(module)):
-            PyCodeCache.modules[:] = [each for each in PyCodeCache.modules if each is not module]
-            if sys.modules.get(module.__name__) is module:
-                del sys.modules[module.__name__]
+def release_frozen(module: ModuleType) -> None:
+    """Free the frozen weights of a graph that will not run again. Inductor never unloads it."""
+    for name in [name for name in vars(module) if name.startswith("_frozen_param")]:
+        delattr(module, name)
 
 
 def stored_bytes(tensors: Iterable[torch.Tensor]) -> int:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 _MAX_RECOMPILES = 128
+_LEFT = "<isolated>"
 _ISOLATING = threading.RLock()  # the state that a block swaps belongs to the process
 
 
@@ -64,12 +65,17 @@ def _forget(code: CodeType, backend: Callable[..., Any], *, is_new: bool) -> Non
     from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list, reset_code
 
     entries = _debug_get_cache_entry_list(code)
-    ours = [entry for entry in entries if _is_for(entry.backend, backend)]
+    ours = [entry for entry in entries if _is_for(entry.backend, backend) or _is_left(entry)]
     if (ours or is_new) and len(ours) == len(entries):
         reset_code(code)
         return
     for entry in ours:  # Dynamo cannot remove one entry alone
-        entry.guard_manager.id_matched_objs = {"<isolated>": weakref.ref(_never_a_local)}
+        entry.guard_manager.id_matched_objs = {_LEFT: weakref.ref(_never_a_local)}
+
+
+def _is_left(entry: Any) -> bool:
+    """Whether an earlier block, such as one inside this one, could not remove its entry."""
+    return _LEFT in getattr(entry.guard_manager, "id_matched_objs", ())
 
 
 def capturing_everything() -> contextlib.AbstractContextManager[Any]:

@@ -160,6 +160,8 @@ def test_batches_of_each_form_get_the_shared_keywords_and_an_endless_one_is_cut(
         ({"batches": [X], "inputs": 0}, "must be a function"),
         ({"batches": [X], "max_batches": 0}, "1 or more"),
         ({"batches": [X], "dynamic": "yes"}, "True or False"),
+        ({"batches": [X], "freeze": True, "train": True}, "is for inference"),
+        ({"batches": [X], "keep_weights": False}, "needs freeze=True"),
         ({"args": iter([X])}, "as batches="),
         ({"args": X, "inputs": len}, "needs batches="),
         ({"args": X, "loss": lambda output, batch: output}, "needs batches="),

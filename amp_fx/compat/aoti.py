@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
@@ -11,6 +11,8 @@ from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
+from amp_fx.compat.dispatcher import qualified_name
+
 dumps, loads = pytree.treespec_dumps, pytree.treespec_loads
 without_autocast = torch._C._DisableAutocast
 _COMPLETE = {
@@ -18,6 +20,9 @@ _COMPLETE = {
     "aot_inductor.package_constants_in_so": True,
     "aot_inductor.package_constants_on_disk_format": None,
 }
+# Otherwise the code is for this machine's threads, and with more a reduction overruns its array.
+_ANY_THREADS = {"cpp.dynamic_threads": True}
+_KEEPING_VALUES = ("view", "reshape", "flatten", "squeeze", "unsqueeze", "contiguous", "clone")
 
 
 def children_of(value: Any) -> tuple[list[Any], pytree.TreeSpec] | None:
@@ -54,7 +59,7 @@ def version_of(tensor: Tensor) -> int:
 
 
 def stand_in(model: nn.Module, names: list[str], run: Callable[..., Any]) -> nn.Module:
-    """Return a module that calls `run`, with the layers and weights of `model` under their names.
+    """Return a module that calls `run`, and that shares all attributes with `model`.
 
     As the child of a wrapper, the model would have other names than those that rules match.
     """
@@ -62,13 +67,15 @@ def stand_in(model: nn.Module, names: list[str], run: Callable[..., Any]) -> nn.
     def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         return run(*args, **kwargs)
 
-    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
-    parameters = [inspect.Parameter(name, kind) for name in ("self", *names)]
+    either = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    parameters = [inspect.Parameter(name, either) for name in ("self", *names)]
     forward.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    members = {"forward": forward, "__module__": type(model).__module__}
-    module = type(type(model).__name__, (nn.Module,), members)()
-    shared = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set", "training")
-    vars(module).update({name: getattr(model, name) for name in shared})
+    # Properties hide the instance's own entries, so that the model's hooks run only inside `run`.
+    own = property(forward.__get__)
+    members = {"forward": own, "_call_impl": own, "_compiled_call_impl": property(lambda _: None)}
+    kind = type(type(model).__name__, (nn.Module,), {**members, "__module__": model.__module__})
+    module: Any = object.__new__(kind)
+    module.__dict__ = vars(model)  # export fakes and restores what it finds there
     return module
 
 
@@ -82,11 +89,25 @@ def traced_call(model: nn.Module, args: Any, kwargs: Any) -> Any:
         return fx.Interpreter(model).run(args, reorder_kwargs(kwargs, model._in_spec))  # type: ignore[arg-type]
 
 
-def _tensor_inputs(program: ExportedProgram) -> list[Tensor]:
+def _tensor_inputs(program: ExportedProgram) -> list[fx.Node]:
     names = set(program.graph_signature.user_inputs)
     nodes = program.graph.find_nodes(op="placeholder")
-    values = [node.meta.get("val") for node in nodes if node.name in names]
-    return [value for value in values if isinstance(value, Tensor)]
+    return [n for n in nodes if n.name in names and isinstance(n.meta.get("val"), Tensor)]
+
+
+def embedding_rows(program: ExportedProgram) -> list[int | None]:
+    """Return for each tensor input the rows of the smallest embedding that its values index."""
+
+    def rows(node: fx.Node) -> Iterator[Any]:
+        for user in node.users:
+            name = (qualified_name(user.target) or "").removeprefix("aten::")
+            if name == "embedding" and user.args[1] is node:
+                yield user.all_input_nodes[0].meta["val"].shape[0]
+            elif name in _KEEPING_VALUES:
+                yield from rows(user)
+
+    static = ([n for n in rows(node) if isinstance(n, int)] for node in _tensor_inputs(program))
+    return [min(each, default=None) for each in static]
 
 
 def device_of(program: ExportedProgram, kind: str) -> torch.device:
@@ -105,8 +126,8 @@ def conditions(program: ExportedProgram) -> list[str]:
 
     sizes: dict[str, Any] = {
         f"{{{i}}}.shape[{dim}]": size
-        for i, tensor in enumerate(_tensor_inputs(program))
-        for dim, size in enumerate(tensor.shape)
+        for i, node in enumerate(_tensor_inputs(program))
+        for dim, size in enumerate(node.meta["val"].shape)
     }
     found = [f"{name} == {size}" for name, size in sizes.items() if isinstance(size, int)]
     nodes: dict[str, Any] = {n: s.node for n, s in sizes.items() if isinstance(s, torch.SymInt)}
@@ -168,7 +189,7 @@ def write(
     signature.out_spec = result
     with torch._inductor.config.patch({"aot_inductor.output_path": folder}):
         torch._inductor.aoti_compile_and_package(
-            program, package_path=file, inductor_configs=settings | _COMPLETE
+            program, package_path=file, inductor_configs=_ANY_THREADS | settings | _COMPLETE
         )
 
 

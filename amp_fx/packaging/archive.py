@@ -38,25 +38,24 @@ class Archive:
         self._zipped, names = zipped, zipped.namelist()
         self.root = names[0].partition("/")[0] + "/" if names else ""
         self.names = [name.removeprefix(self.root) for name in names if name.startswith(self.root)]
-        self.library = self.of_model(".wrapper.so") or ""  # the compiled model
+        # The compiled model, beside which lie its source, its metadata and its list of ops.
+        found = (n for n in self.names if n.endswith((".wrapper.so", ".wrapper.pyd")))
+        self.library = next((name for name in found if name.startswith(MODEL)), "")
+        self.stem = self.library.rpartition(".")[0]
 
     def read(self, name: str) -> bytes:
         if name not in self.names:
             raise PackageError(f"It is damaged: {name} is missing.")
         return self._zipped.read(self.root + name)
 
-    def of_model(self, ending: str) -> str | None:
-        """Return the name of the compiled model's file that has this ending."""
-        return next((n for n in self.names if n.startswith(MODEL) and n.endswith(ending)), None)
-
     def metadata(self) -> dict[str, str]:
         """Return what AOTInductor notes of the machine that it compiled on."""
-        return json.loads(self.read(self.library.removesuffix(".so") + "_metadata.json"))
+        return json.loads(self.read(f"{self.stem}_metadata.json"))
 
     def ops(self) -> set[str]:
         """Return the ops that the compiled model calls through the dispatcher."""
-        name = self.of_model(".wrapper.json")
-        calls = json.loads(self.read(name))["nodes"] if name else []
+        name = f"{self.stem}.json"
+        calls = json.loads(self.read(name))["nodes"] if name in self.names else []
         return {call["node"]["target"] for call in calls}
 
     def extract(self, folder: Path, renamed: dict[str, str]) -> None:
@@ -65,7 +64,7 @@ class Archive:
             if not name.startswith((MODEL, CONSTANTS, KERNELS)) or name.endswith((".cpp", "/")):
                 continue
             target = folder / PurePosixPath(name).name
-            if name.endswith(".wrapper.json"):
+            if name == f"{self.stem}.json":
                 calls = json.loads(self.read(name))
                 for node in (call["node"] for call in calls["nodes"]):
                     node["target"] = renamed.get(node["target"], node["target"])
@@ -80,10 +79,12 @@ def opened(path: str | os.PathLike[str]) -> Iterator[Archive]:
     """Open a package. Each error of the block becomes a `PackageError` that names the file."""
     try:
         with zipfile.ZipFile(path) as zipped:
+            for entry in zipped.infolist():  # no checksum covers a name, but each is stored twice
+                zipped.open(entry).close()
             if not (archive := Archive(zipped)).library:
                 raise PackageError("It holds no compiled model. Write one with amp_fx.package.")
             yield archive
-    except (zipfile.BadZipFile, zlib.error, EOFError, json.JSONDecodeError) as error:
+    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError) as error:
         reason = f"It is damaged, cut short or no package ({error})."
         raise PackageError(f"Cannot load {path}: {reason}") from None
     except OSError as error:

@@ -57,7 +57,7 @@ class Call:
         shapes = tuple(self._shapes[name] for name in self._given) if self._shapes else None
         return torch.export.export(module, self.args, self.kwargs, dynamic_shapes=shapes)
 
-    def describe(self, conditions: list[str]) -> dict[str, Any]:
+    def describe(self, conditions: list[str], rows: list[int | None]) -> dict[str, Any]:
         """Return what `inputs.Signature` checks a call against."""
         tensors = [
             {
@@ -66,8 +66,11 @@ class Call:
                 "rank": tensor.dim(),
                 "order": inputs.order_of(tensor),
                 "is_written": is_written,
+                "embedding_rows": None if is_written else count,
             }
-            for tensor, is_written in zip(_tensors(self.leaves), self._written, strict=True)
+            for tensor, is_written, count in zip(
+                _tensors(self.leaves), self._written, rows, strict=True
+            )
         ]
         described = {"names": self._names, "tree": self._tree, "tensors": tensors}
         return described | {"conditions": conditions}

@@ -163,6 +163,13 @@ def _check_tensor(path: str, tensor: Tensor, spec: dict[str, Any], device: torch
         raise OptionError(f"{path} must be on {device}, not on {tensor.device}.")
     if tensor.dim() != spec["rank"]:
         raise OptionError(f"{path} must have {spec['rank']} dimensions, not {[*tensor.shape]}.")
+    # Inductor's own check ends the process, from inside a parallel loop. A GPU would have to wait.
+    if (rows := spec.get("embedding_rows")) and tensor.is_cpu and tensor.numel():
+        low, high = map(int, tensor.aminmax())
+        if low < 0 or high >= rows:
+            raise OptionError(
+                f"{path} indexes an embedding of {rows} rows, but holds {low if low < 0 else high}."
+            )
 
 
 def _described(path: str, tensor: Tensor, with_strides: bool) -> str:

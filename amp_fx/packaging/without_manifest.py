@@ -60,7 +60,7 @@ def call_of(files: Archive, in_spec: str, out_spec: str) -> dict[str, Any]:
     """Return the manifest's entries for the inputs and the result."""
     args, kwargs = map(_input_tree, json.loads(in_spec)[1]["children_spec"])
     tree = ["dict", [*([f"args_{i}", arg] for i, arg in enumerate(args[1])), *kwargs[1]]]
-    source = files.read(files.library.removesuffix(".so") + ".cpp").decode()
+    source = files.read(f"{files.stem}.cpp").decode()
     tensors, conditions = [], []
     for i, check in enumerate(_INPUT.findall(source)):
         (dtype,) = re.findall(r"_expected_dtype = aoti_torch_dtype_(\w+)\(\)", check)

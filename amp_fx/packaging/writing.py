@@ -75,7 +75,7 @@ def package(
     ):
         call = Call(compat.uncompiled(model), args, kwargs, dynamic_shapes)
         traced = call.export(call.module)
-        conditions = aoti.conditions(traced)
+        conditions, rows = aoti.conditions(traced), aoti.embedding_rows(traced)
         gm: Any = traced.module()
         examples.ensure(gm, call.leaves)
         plan = check.rewrite_and_warn(gm, call.leaves, parsed)
@@ -84,8 +84,9 @@ def package(
         lowered = call.export(gm)
         with tempfile.TemporaryDirectory(prefix="amp_fx_") as folder:
             aoti.write(lowered, outputs.spec_of(call.result, call.outputs), settings, folder, file)
+        # Inductor's compile adds assumptions of its own.
         conditions = list(dict.fromkeys([*conditions, *aoti.conditions(lowered)]))
-        _complete(file, {"inputs": call.describe(conditions), "result": call.result}, lowered)
+        _complete(file, {"inputs": call.describe(conditions, rows), "result": call.result}, lowered)
     return os.fspath(path)
 
 

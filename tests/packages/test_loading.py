@@ -118,6 +118,12 @@ def test_threads_load_and_call_it(small, fast):
     assert all(torch.equal(a, fast(**call).hidden) for a, call in zip(got, calls, strict=True))
 
 
+def test_its_loops_run_on_any_number_of_threads(small):
+    with archive.opened(small[1]) as files:
+        (source,) = (files.read(name) for name in files.names if name.endswith("kernel.cpp"))
+    assert b"#pragma omp parallel\n" in source and b"num_threads(" not in source
+
+
 def test_it_holds_no_float32_copy_of_a_packed_weight(small):
     assert small[0].linear.weight[7].numpy().tobytes() not in small[1].read_bytes()
     assert small[0].linear.bias.numpy().tobytes() in small[1].read_bytes()
@@ -204,6 +210,7 @@ def test_a_bad_file_is_refused_and_nothing_is_left_behind(small, tmp_path, monke
         (lambda: path.write_bytes(b""), "damaged, cut short or no package"),
         (lambda: path.write_bytes(whole[: len(whole) // 2]), "damaged, cut short or no package"),
         (lambda: path.write_bytes(flipped), "Bad CRC"),
+        (lambda: path.write_bytes(b"xxx".join(whole.rsplit(b"amp", 1))), "damaged"),
         (lambda: torch.save({}, path), "holds no compiled model"),
         (lambda: zipfile.ZipFile(path, "w").close(), "holds no compiled model"),
         (lambda: edited(small[1], path, lambda f: f.pop(archive.KERNELS)), "kernels.so is missing"),

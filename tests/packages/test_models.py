@@ -16,6 +16,7 @@ OURS = {"kernels": "amp_fx", "cost_model": False}
 SIZES = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "vocab_size": 99}
 RUN = """
 from concurrent.futures import ThreadPoolExecutor
+torch.set_num_threads(7)
 fast, calls = amp_fx.load(sys.argv[1]), torch.load(sys.argv[2])
 with ThreadPoolExecutor(4) as pool:
     results = list(pool.map(lambda call: fast(**call), calls * 20))[: len(calls)]
@@ -110,7 +111,7 @@ class Convolutional(nn.Module):
         self.table = nn.Parameter(torch.randn(16, 4))
 
     def forward(self, x):
-        return self.body(x), self.table[: x.shape[0]]
+        return self.body(x), self.table[: x.shape[0]], x.repeat(1, 1, 8, 8).square().sum()
 
 
 @torch.no_grad()
@@ -121,6 +122,7 @@ def test_convolutions_run_in_either_memory_format_and_results_outlive_the_packag
     amp_fx.package(model, example, path := tmp_path / "m.pt2", dynamic_shapes=shapes, **OURS)
     plain, last = elsewhere(path, {"x": x}, {"x": x.contiguous(memory_format=torch.channels_last)})
     assert torch.equal(plain[0], last[0]) and 1e-5 < error(plain[0], model(x)[0]) < 2e-2
+    torch.testing.assert_close(plain[2], model(x)[2], rtol=1e-4, atol=0)
     assert "cpu_convolution" in kernels_of(path, {"x": x})
     rows = amp_fx.load(path)(x)[1]
     assert torch.equal(rows.add_(1), model.table[:4] + 1)

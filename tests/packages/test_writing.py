@@ -6,6 +6,7 @@ from collections import UserDict
 
 import pytest
 import torch
+import transformers
 from torch import nn
 from torch.export import Dim
 
@@ -83,6 +84,67 @@ def test_a_frozen_model_needs_its_weights(packaged):
     amp_fx.compile(model, **options, keep_weights=False)(x)
     with pytest.raises(amp_fx.AmpFxError, match="keep_weights=False"):
         packaged(model, x)
+
+
+@pytest.mark.filterwarnings("ignore:The tensor attribute")
+def test_the_models_own_state_and_hooks_are_exported_and_left_as_they_were(packaged):
+    def forward(self, x):
+        self.count, self.last = self.count + 1, x * 2
+        return self.linear(x) * self.plain + self.count
+
+    model, x = Program(forward), torch.randn(3, 4)
+    model.register_buffer("count", torch.zeros(()))
+    model.plain, model.last = torch.randn(4), None
+    model.register_forward_pre_hook(lambda _, args: (args[0] * 3,))
+    model.register_forward_hook(lambda _, __, result: -result)
+    fast = packaged(model, x)
+    assert model.last is None and type(model.count) is torch.Tensor and model.count == 0
+    want = model(x)
+    assert_rounded(fast(x), want)
+
+
+@pytest.mark.long
+@torch.no_grad()
+def test_an_encoder_decoders_cache_goes_out_and_in(packaged):
+    sizes = {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_heads": 2, "vocab_size": 50}
+    model = transformers.T5ForConditionalGeneration(transformers.T5Config(num_layers=1, **sizes))
+    ids = torch.randint(50, (2, 5))
+    first = {"input_ids": ids, "decoder_input_ids": ids[:, :3]}
+    cache = packaged(model.eval(), (), kwargs=first)(**first)[1]
+    assert [[t.shape[2] for t in layer] for layer in cache] == [[3, 3, 5, 5]]
+    step = {"input_ids": ids, "decoder_input_ids": ids[:, 3:4]}
+    fast = packaged(model, (), kwargs=step | {"past_key_values": model(**first)[1]})
+    want = model(input_ids=ids, decoder_input_ids=ids[:, :4]).logits[:, 3:]
+    assert_rounded(fast(**step, past_key_values=cache).logits, want.contiguous(), 5e-2)
+
+
+@pytest.mark.long
+@torch.no_grad()
+def test_a_cache_with_more_state_than_its_tensors_is_refused(packaged):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "vocab_size": 50}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
+    config = transformers.MistralConfig(sliding_window=4, **sizes, **heads)
+    model, ids = transformers.MistralForCausalLM(config).eval(), torch.randint(50, (2, 6))
+    assert packaged(model, ids)(ids)[1][0][0].shape[2] == 3
+    for cache in (model(ids)[1], transformers.StaticCache(config, 8), transformers.DynamicCache()):
+        with pytest.raises(OptionError, match=r"cannot take this cache.*use_cache=False"):
+            packaged(model, ids, kwargs={"past_key_values": cache})
+    got = packaged(model, ids, kwargs={"use_cache": False})(ids, use_cache=False)
+    assert_rounded(dict(got), dict(model(ids, use_cache=False)))
+
+
+def test_an_index_outside_an_embedding_is_refused(packaged):
+    model = Program(
+        lambda self, ids, other: self.linear(self.table(ids.flatten()) + self.table(other % 9))
+    )
+    model.table, ids = nn.Embedding(9, 4), torch.tensor([[0, 8], [3, 4]])
+    fast = packaged(model, (ids, other := torch.arange(4) * 100))
+    assert_rounded(fast(ids, other), model(ids, other))
+    for step, bad in [(1, 9), (-1, -1)]:
+        with pytest.raises(
+            OptionError, match=f"ids indexes an embedding of 9 rows, but holds {bad}"
+        ):
+            fast(ids + step, other)
 
 
 def test_one_tensor_as_two_examples_makes_two_inputs(packaged):

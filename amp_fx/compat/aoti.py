@@ -1,6 +1,7 @@
 """AOTInductor: export, the compile to a package, and the runner, which imports no compiler."""
 
 import inspect
+import json
 import re
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -12,6 +13,7 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from amp_fx.compat.dispatcher import qualified_name
+from amp_fx.compat.version import TORCH_VERSION
 
 dumps, loads = pytree.treespec_dumps, pytree.treespec_loads
 without_autocast = torch._C._DisableAutocast
@@ -22,6 +24,7 @@ _COMPLETE = {
 }
 # Otherwise the code is for this machine's threads, and with more a reduction overruns its array.
 _ANY_THREADS = {"cpp.dynamic_threads": True}
+_C10_DTYPES = {number: number - 1 for number in range(1, 13)} | {13: 15}  # 13 is bfloat16
 _KEEPING_VALUES = ("view", "reshape", "flatten", "squeeze", "unsqueeze", "contiguous", "clone")
 
 
@@ -187,10 +190,23 @@ def write(
     signature = program.module_call_graph[0].signature
     assert signature is not None
     signature.out_spec = result
+    if TORCH_VERSION < (2, 12):
+        settings = settings | {"extern_node_serializer": _with_dtypes_of_c10}
     with torch._inductor.config.patch({"aot_inductor.output_path": folder}):
         torch._inductor.aoti_compile_and_package(
             program, package_path=file, inductor_configs=_ANY_THREADS | settings | _COMPLETE
         )
+
+
+def _with_dtypes_of_c10(nodes: Any) -> str:
+    """Serialize op calls for torch 2.11, which reads export's number of a dtype as c10's."""
+    from torch._inductor.extern_node_serializer import extern_node_json_serializer
+
+    calls = json.loads(extern_node_json_serializer(nodes))
+    for arg in (each["arg"] for call in calls["nodes"] for each in call["node"]["inputs"]):
+        if number := arg.get("as_scalar_type"):
+            arg["as_scalar_type"] = _C10_DTYPES.get(number, number)
+    return json.dumps(calls)
 
 
 def is_defined(op: str) -> bool:

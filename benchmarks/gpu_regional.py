@@ -50,7 +50,7 @@ def count(name: str, layers: int, **options: Any) -> tuple[int, int, int]:
         found, peak = stub_card.measure_peak(step)
     # The backward graphs are compiled in the order in which they first run.
     graphs = [*zip(found.graphs, calls + calls[::-1], strict=True)]
-    return peak, *(sum(getattr(g, what) * n for g, n in graphs) for what in ("moved", "launches"))
+    return peak, sum(g.moved * n for g, n in graphs), sum(len(g.launches) * n for g, n in graphs)
 
 
 def main() -> int:
@@ -69,6 +69,7 @@ def main() -> int:
         ratios = [pieces / whole for pieces, whole in zip(*both, strict=True)]
         rows.append([name, *(f"{ratio:.3f}" for ratio in ratios)])
         meets &= max(ratios[:2]) <= MOST
+        print(*rows[-1], file=sys.stderr, flush=True)
     del library
     print(table(rows))
     return not meets

@@ -13,7 +13,7 @@ from amp_fx import compat
 from amp_fx.compat import pieces as compat_pieces
 from amp_fx.passes.graph import examples, nodes
 from amp_fx.passes.plan import Decision
-from amp_fx.regional import cuts, pieces, tracing
+from amp_fx.regional import cuts, pieces, tied_embeddings, tracing
 from amp_fx.regional.pieces import Piece
 from amp_fx.regional.tracing import Modes
 
@@ -38,6 +38,7 @@ class Program:
     gm: fx.GraphModule
     steps: dict[Piece, Region]
     tags: Mapping[fx.Node, list[str]]
+    lifted: tied_embeddings.Lifted | None
 
     @property
     def regions(self) -> list[Region]:
@@ -58,7 +59,8 @@ class Program:
             with compat_pieces.own_tracing_context():
                 compiled[region] = compat.undisabled(compile(region))
         compat_pieces.repeat_guards(renames)
-        return _runner(self.gm, {piece: compiled[region] for piece, region in self.steps.items()})
+        run = _runner(self.gm, {piece: compiled[region] for piece, region in self.steps.items()})
+        return self.lifted.wrap(run) if self.lifted else run
 
 
 def split(
@@ -68,6 +70,8 @@ def split(
     ways = [*cuts.blocks_of(decisions)]
     if not ways or not compat_pieces.can_compile_pieces():
         return None
+    if lifted := tied_embeddings.lift(gm, inputs):
+        gm, inputs = lifted.gm, lifted.inputs
     infos = nodes.describe_all(gm)
     if not cuts.can_cut(gm, infos, inputs):
         return None
@@ -91,7 +95,7 @@ def split(
     # The outermost blocks make the fewest calls, so inner ones must save much more.
     best = next(each for each, n in zip(keyed, savings, strict=True) if n >= max(savings) / 2)
     steps = _with_regions(gm, inputs, best)
-    return Program(gm, steps, tags) if steps and saving(steps.items()) else None
+    return Program(gm, steps, tags, lifted) if steps and saving(steps.items()) else None
 
 
 def _with_regions(

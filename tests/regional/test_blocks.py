@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import amp_fx
 from amp_fx.regional import program
 from amp_fx.regional.program import FEWEST_SAVED
-from tests.support import BF16, FP32, PINNED, assert_rounded, error, matrix_dtypes
+from tests.support import BF16, FP32, PINNED, Kernels, assert_rounded, error, matrix_dtypes
 
 WIDTH, DEPTH = 32, 5
 OPTIONS = PINNED | {"cost_model": False, "check": False}
@@ -264,3 +264,35 @@ def test_random_stacks_at_several_sizes(seed, splits, no_codegen):
             results.append((outputs, torch.autograd.grad(outputs[0].square().sum(), weights)))
         assert_rounded(*results, tolerance=5e-2)
     assert splits and all(splits)
+
+
+class Tied(Stack):
+    def __init__(self, head, **keywords):
+        super().__init__(residual)
+        self.embedding, self.head = nn.Embedding(40, WIDTH, **keywords), head
+
+    def forward(self, ids):
+        first, *states = super().forward(self.embedding(ids.view(-1, ids.shape[-1])))
+        return self.head(first, self.embedding.weight), states[1]
+
+
+@pytest.mark.parametrize(
+    ("head", "keywords", "output", "is_merged"),
+    [
+        (F.linear, {"padding_idx": -38}, 0, True),
+        (F.linear, {}, 1, True),  # the head gets no gradient
+        (F.linear, {"scale_grad_by_freq": True}, 0, False),
+        (lambda x, table: x.mean((0, 1)) + table, {}, 0, False),  # it passes the caller's on
+    ],
+)
+def test_a_tied_embeddings_gradient(head, keywords, output, is_merged, splits, no_codegen):
+    model, ids = Tied(head, **keywords), torch.randint(5, (2, 9))
+    compiled = torch.compile(model, backend="amp_fx", options=OPTIONS)
+    got, want = compiled(ids)[output], model(ids)[output]
+    probe = torch.randn_like(want)
+    given, table = probe.clone(), model.embedding.weight
+    with Kernels() as kernels:
+        gradient = torch.autograd.grad(got, table, given)
+    assert_rounded(gradient, torch.autograd.grad(want, table, probe))
+    assert torch.equal(given, probe) and splits == [SHARED]
+    assert ("embedding_dense_backward" not in kernels.calls) == is_merged

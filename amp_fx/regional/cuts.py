@@ -18,6 +18,7 @@ from amp_fx.passes.plan import Decision
 from amp_fx.policy import ops
 
 FEWEST_BLOCKS = 4  # the first block goes with what precedes it, so fewer would save too little
+FEWEST_NODES = 40  # in a piece, whose call costs microseconds. Smaller blocks go together.
 _FEWEST_MATMULS = 2  # in a block. A single layer is not worth a call of its own.
 AUTOCAST_GETTERS = (torch.is_autocast_enabled, torch.get_autocast_dtype)
 _HARMLESS = (pieces.SET_GRAD_ENABLED, pieces.LOG_USAGE, operator.setitem, *AUTOCAST_GETTERS)
@@ -89,7 +90,12 @@ def positions(
     found = {_after_epilogue(body, infos, [*run][-1][0]) for _, run in runs}
     # Inductor picks one memory format for the images of a graph, which a cut would undo.
     images = [at for at, node in enumerate(body) if _convolves_images(infos[node])]
-    return sorted(at for at in found if max(images, default=0) < at < len(body))
+    sizes = [0, *itertools.accumulate(len(tags[node]) for node in body)]
+    kept = [0]
+    for at in sorted(found):
+        if max(images, default=0) < at < len(body) and sizes[at] - sizes[kept[-1]] >= FEWEST_NODES:
+            kept.append(at)
+    return kept[1:]
 
 
 def _after_epilogue(body: Sequence[fx.Node], infos: NodeInfos, at: int) -> int:

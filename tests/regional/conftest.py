@@ -36,6 +36,7 @@ def splits(monkeypatch):
     """For each graph, how many pieces run each compiled region, or None if it is compiled whole."""
     found, split = [], regional.split
     monkeypatch.setattr(regional.program, "FEWEST_SAVED", 1)  # so that few small blocks will do
+    monkeypatch.setattr(regional.cuts, "FEWEST_NODES", 1)
 
     def recorded(*args):
         program = split(*args)

@@ -10,7 +10,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import amp_fx
-from amp_fx.regional import program
+from amp_fx.regional import cuts, program
+from amp_fx.regional.cuts import FEWEST_NODES
 from amp_fx.regional.program import FEWEST_SAVED
 from tests.support import BF16, FP32, PINNED, Kernels, assert_rounded, error, matrix_dtypes
 
@@ -216,11 +217,14 @@ def test_a_guard_on_one_blocks_size_guards_them_all(splits, no_codegen, monkeypa
     assert splits[0] == SHARED
 
 
-def test_a_graph_that_would_save_little_stays_whole(splits, no_codegen, monkeypatch):
+@pytest.mark.parametrize(("depth", "want"), [(DEPTH, None), (17, [1, 3, 1])])
+def test_small_blocks_go_together_or_stay_whole(depth, want, splits, no_codegen, monkeypatch):
     monkeypatch.setattr(program, "FEWEST_SAVED", FEWEST_SAVED)
+    monkeypatch.setattr(cuts, "FEWEST_NODES", FEWEST_NODES)
+    model, x = Stack(residual, depth), torch.randn(2, 5, WIDTH)
     with torch.no_grad():
-        step(Stack(residual), torch.randn(2, 5, WIDTH), regional=True)
-    assert splits == [None]
+        assert_rounded(step(model, x, regional=True), step(model, x))
+    assert splits == [want]
 
 
 @pytest.mark.parametrize("options", [{"regional": False}, {"triton.cudagraphs": True}])

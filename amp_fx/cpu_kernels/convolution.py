@@ -19,9 +19,12 @@ from amp_fx.cpu_kernels.matmul import CODES
 _CONVOLUTION, _WEIGHT_GRADIENT = struct.Struct("55q"), struct.Struct("30q")
 _GEOMETRY = "int[] stride, int[] padding, int[] dilation"
 
-library.define(
+# It takes any strides. But where Inductor may choose, it can write an image that the graph has as
+# channels-last in another order, which the kernel then copies.
+library.OPS.define(
     f"cpu_convolution(Tensor x, Tensor weight, int[] shape, {_GEOMETRY}, bool packed, "
-    "Tensor? scale, Tensor? bias, Tensor? residual, str activation, ScalarType result) -> Tensor"
+    "Tensor? scale, Tensor? bias, Tensor? residual, str activation, ScalarType result) -> Tensor",
+    tags=(torch.Tag.needs_fixed_stride_order,),
 )
 library.define(
     "cpu_convolution_input_gradient(Tensor gradient, Tensor weight, SymInt[] size, int[] stride, "

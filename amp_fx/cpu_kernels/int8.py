@@ -14,6 +14,10 @@ library.define(
     "cpu_int8_matmul(Tensor a, Tensor packed, Tensor? bias, ScalarType result, str activation, "
     "int columns) -> Tensor"
 )
+library.define(
+    "cpu_int8_projections(Tensor a, Tensor[] packed, Tensor?[] biases, ScalarType result, "
+    "int[] activations, int[] columns) -> Tensor[]"
+)
 
 
 def _pack_fake(weight: Tensor) -> Tensor:
@@ -35,5 +39,18 @@ def _matmul_fake(
     return a.new_empty((a.shape[0], columns), dtype=result)
 
 
+def _projections_fake(
+    a: Tensor,
+    packed: list[Tensor],
+    biases: list[Tensor | None],
+    result: torch.dtype,
+    activations: list[int],
+    columns: list[int],
+) -> list[Tensor]:
+    """It runs several layers on `a`, which it quantizes once. An activation is one of `CODES`."""
+    return [a.new_empty((a.shape[0], width), dtype=result) for width in columns]
+
+
 pack = library.native("cpu_int8_pack", _pack_fake)
 matmul = library.native("cpu_int8_matmul", _matmul_fake)
+projections = library.native("cpu_int8_projections", _projections_fake)

@@ -26,7 +26,7 @@ def ops(name):
     """The products of a build, under a namespace of their own."""
     if name == "native":
         return torch.ops.amp_fx
-    for op in ("cpu_matmul", "cpu_int8_pack", "cpu_int8_matmul"):
+    for op in ("cpu_matmul", "cpu_int8_pack", "cpu_int8_matmul", "cpu_int8_projections"):
         schema = str(getattr(torch.ops.amp_fx, op).default._schema)
         torch.library.define(f"amp_fx_{name}::{op}", schema[schema.index("(") :])
     built(name).amp_fx_register(f"amp_fx_{name}".encode())

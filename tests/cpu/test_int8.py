@@ -13,7 +13,7 @@ from torch import nn
 import amp_fx
 from amp_fx import compat
 from amp_fx.cpu_kernels import library
-from amp_fx.cpu_kernels.matmul import ACTIVATIONS
+from amp_fx.cpu_kernels.matmul import ACTIVATIONS, CODES
 from amp_fx.policy import hardware
 from tests.cpu import builds
 from tests.cpu.compiling import build
@@ -72,6 +72,33 @@ def test_threads_that_share_strips_and_panels_change_no_bit(threads, request):
             torch.set_num_threads(count)
             results.append(linear(torch.ops.amp_fx, x, w, None, BF16, "gelu"))
         torch.testing.assert_close(*results, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("name", BUILDS)
+def test_projections_in_one_call_have_the_bits_of_separate_calls(name):
+    ops = builds.ops(name)
+    for draw in map(random.Random, range(20)):
+        rows, depth = draw.choice([0, 1, 7, 97, 400]), draw.choice([0, 30, 200])
+        x = hostile.oddly_strided(draw, rows, depth).to(draw.choice([FP32, BF16]))
+        x[3:4, 2:3] = math.inf
+        widths, result = draw.choices([0, 1, 64, 130], k=3), draw.choice([FP32, BF16])
+        packed = [ops.cpu_int8_pack(torch.randn(n, depth)) for n in widths]
+        biases = [draw.choice([None, torch.randn(n, 2)[:, 0]]) for n in widths]
+        names = draw.choices(list(ACTIVATIONS), k=3)
+        got = ops.cpu_int8_projections(x, packed, biases, result, [*map(CODES.get, names)], widths)
+        layers = zip(packed, biases, names, widths, strict=True)
+        want = [ops.cpu_int8_matmul(x, w, b, result, *rest) for w, b, *rest in layers]
+        torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("biases", "code", "message"),
+    [([], 0, "a bias, an activation and a width"), ([None], 9, "an activation that it knows")],
+)
+def test_projections_refuse_lists_that_do_not_fit(biases, code, message):
+    packed = [torch.ops.amp_fx.cpu_int8_pack(torch.ones(4, 64))]
+    with pytest.raises(RuntimeError, match=message):
+        torch.ops.amp_fx.cpu_int8_projections(torch.ones(2, 64), packed, biases, FP32, [code], [4])
 
 
 @pytest.mark.parametrize("name", BUILDS)
@@ -192,6 +219,34 @@ def test_inductor_packs_frozen_weights_once_and_sees_changes_to_others(freezing)
     assert len(seen.args("cpu_int8_pack")) == (0 if freezing else 2)
 
 
+class Projections(nn.ModuleList):
+    def forward(self, x):
+        x = x * 2
+        shared = self[0](x), F.relu(self[1](x)), self[2](x)
+        late_bias = F.linear(x, self[3].weight, shared[0][0, 0].float())
+        folded = self[4](x.view(-1, 128))
+        before = self[5](x)
+        x.add_(1)
+        return *shared, late_bias, folded, before, self[6](x)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("freezing", [False, long(True)])
+def test_only_projections_of_one_value_share_its_quantized_rows(freezing):
+    sizes = [(64, 70), (64, 128, False), (64, 70), (64, 70), (128, 70), (64, 70), (64, 70)]
+    model = Projections(nn.Linear(*each) for each in sizes).eval()
+    policy = amp_fx.Policy().with_rule(op="linear", role="low", dtype="int8")
+    run, seen = build(model, policy=policy, cost_model=False)
+    with torch._inductor.config.patch(freezing=freezing):
+        for length in (70, 6):
+            torch._dynamo.mark_dynamic(x := torch.randn(2, length, 64), 1)
+            for got, want in zip(run(x), model(x), strict=True):
+                assert_rounded(got, want)
+    (shared,) = seen.args("cpu_int8_projections")
+    assert shared[4:] == ([0, CODES["relu"], 0], [70, 128, 70])
+    assert len(seen.args("cpu_int8_matmul")) == 4
+
+
 @torch.no_grad()
 @pytest.mark.parametrize("shape", [(256,), (0, 256), (2, 3, 4, 256)])
 def test_inputs_of_any_rank(shape):
@@ -239,3 +294,19 @@ def test_tuning_gives_each_layer_a_width_in_ordinary_rules():
         got, graphs = rewritten(model, x, policy=result.policy)
     assert graphs.dtypes("linear") == [torch.int8, BF16, FP32]
     assert error(got, model(x)) == pytest.approx(result.error, rel=1e-3) and result.error < 5e-4
+
+
+@pytest.mark.long
+@torch.no_grad()
+def test_a_package_runs_projections_in_one_call(tmp_path):
+    class Gated(nn.ModuleList):
+        def forward(self, x):
+            return F.silu(self[0](x)) * self[1](x)
+
+    model, x = Gated([nn.Linear(64, 128), nn.Linear(64, 128, bias=False)]), torch.randn(2, 9, 64)
+    options = {"dtype": "int8", "cost_model": False}
+    options["dynamic_shapes"] = ({0: torch.export.Dim("batch")},)
+    run = amp_fx.load(amp_fx.package(model.eval(), (x,), tmp_path / "model.pt2", **options))
+    with torch.profiler.profile() as profile:
+        assert_rounded(run(x := torch.randn(5, 9, 64)), model(x))
+    assert any(event.name.endswith("::cpu_int8_projections") for event in profile.events())

@@ -142,6 +142,20 @@ def test_a_strided_input_gradient_of_many_pages_has_no_wrong_element():
     torch.testing.assert_close(input_gradient(gradient, weight, [18000], [2], [1]), want)
 
 
+@torch.no_grad()
+def test_inductor_writes_an_image_in_the_order_that_the_convolution_reads():
+    def program(pixels, w):
+        return F.conv2d(F.layer_norm(pixels, [32]).permute(0, 3, 1, 2), w, None, 2)
+
+    inputs = torch.randn(2, 8, 8, 32), torch.randn(40, 32, 2, 2)
+    run, _ = build(program, kernels="amp_fx", cost_model=False)
+    assert error(run(*inputs), program(*inputs)) < 1e-2
+    with torch.profiler.profile() as profile:
+        run(*inputs)
+    names = {event.name for event in profile.events()}
+    assert "amp_fx::cpu_convolution" in names and "aten::clone" not in names
+
+
 @pytest.mark.parametrize("activation", ["relu", "gelu", "gelu_tanh", "silu"])
 def test_onednns_linear_layer_keeps_what_is_not_finite(activation):
     from amp_fx.cpu_kernels import linear, matmul

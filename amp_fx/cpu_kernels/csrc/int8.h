@@ -162,22 +162,32 @@ inline void matmul_of_nonfinite_row(Tensor row, Int k_size, const Word* signs, f
 
 constexpr Int INT8_STRIP = 96;
 
+// The layers that share one left operand, which is quantized once. Their panels are numbered through.
+using Layers = std::vector<Matmul>;
+
+inline Int panels_of(const Matmul& p) { return ceil_div(p.columns, PANEL); }
+
 // Some rows of the left operand, and the memory that holds them quantized.
 struct Strip {
   Int row, height, stride;
   Word* bytes;
   float* scales;
 
-  Strip part(Int begin, Int end) const { return {row + begin, end - begin, stride, bytes + begin * stride, scales + begin}; }
-  Strip piece(Int number, Int count) const { return part(number * height / count, (number + 1) * height / count); }
+  Strip piece(Int number, Int count) const {
+    const Int begin = number * height / count;
+    return {row + begin, (number + 1) * height / count - begin, stride, bytes + begin * stride, scales + begin};
+  }
 
   void quantize(const Matmul& p, float* rotated) const {
     for (Int i = 0; i < height; i++)  // a Hadamard matrix times itself is HADAMARD_BLOCK times the identity
       scales[i] = (p.a.half ? quantize_row<true> : quantize_row<false>)(p.a.from(row + i, 0), p.k_size, 1.0f / HADAMARD_BLOCK, ByteDot::LARGEST, ByteDot::OFFSET, rotated, bytes + i * stride);
   }
 
-  // Multiplies at most INT8_STRIP rows by one panel of the weight, and stores the result.
-  void multiply(const Matmul& p, Int panel) const {
+  // Multiplies at most INT8_STRIP rows by one panel, and stores the result.
+  void multiply(const Layers& layers, Int panel) const {
+    size_t layer = 0;
+    while (panel >= panels_of(layers[layer])) panel -= panels_of(layers[layer++]);
+    const Matmul& p = layers[layer];
     const Int padded = round_up(p.k_size, HADAMARD_BLOCK), words = padded / 4, panel_size = packed_words(p.k_size) * PANEL;
     const Word *b = (const Word*)p.b.data + panel * panel_size, *facts = b + words * PANEL;
     Epilogue epilogue = p.epilogue;  // it takes each column's scale
@@ -192,7 +202,8 @@ struct Strip {
                                   (const signed char*)b, (int32_t*)sums, true);
       finish(sums, 0, height);
     } else {
-      panel_tiles<ByteDot>(bytes, stride, height, b, b + panel_size, 4 * PANEL, words, p.epilogue.result.from(row, column), finish);
+      const Word* next = panel + 1 < panels_of(p) ? b + panel_size : (const Word*)layers[(layer + 1) % layers.size()].b.data;
+      panel_tiles<ByteDot>(bytes, stride, height, b, next, 4 * PANEL, words, p.epilogue.result.from(row, column), finish);
     }
     for (Int i = 0; i < height; i++)
       if (scales[i] != scales[i]) {
@@ -204,7 +215,8 @@ struct Strip {
 };
 
 // With few strips for the threads, all rows are quantized first, and a task is a strip and some panels.
-void int8_matmul_by_panels(const Matmul& p, Strip whole, Int strips, Int panels) {
+void int8_matmul_by_panels(const Layers& layers, Strip whole, Int strips, Int panels) {
+  const Matmul& p = layers[0];
   shared_scratch.split(std::pair(&whole.bytes, p.rows * whole.stride), std::pair(&whole.scales, p.rows));
   const Int pieces = ceil_div(p.rows, 16), groups = std::min(panels, ceil_div(6 * p.threads, strips));
   in_parallel(p.threads, pieces, [&](Tasks& tasks) {
@@ -214,13 +226,14 @@ void int8_matmul_by_panels(const Matmul& p, Strip whole, Int strips, Int panels)
   in_parallel(p.threads, strips * groups, [&](Tasks& tasks) {
     for (Int task; tasks.next(task);)
       for (Int group = task / strips, panel = group * panels / groups; panel < (group + 1) * panels / groups; panel++)
-        whole.piece(task % strips, strips).multiply(p, panel);
+        whole.piece(task % strips, strips).multiply(layers, panel);
   });
 }
 
 // A thread quantizes a strip into its own scratch, and finds it in its cache for every panel. Once all
 // strips are taken, it takes panels of the others' strips, whose scratch is then not written again.
-void int8_matmul_by_strips(const Matmul& p, Strip whole, Int strips, Int panels) {
+void int8_matmul_by_strips(const Layers& layers, Strip whole, Int strips, Int panels) {
+  const Matmul& p = layers[0];
   struct alignas(64) Progress {
     Strip strip;
     std::atomic<bool> is_quantized{false};
@@ -228,14 +241,14 @@ void int8_matmul_by_strips(const Matmul& p, Strip whole, Int strips, Int panels)
   };
   std::vector<Progress> progress(strips);
   auto multiply = [&](Progress& each) {
-    for (Int panel; each.next_panel < panels && (panel = each.next_panel++) < panels;) each.strip.multiply(p, panel);
+    for (Int panel; each.next_panel < panels && (panel = each.next_panel++) < panels;) each.strip.multiply(layers, panel);
   };
   in_parallel(p.threads, strips, [&](Tasks& tasks) {
     Strip own = whole;
     float* rotated;
     own_scratch.split(std::pair(&own.bytes, INT8_STRIP * own.stride), std::pair(&own.scales, INT8_STRIP), std::pair(&rotated, 4 * own.stride));
     for (Int task; tasks.next(task);) {
-      own.row = task * p.rows / strips, own.height = (task + 1) * p.rows / strips - own.row;
+      own.row = task * INT8_STRIP, own.height = std::min(INT8_STRIP, p.rows - own.row);
       own.quantize(p, rotated);
       progress[task].strip = own, progress[task].is_quantized = true;
       multiply(progress[task]);
@@ -247,11 +260,16 @@ void int8_matmul_by_strips(const Matmul& p, Strip whole, Int strips, Int panels)
   });
 }
 
-void int8_matmul(const Matmul& p) {
-  fault_in(p.threads, p.epilogue.result.data, p.rows * p.columns * p.epilogue.result.size());
+void int8_matmuls(const Layers& layers) {
+  const Matmul& p = layers[0];
+  Int panels = 0;
+  for (const Matmul& each : layers) {
+    panels += panels_of(each);
+    fault_in(p.threads, each.epilogue.result.data, p.rows * each.columns * each.epilogue.result.size());
+  }
   const Strip whole{0, p.rows, round_up(p.k_size, HADAMARD_BLOCK) / 4 | 16};
-  const Int strips = ceil_div(p.rows, INT8_STRIP), panels = ceil_div(p.columns, PANEL);
-  (p.threads == 1 || strips >= 2 * p.threads ? int8_matmul_by_strips : int8_matmul_by_panels)(p, whole, strips, panels);
+  const Int strips = ceil_div(p.rows, INT8_STRIP);
+  (p.threads == 1 || strips >= 2 * p.threads ? int8_matmul_by_strips : int8_matmul_by_panels)(layers, whole, strips, panels);
 }
 
 }  // namespace

@@ -59,14 +59,15 @@ Int activation_of(const std::string& name) {
 }
 
 // Fills in the rest of `p`, whose b is set, and runs `kernel` on it unless K or the result is empty.
-TorchTensor run_matmul(void (*kernel)(const Matmul&), Matmul p, const TorchTensor& a, OptionalTensor bias, Dtype result, const std::string& activation) {
+template <class Kernel>
+TorchTensor run_matmul(Kernel kernel, Matmul p, const TorchTensor& a, OptionalTensor bias, Dtype result, Int activation) {
   const Int rank = a.dim();
   p.threads = threads(), p.batches = rank > 2 ? a.size(0) : 1, p.rows = a.size(rank - 2), p.k_size = a.size(rank - 1);
   const TorchTensor out = rank > 2 ? empty({p.batches, p.rows, p.columns}, result) : empty({p.rows, p.columns}, result);
   require(result == Dtype::BFloat16 || result == Dtype::Float, "a result in float32 or bfloat16");
   require(!bias || bias->numel() == p.columns, "a bias for each column");
   bias = dense_rows(bias);
-  p.a = described(a), p.epilogue = {described(out), {}, described(bias), {}, activation_of(activation)};
+  p.a = described(a), p.epilogue = {described(out), {}, described(bias), {}, activation};
   const float zeros[PANEL] = {};
   for (Int j = 0; !p.k_size && j < p.columns; j += PANEL)
     p.epilogue.result.stride[2] = p.columns, p.epilogue.apply(zeros, 0, 0, p.batches * p.rows, j, std::min(PANEL, p.columns - j));
@@ -76,11 +77,11 @@ TorchTensor run_matmul(void (*kernel)(const Matmul&), Matmul p, const TorchTenso
 
 TorchTensor cpu_matmul(TorchTensor a, TorchTensor b, OptionalTensor bias, Dtype compute, Dtype result, std::string activation, std::optional<int64_t> packed) {
   require(packed || (a.dim() == b.dim() && a.size(a.dim() - 1) == b.size(b.dim() - 2)), "operands whose sizes fit");
-  b = packed ? torch::stable::contiguous(b) : dense_rows_or_columns(b);
+  b = !packed ? dense_rows_or_columns(b) : b.is_contiguous() ? b : torch::stable::contiguous(b);
   Matmul p{0, compute == Dtype::BFloat16};
   p.columns = packed ? *packed : b.size(b.dim() - 1), p.b_is_packed = bool(packed), p.b = described(b).transposed();
   if (packed) p.b.stride[0] = p.b.stride[1] = 0;
-  return run_matmul(matmul, p, LANES == 16 ? dense_rows_or_columns(a) : dense_rows(a), bias, result, activation);
+  return run_matmul(matmul, p, LANES == 16 ? dense_rows_or_columns(a) : dense_rows(a), bias, result, activation_of(activation));
 }
 
 TorchTensor cpu_int8_pack(TorchTensor weight) {
@@ -90,12 +91,29 @@ TorchTensor cpu_int8_pack(TorchTensor weight) {
   return packed;
 }
 
+std::vector<TorchTensor> cpu_int8_projections(TorchTensor a, std::vector<TorchTensor> packed, std::vector<OptionalTensor> biases, Dtype result,
+                                              std::vector<int64_t> activations, std::vector<int64_t> columns) {
+  const size_t count = packed.size();
+  require(biases.size() == count && activations.size() == count && columns.size() == count, "a bias, an activation and a width for each weight");
+  require(a.dim() == 2, "a matrix");
+  a = dense_rows(a);
+  Layers layers;
+  std::vector<TorchTensor> results;
+  for (size_t i = 0; i < count; i++) {
+    require(packed[i].numel() == round_up(columns[i], PANEL) * packed_words(a.size(1)), "a weight that was packed for these sizes");
+    require(activations[i] >= NONE && activations[i] <= SILU, "an activation that it knows");
+    if (!packed[i].is_contiguous()) packed[i] = torch::stable::contiguous(packed[i]);
+    biases[i] = dense_rows(biases[i]);  // here, so that a copy outlives run_matmul
+    Matmul p{};
+    p.columns = columns[i], p.b = described(packed[i]);
+    results.push_back(run_matmul([&](const Matmul& layer) { layers.push_back(layer); }, p, a, biases[i], result, activations[i]));
+  }
+  if (!layers.empty()) int8_matmuls(layers);
+  return results;
+}
+
 TorchTensor cpu_int8_matmul(TorchTensor a, TorchTensor packed, OptionalTensor bias, Dtype result, std::string activation, int64_t columns) {
-  require(a.dim() == 2 && packed.numel() == round_up(columns, PANEL) * packed_words(a.size(1)), "a weight that was packed for these sizes");
-  packed = torch::stable::contiguous(packed);
-  Matmul p{};
-  p.columns = columns, p.b = described(packed);
-  return run_matmul(int8_matmul, p, dense_rows(a), bias, result, activation);
+  return cpu_int8_projections(a, {packed}, {bias}, result, {activation_of(activation)}, {columns})[0];
 }
 
 #ifdef AMP_FX_LONG_VECTORS
@@ -196,6 +214,7 @@ extern "C" void amp_fx_register(const char* space) {
   Library& ops = *new Library(Library::Kind::IMPL, space, "CPU", __FILE__, __LINE__);  // for the life of the process
   ops.impl("cpu_matmul", TORCH_BOX(&cpu_matmul));
   ops.impl("cpu_int8_pack", TORCH_BOX(&cpu_int8_pack)).impl("cpu_int8_matmul", TORCH_BOX(&cpu_int8_matmul));
+  ops.impl("cpu_int8_projections", TORCH_BOX(&cpu_int8_projections));
 #ifdef AMP_FX_LONG_VECTORS
   ops.impl("cpu_attention", TORCH_BOX(&cpu_attention)).impl("cpu_attention_forward", TORCH_BOX(&cpu_attention));
   ops.impl("cpu_attention_backward", TORCH_BOX(&cpu_attention_backward));

@@ -187,26 +187,29 @@ def write(
     Inductor would otherwise leave a copy of the weights in its cache, under a name that two models
     of one architecture share.
     """
+    from torch._inductor.package import package_aoti
+
     signature = program.module_call_graph[0].signature
     assert signature is not None
     signature.out_spec = result
+    where = {"aot_inductor.package": True, "aot_inductor.output_path": folder}
+    gm: Any = program.module(check_guards=False)
+    files: Any = torch._inductor.aot_compile(
+        gm, *program.example_inputs, options=_ANY_THREADS | settings | _COMPLETE | where
+    )
     if TORCH_VERSION < (2, 12):
-        settings = settings | {"extern_node_serializer": _with_dtypes_of_c10}
-    with torch._inductor.config.patch({"aot_inductor.output_path": folder}):
-        torch._inductor.aoti_compile_and_package(
-            program, package_path=file, inductor_configs=_ANY_THREADS | settings | _COMPLETE
-        )
+        for calls in Path(folder).rglob("*.wrapper.json"):
+            _renumber_dtypes(calls)
+    package_aoti(file, files)
 
 
-def _with_dtypes_of_c10(nodes: Any) -> str:
-    """Serialize op calls for torch 2.11, which reads export's number of a dtype as c10's."""
-    from torch._inductor.extern_node_serializer import extern_node_json_serializer
-
-    calls = json.loads(extern_node_json_serializer(nodes))
+def _renumber_dtypes(file: Path) -> None:
+    """Edit the op calls for torch 2.11, which reads export's number of a dtype as c10's."""
+    calls = json.loads(file.read_text())
     for arg in (each["arg"] for call in calls["nodes"] for each in call["node"]["inputs"]):
         if number := arg.get("as_scalar_type"):
             arg["as_scalar_type"] = _C10_DTYPES.get(number, number)
-    return json.dumps(calls)
+    file.write_text(json.dumps(calls))
 
 
 def is_defined(op: str) -> bool:

@@ -27,7 +27,7 @@ _SHARED: dict[tuple[str, int], Dims] = {
     ("attention_mask", 2): (_BATCH, _TOKENS),
     ("attention_mask", 4): (_BATCH, STATIC, _TOKENS, _PAST),
     ("labels", 1): (_BATCH,),
-    ("labels", 2): (_BATCH, "labels"),
+    ("labels", 2): (_BATCH, _TOKENS),
 }
 _LENGTHS = (_TOKENS, _DECODER + _TOKENS, _PAST)
 _INDICES = (torch.int64, torch.int32)
@@ -48,6 +48,8 @@ class Inputs:
         self._positional = [names[at] if at < len(names) else str(at) for at in range(len(args))]
         self._given = {**dict(zip(self._positional, args, strict=True)), **kwargs}
         self._is_library = parts.is_from_transformers(module)
+        config = getattr(module, "config", None) if self._is_library else None
+        self._has_encoder = "labels" in self._given and getattr(config, "is_encoder_decoder", False)
         self._tensors = [(n, t) for n, value in self._given.items() for t in _tensors_in(value)]
         self._copies: dict[int, tuple[Tensor, Tensor]] = {}  # by the original's id
         first = self._tensors[0] if self._tensors else ("", None)
@@ -170,7 +172,7 @@ class Inputs:
         shared = _SHARED.get((name.removeprefix(_DECODER), tensor.ndim))
         if shared is not None and (self._is_library or self._cache is not None):
             dims = list(shared)
-            if name.startswith(_DECODER):
+            if name.startswith(_DECODER) or (name == "labels" and self._has_encoder):
                 dims = [_DECODER + _TOKENS if dim == _TOKENS else dim for dim in dims]
         else:
             dims = [(id(tensor), index) for index in range(tensor.ndim)]

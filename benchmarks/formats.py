@@ -1,6 +1,7 @@
 """Time whole pretrained models in int8, and from bf16 checkpoints, beside the stock set-ups.
 
 The first contender is ours. Each other one is interleaved with it, and its row gives our speed-up.
+The exit status is 1 if frozen int8 is not ahead of OpenVINO's int8 on an encoder.
 """
 
 import argparse
@@ -28,10 +29,16 @@ from benchmarks.pretrained import TASKS, Task
 Program = Callable[..., torch.Tensor]
 BF16, FP32 = torch.bfloat16, torch.float32
 CPU = torch.device("cpu")
+ENCODERS = ("minilm", "bert")
 
 
 def ours(task: Task, **options: Any) -> Program:
     return torch.compile(task.workload.program, backend=backend, options=options)
+
+
+def frozen(task: Task, **options: Any) -> Program:
+    amp_fx.compile(task.workload.model, freeze=True, **options)
+    return task.workload.program
 
 
 def torchao(task: Task) -> Program:
@@ -62,6 +69,7 @@ def packaged(task: Task) -> Program:
 # Each contender has the dtype that its model is loaded in, and a function that compiles it.
 CONTENDERS: dict[str, tuple[torch.dtype, Callable[[Task], Program]]] = {
     "int8": (FP32, lambda task: ours(task, dtype="int8")),
+    "frozen_int8": (FP32, lambda task: frozen(task, dtype="int8")),
     "tuned_int8": (FP32, tuned),
     "default": (FP32, ours),
     "package": (FP32, packaged),
@@ -90,19 +98,26 @@ def measure(name: str, contenders: list[str], rounds: int, freezing: bool) -> di
     for contender in contenders:
         dtype, build = CONTENDERS[contender]
         task = TASKS[name](dtype)
-        with torch._inductor.config.patch(freezing=freezing):
+        with torch._inductor.config.patch(freezing=freezing and contender != "frozen_int8"):
             program = build(task)
             got = [program(*batch).clone() for batch in task.batches]
-        step = steps[contender] = lambda p=program, t=task: [p(*t.workload.args)]
+        steps[contender] = lambda p=program, t=task: [p(*t.workload.args)]
         rows.append([contender, f"{relative_l2(got, want):.1e}", task.metric(got, want)])
-        if contender != first:
-            times = timing.wall_times({OURS: steps[first], contender: step}, CPU, rounds)
-            speedup = timing.speedup(times[OURS], over=times[contender])
-            ratios[contender] = speedup.median
-            medians = (f"{statistics.median(each) * 1e3:.1f}" for each in times.values())
-            rows[-1] += [*medians, str(speedup)]
+    for rival, row in zip(contenders[1:], rows[2:], strict=True):
+        times = timing.wall_times({OURS: steps[first], rival: steps[rival]}, CPU, rounds)
+        speedup = timing.speedup(times[OURS], over=times[rival])
+        ratios[rival] = speedup.median
+        row += [*(f"{statistics.median(each) * 1e3:.1f}" for each in times.values()), str(speedup)]
     print(table(rows), end="\n\n", flush=True)
     return ratios
+
+
+def missed_marks(ours: str, freezing: bool, found: dict[str, dict[str, float]]) -> list[str]:
+    """Return the encoders on which frozen int8 is not ahead of OpenVINO's."""
+    if ours != "frozen_int8" and not (ours == "int8" and freezing):
+        return []
+    ratios = {name: found.get(name, {}).get("openvino_int8") for name in ENCODERS}
+    return [name for name, ratio in ratios.items() if ratio is not None and ratio <= 1]
 
 
 def main() -> None:
@@ -110,15 +125,16 @@ def main() -> None:
     parser.add_argument("contenders", nargs="+", choices=CONTENDERS)
     parser.add_argument("--only", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--rounds", type=round_count, default=8)
-    parser.add_argument("--freezing", action="store_true", help="for all contenders")
-    given, found = parser.parse_args(), []
+    parser.add_argument("--freezing", action="store_true", help="Inductor's, for all that use it")
+    given, found = parser.parse_args(), {}
     for name in given.only:
         torch.compiler.reset()
-        found.append(measure(name, given.contenders, given.rounds, given.freezing))
+        found[name] = measure(name, given.contenders, given.rounds, given.freezing)
     for rival in given.contenders[1:]:
-        print(
-            f"Geometric mean over {rival}: {statistics.geometric_mean(r[rival] for r in found):.2f}"
-        )
+        mean = statistics.geometric_mean(ratios[rival] for ratios in found.values())
+        print(f"Geometric mean over {rival}: {mean:.2f}")
+    if missed := missed_marks(given.contenders[0], given.freezing, found):
+        sys.exit(f"Not ahead of OpenVINO's int8: {', '.join(missed)}")
 
 
 if __name__ == "__main__":

@@ -44,26 +44,26 @@ def _built(name: str, layers: int, dtype: torch.dtype, device: torch.device, **c
         return library_models.build(shape, layers, dtype), library_models.batch(shape)
 
 
-def _ours(model: Any, targets: Targets, device: torch.device) -> dict[str, Any]:
-    """Return a compiled copy of `model` for each set-up that this device has."""
+def _ours(
+    model: Any, targets: Targets, device: torch.device, infers: bool = False
+) -> dict[str, Any]:
+    """Return a compiled copy of `model` for each set-up that this device has.
+
+    For inference fp8 is frozen, since otherwise each call would quantize the weights.
+    """
     on_gpu, found = device.type == "cuda", {}
     emulated = {"target": "cuda:sm_90", "cost_model": False, "inner": "aot_eager", "mode": None}
     for name in targets:
         if name != "fp8" or not on_gpu or gpu_timing.has_fp8():
             options = SET_UPS[name] | ({} if on_gpu else emulated)
-            found[name] = amp_fx.compile(sharing_weights(model), **options)
+            freeze = infers and name == "fp8"
+            found[name] = amp_fx.compile(sharing_weights(model), freeze=freeze, **options)
     return found
 
 
 def _stock(model: Any, device: torch.device) -> Callable[..., Any]:
     compiled = torch.compile(model, backend="inductor" if device.type == "cuda" else "eager")
     return torch.autocast(device.type, BF16)(lambda **inputs: compiled(**inputs))
-
-
-def _for_inference(steps: dict[str, Step]) -> dict[str, Step]:
-    """fp8 is frozen, since otherwise each call would quantize the weights."""
-    frozen = torch._inductor.config.patch(freezing=True)
-    return {n: torch.no_grad()(frozen(step) if n == "fp8" else step) for n, step in steps.items()}
 
 
 def _aims(targets: Targets, steps: Mapping[str, Step]) -> dict[str, float]:
@@ -98,8 +98,8 @@ def prefill(device: torch.device, targets: Targets) -> dict[str, Any]:
     def step(run: Callable[..., Any]) -> Step:
         return lambda: run(**inputs, use_cache=False, logits_to_keep=1).logits
 
-    programs = {PEER: _stock(model.eval(), device)} | _ours(model, targets, device)
-    steps = _for_inference({each: step(run) for each, run in programs.items()})
+    programs = {PEER: _stock(model.eval(), device)} | _ours(model, targets, device, True)
+    steps = {each: torch.no_grad()(step(run)) for each, run in programs.items()}
     return gpu_timing.compare(steps, steps[PEER], device, _aims(targets, steps))
 
 
@@ -114,8 +114,8 @@ def generate(device: torch.device, targets: Targets) -> dict[str, Any]:
     def step(version: Any) -> Step:
         return lambda: version.generate(**inputs)
 
-    versions = {PEER: model.eval()} | _ours(model, targets, device)
-    steps = _for_inference({each: step(version) for each, version in versions.items()})
+    versions = {PEER: model.eval()} | _ours(model, targets, device, True)
+    steps = {each: step(version) for each, version in versions.items()}
     report = gpu_timing.compare(steps, None, device, _aims(targets, steps), synchronizes=True)
     return report | {"ms_per_token": {name: ms / tokens for name, ms in report["ms"].items()}}
 

@@ -10,8 +10,9 @@ from unittest import mock
 import torch
 from torch.utils._pytree import tree_map_only
 
+import amp_fx
 from amp_fx import autotune, timing
-from amp_fx.backend import amp_fx
+from amp_fx.backend import amp_fx as backend
 from amp_fx.compat import cpu as compat_cpu
 from amp_fx.compat import graph_passes
 from amp_fx.observe.metrics import relative_l2
@@ -51,7 +52,7 @@ def make_steps(
         "eager_fp32": step(program, False),
         **({"eager_autocast": step(program, True)} if peer == PEER else {}),
         peer: step(torch.compile(program), peer == PEER),
-        OURS: step(torch.compile(program, backend=amp_fx, options=dict(options)), False),
+        OURS: step(torch.compile(program, backend=backend, options=dict(options)), False),
     }
 
 
@@ -63,6 +64,13 @@ def in_16_bits(workload: Workload, dtype: torch.dtype) -> Step:
     )
     program = torch.no_grad()(torch.compile(workload.program))
     return lambda: [program(*args)]
+
+
+def with_freeze(workload: Workload, options: Mapping[str, Any]) -> Step:
+    """Compile a workload's model in place with ``freeze=True``, and without Inductor's freezing."""
+    amp_fx.compile(workload.model, freeze=True, **options)
+    program = torch._inductor.config.patch(freezing=False)(torch.no_grad()(workload.program))
+    return lambda: [program(*workload.args)]
 
 
 def saved_bytes(step: Step, workload: Workload) -> int:
@@ -120,9 +128,12 @@ def measure(
     peer: str = PEER,
     openvino: bool = False,
     copy: Workload | None = None,
+    frozen: Workload | None = None,
 ) -> dict[str, Any]:
-    """`copy` is a second copy of an inference workload, to be run with 16-bit weights."""
+    """Further copies of the workload run with 16-bit weights (`copy`) and as ours (`frozen`)."""
     steps = make_steps(workload, device, options, peer)
+    if frozen is not None:
+        steps[OURS] = with_freeze(frozen, options)
     if copy is not None:
         dtype = options.get("dtype") or Target.of(device).current_dtype()
         steps[BF16_PEER] = in_16_bits(copy, dtype)

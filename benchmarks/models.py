@@ -1,4 +1,7 @@
-"""Time amp_fx beside eager float32, autocast + Inductor and a model with 16-bit weights."""
+"""Time amp_fx beside eager float32, autocast + Inductor and a model with 16-bit weights.
+
+The exit status is 1 if a workload is slower than its floor, relative to the peer.
+"""
 
 import argparse
 import importlib.metadata
@@ -26,6 +29,7 @@ from benchmarks.measure import BF16_PEER, FP32_PEER, OPENVINO, measure
 from benchmarks.workloads import WORKLOADS, Source, Workload
 
 FLOOR = 0.97  # no workload may be slower than this, relative to the peer
+FROZEN_FLOORS = {"convnext": 1.0}
 HEADER = (
     "workload",
     "fp32\nms",
@@ -58,6 +62,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--rounds", type=common.round_count, default=24, help="of timing")
     parser.add_argument("--no-cost-model", action="store_true", help="pass cost_model=False")
     parser.add_argument("--freezing", action="store_true", help="inference only, frozen for both")
+    parser.add_argument("--freeze", action="store_true", help="the same, with ours by freeze=True")
     parser.add_argument("--fp32-peer", action="store_true", help="Inductor without autocast")
     parser.add_argument("--openvino", action="store_true", help="time OpenVINO's inference too")
     parser.add_argument("--warm-cache", action="store_true", help="reuse the disk caches")
@@ -65,6 +70,7 @@ def parse_arguments() -> argparse.Namespace:
     arguments = parser.parse_args()
     if arguments.openvino and common.missing(["openvino"]):
         parser.error("--openvino needs the package: pip install '.[bench]'")
+    arguments.freezing |= arguments.freeze
     if arguments.freezing:
         arguments.only = [name for name in arguments.only if not name.endswith("_train")]
         if not arguments.only:
@@ -101,7 +107,8 @@ def row(name: str, measured: dict[str, Any], peer: str) -> list[str]:
     ]
 
 
-def run(arguments: argparse.Namespace) -> None:
+def run(arguments: argparse.Namespace) -> list[str]:
+    """Print the results, and return the workloads that are below their floors."""
     device = torch.device(arguments.device)
     layers = arguments.layers or (4 if device.type == "cpu" else None)
     options: dict[str, Any] = {"cost_model": False} if arguments.no_cost_model else {}
@@ -110,7 +117,7 @@ def run(arguments: argparse.Namespace) -> None:
     dtype = formats.name_of(options.get("dtype") or Target.of(device).current_dtype())
     settings = {"dtype": dtype, "layers": layers, "cost_model": not arguments.no_cost_model}
     peer = FP32_PEER if arguments.fp32_peer else PEER
-    flags = ("offline", "rounds", "warm_cache", "freezing")
+    flags = ("offline", "rounds", "warm_cache", "freezing", "freeze")
     settings |= {"peer": peer} | {key: getattr(arguments, key) for key in flags}
     report = environment(device) | {"settings": settings, "workloads": {}}
 
@@ -126,9 +133,10 @@ def run(arguments: argparse.Namespace) -> None:
         workload, copy = build(name), None
         if peer == PEER and not workload.model.training and not arguments.no_cost_model:
             copy = build(name)
+        frozen = build(name) if arguments.freeze else None
         with torch._inductor.config.patch(freezing=arguments.freezing):
             measured = measure(
-                workload, device, arguments.rounds, options, peer, arguments.openvino, copy
+                workload, device, arguments.rounds, options, peer, arguments.openvino, copy, frozen
             )
         report["workloads"][name] = measured
         print(f"{name}: {timing.Speedup(**measured['speedup_over'][peer])}", flush=True)
@@ -145,10 +153,12 @@ def run(arguments: argparse.Namespace) -> None:
         common.write_json(arguments.json, report)
     rows = [row(name, measured, peer) for name, measured in report["workloads"].items()]
     print(f"\n{table([HEADER, *rows])}\n")
-    slow = [name for name, ratio in ratios.items() if ratio < FLOOR]
+    floors = FROZEN_FLOORS if arguments.freezing else {}
+    slow = [name for name, ratio in ratios.items() if ratio < floors.get(name, FLOOR)]
     print(f"Geometric mean over the peer: {report['geometric_mean_speedup']:.2f}")
     print(f"Over the fastest stock set-up of each: {report['geometric_mean_over_strongest']:.2f}")
-    print(f"Below {FLOOR}: {', '.join(slow) or 'none'}")
+    print(f"Below its floor: {', '.join(slow) or 'none'}")
+    return slow
 
 
 if __name__ == "__main__":
@@ -156,4 +166,4 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as empty:
         if not parsed.warm_cache:
             os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.environ["AMP_FX_CACHE_DIR"] = empty
-        run(parsed)
+        sys.exit(bool(run(parsed)))

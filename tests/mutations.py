@@ -117,7 +117,7 @@ _QUANTIZATION = [
     (QUANTIZE, "amax(1, keepdim=True)", "amax().repeat(len(matrix), 1)", OF_8_BITS, "own_scale"),
     (QUANTIZE, "else values.round()", "else values", OF_8_BITS, "any_layer and int8"),
     (INT8, "ROTATION = 64", "ROTATION = 1", OF_8_BITS, "rotation"),
-    (INT8, "(scales.T * block)", "scales.T", OF_8_BITS, "any_layer and int8"),
+    (INT8, "(own.T * len(hadamard))", "own.T", OF_8_BITS, "any_layer and int8"),
     (INT8, "part if of_x is None else of_x + part", "part", OF_8_BITS, "share_one and int8"),
     (
         "amp_fx/custom_ops/fp8_quantize.py",

@@ -71,14 +71,14 @@ def test_the_llama_that_gained_on_an_h200_runs_in_fp8(trains):
 def test_a_request_that_pays_nowhere_warns_once(sizes, options):
     formats, (message,) = plan(*sizes, **options)
     assert formats == ["16 bits"] * 3
-    assert "costs about as much as it saves" in message and "freezing" not in message
+    assert "costs about as much as it saves" in message and "freez" not in message
 
 
 def test_decoding_gains_only_from_large_frozen_weights():
     assert plan(4096, 14336, 1, trains=False, frozen=True) == (["fp8"] * 3, [])
     assert plan(1024, 4096, 1, trains=False, frozen=True)[0] == ["16 bits"] * 3
     formats, (message,) = plan(4096, 14336, 1, trains=False)
-    assert formats == ["16 bits"] * 3 and "freezing" in message
+    assert formats == ["16 bits"] * 3 and "freeze=True" in message
 
 
 def test_a_matmul_gets_the_rate_of_the_nearest_measured_shape():

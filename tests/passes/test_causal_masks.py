@@ -265,7 +265,8 @@ def test_manual_attention_is_fused_with_is_causal(name, target):
 @pytest.mark.parametrize("value", [math.nan, math.inf, 3e38])
 def test_a_key_whose_score_a_fill_replaces_does_not_reach_earlier_rows(value):
     program, (q, k, v) = manual(MANUAL["filled"]), operands()
-    k.data[:, :, 4] = value
+    # Whether a sum of several huge terms overflows depends on the order in which this CPU adds.
+    k.data[:, :, 4, : 1 if math.isfinite(value) else None] = value
     got, want = planned(program, policy=EXACT)[0](q, k, v), program(q, k, v)
     assert error(got[:, :, :4], want[:, :, :4]) < 1e-5
     assert torch.equal(got.isnan(), want.isnan())

@@ -119,7 +119,7 @@ class Experts(nn.Module):
     [
         (Experts, (4, 8, 64), {}, "stacked experts"),
         (lambda: nn.Conv1d(32, 32, 3), (4, 32, 9), {}, "convolutions"),
-        (lambda: nn.Linear(512, 512), (1, 512), {"cost_model": True}, "decoding.*freezing"),
+        (lambda: nn.Linear(512, 512), (1, 512), {"cost_model": True}, "decoding.*freeze=True"),
         (lambda: nn.Linear(40, 40), (8, 40), {"target": "cuda:sm_90"}, "multiples of 16"),
     ],
 )

@@ -116,7 +116,8 @@ def _generate(model: Any, inputs: dict[str, Tensor], job: str, index: int) -> Te
     return torch.stack(model.generate(**inputs, **settings).logits)
 
 
-def _count(model: nn.Module, job: str) -> tuple[int, list[Tensor]]:
+def counted(model: nn.Module, job: str) -> tuple[int, list[Tensor]]:
+    """Return the number of graphs that `job` takes, and its results."""
     torch.compiler.reset()
     counts = torch._dynamo.utils.counters["stats"]
     before, found = counts["unique_graphs"], list(results(model, job))
@@ -140,12 +141,12 @@ def main() -> int:
     for name in given.models:
         for job in JOBS[name]:
             plain = build(name)
-            count, got = _count(amp_fx.compile(copy.deepcopy(plain), inner=given.inner), job)
+            count, got = counted(amp_fx.compile(copy.deepcopy(plain), inner=given.inner), job)
             pairs = zip(got, results(plain, job), strict=True)
             error = max(((a - b).norm() / b.norm()).nan_to_num(1).item() for a, b in pairs)
             limit = 2 if "generate" not in job else 4 + 2 * plain.config.is_encoder_decoder
             with torch._dynamo.config.patch(recompile_limit=64):
-                stock = None if given.no_stock else _count(_stock(plain, given.inner), job)[0]
+                stock = None if given.no_stock else counted(_stock(plain, given.inner), job)[0]
             verdict = "ok" if count <= limit and error < 2e-2 else "MISS"
             rows.append([name, job, stock, count, limit, f"{error:.1e}", verdict])
     print(tabulate(rows, ["Model", "Job", "torch.compile", "amp_fx", "Limit", "Error", ""]))

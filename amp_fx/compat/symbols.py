@@ -30,9 +30,10 @@ _FIRST_NAME = 1000
 # a size less one is not 1 either.
 _LARGE = ((3, 2), (100_003, -2), (1009, 0))
 # These choose strides, and a layout that is right for all large sizes is right for 1.
-_LAYOUT = {"_compute_stride", "argsort_sym"}
+_LAYOUT = {"_compute_stride", "argsort", "argsort_sym", "is_preferred_layout_as_bmm_input"}
 _TUNED_FOR = 16  # the size for which Inductor tunes a symbol that was 1 in the trace
 _SQUEEZES = (torch.ops.aten.squeeze, torch.ops.aten.squeeze_, torch.ops.aten.squeeze_copy)
+_SKIPS_MASK = ("transformers.masking_utils", "_ignore_causal_mask_sdpa")
 _MARKS = tuple(
     f"_dynamo_{kind}_indices"
     for kind in ("dynamic", "weak_dynamic", "static", "unbacked", "strict_unbacked")
@@ -124,6 +125,7 @@ class _Symbols:
     def __init__(self, env: Any) -> None:
         self._env, self._evaluate = env, env.evaluate_expr
         self._named: dict[Hashable, sympy.Expr] = {}
+        self._counts: dict[str, dict[int, sympy.Expr]] = {}  # by attribute and value
         self.from_one: list[sympy.Expr] = []
         self._create_int = env.create_unspecified_symint_and_symbol
         env.evaluate_expr = self._evaluate_expr
@@ -169,9 +171,16 @@ class _Symbols:
 
     def _shared_int(self, value: int, source: Any, dynamic_dim: Any, **options: Any) -> Any:
         """Give one symbol to the equal counts that the layers of a KV cache keep."""
-        is_count = getattr(source, "member", None) in frames.CACHE_LENGTHS
-        kind = type(dynamic_dim).DUCK if is_count else dynamic_dim
-        return self._create_int(value, source, kind, **options)
+        if (name := getattr(source, "member", "")) not in frames.CACHE_LENGTHS:
+            return self._create_int(value, source, dynamic_dim, **options)
+        env, equal = self._env, self._counts.setdefault(name, {})
+        if equal.get(value) in env.replacements:  # Dynamo refuses a symbol that has become constant
+            del equal[value]
+        theirs, env.val_to_var = env.val_to_var, equal
+        try:
+            return self._create_int(value, source, type(dynamic_dim).DUCK, **options)
+        finally:
+            env.val_to_var = theirs
 
     def guard_squeeze(self, tensor: Tensor, dim: int | Sequence[int] | None = None) -> None:
         """Guard on which sizes are 1, since the number of the result's dimensions depends on it."""
@@ -204,7 +213,12 @@ class _Symbols:
         if self._env._maybe_evaluate_static(expr) is not None:
             return None
         expr = self._env.replace(expr)
-        if fallback is None and _picks_conv1d_backend(expr):
+        if _compares_saved_strides():
+            return self._at(expr, {})
+        if _may_give_up():
+            raise torch.fx.experimental.symbolic_shapes.GuardOnDataDependentSymNode(expr, "")
+        is_idle = _picks_conv1d_backend(expr) or _slices_unread_mask() or _looks_for_overlap()
+        if fallback is None and is_idle:
             return self._at(expr, {})
         if fallback is None:
             may_skip = is_oblivious or _picks_layout(expr) or _skips_shortcut()
@@ -272,6 +286,32 @@ def _picks_conv1d_backend(expr: Any) -> bool:
     return is_bound and isinstance(batch, torch.SymInt) and expr.free_symbols == {batch.node.expr}
 
 
+def _compares_saved_strides() -> bool:
+    """Whether AOTAutograd compares a saved tensor's strides with their values in this call.
+
+    If they seemed to differ, it would compile the backward graph for those values alone.
+    """
+    frame = _caller({"guard_or_true"})
+    return frame is not None and frame.f_back.f_code.co_name == "_aot_stage2b_bw_compile"
+
+
+def _may_give_up() -> bool:
+    """Whether Inductor asks if two views overlap. If that raises, it takes them to."""
+    frame = _caller({"_overlap"})
+    return frame is not None and "GuardOnDataDependentSymNode" in frame.f_code.co_names
+
+
+def _looks_for_overlap() -> bool:
+    """Whether a fake copy asks if its target overlaps itself, which no valid ``copy_``'s does."""
+    if (frame := _caller({"guard_bool"})) is None:
+        return False
+    name = (caller := frame.f_back).f_code.co_name
+    is_functional = (
+        name == "__call__" and caller.f_locals.get("self") is torch.ops.aten.copy.default
+    )
+    return is_functional or name == "meta_copy_"
+
+
 def _skips_shortcut() -> bool:
     """Whether Dynamo is at a branch by which transformers' SDPA treats a single query apart.
 
@@ -287,7 +327,7 @@ def _skips_shortcut() -> bool:
         return False
     function = frame.f_globals.get("__name__"), frame.f_code.co_name
     if function != ("transformers.integrations.sdpa_attention", "sdpa_attention_forward"):
-        return function == ("transformers.masking_utils", "_ignore_causal_mask_sdpa")
+        return function == _SKIPS_MASK
     names = ("query", "key", "attention_mask", "is_causal")
     if not frame.symbolic_locals.keys() >= set(names):
         return False
@@ -298,6 +338,21 @@ def _skips_shortcut() -> bool:
         return True
     queries, keys = (each.as_proxy().node.meta["example_value"].shape[-2] for each in (query, key))
     return statically_known_true(queries == keys)
+
+
+def _slices_unread_mask() -> bool:
+    """Whether transformers asks if a padding mask is longer than a window, to see if it is needed.
+
+    In a trace it keeps any mask, whatever the answer.
+    """
+    if (root := _translator()) is None:
+        return False
+    frame = root.output.current_tx
+    function = frame.f_globals.get("__name__"), frame.f_code.co_name
+    if function != _SKIPS_MASK or "JUMP" not in frame.current_instruction.opname:
+        return False
+    mask = frame.symbolic_locals.get("padding_mask")
+    return mask is not None and mask.realize().is_tensor()
 
 
 def _translator() -> Any:

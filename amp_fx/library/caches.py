@@ -26,6 +26,7 @@ _UNKNOWN = (
     "this version of transformers has no {missing}, so its KV cache keeps its dtype, and new "
     "lengths may be compiled again. Upgrade transformers."
 )
+CROSS, WINDOW, PAST = "cross", "window", "past"
 _ATTENTION = ops.ATTENTION | {"matmul", "bmm", "baddbmm", "einsum"}
 
 
@@ -121,6 +122,12 @@ def _is_plain(layer: Any) -> bool:
     return type(layer).__module__ == _MODULE and type(layer).__name__ in _PLAIN
 
 
+def plain_kind(kind: type) -> str | None:
+    """Return the name of the plain layer that `kind` is, in any dtype."""
+    name = kind.__name__.partition("_")[0]
+    return name if kind.__module__.startswith((_MODULE, "amp_fx.")) and name in _PLAIN else None
+
+
 def _cast(layer: Any, dtype: torch.dtype) -> None:
     """Make a plain layer store `dtype` from now on."""
     if not _is_plain(layer):
@@ -197,25 +204,32 @@ def dtype_of(cache: Any) -> torch.dtype | None:
     return next((tensor.dtype for _, tensor in stored_in(cache)), None)
 
 
-def stored_in(cache: Any) -> Iterator[tuple[bool, Tensor]]:
-    """Yield each layer's keys and values, and whether they belong to cross-attention."""
+def stored_in(cache: Any) -> Iterator[tuple[str, Tensor]]:
+    """Yield each layer's keys and values, with what they hold: `CROSS`, `WINDOW` or `PAST`."""
     cross = getattr(getattr(cache, "cross_attention_cache", None), "layers", ())
     for layer in layers_of(cache):
         for name in ("keys", "values"):
             if isinstance(tensor := getattr(layer, name, None), Tensor) and tensor.ndim == 4:
-                yield any(layer is each for each in cross), tensor
+                own = WINDOW if getattr(layer, "is_sliding", False) else PAST
+                yield CROSS if any(layer is each for each in cross) else own, tensor
 
 
-def unpadded_mask(cache: Any, tokens: Tensor) -> Tensor | None:
-    """Return a mask of no padding, in the form that `generate` gives a padded batch's mask."""
-    (batch, length), device = tokens.shape[:2], tokens.device
-    kinds = {type(layer).__name__.partition("_")[0] for layer in layers_of(cache)}
-    if kinds <= set(_PLAIN[:2]):
+def unpadded_mask(cache: Any, tokens: Tensor, layer_type: str | None = None) -> Tensor | None:
+    """Return a mask of no padding, in the form that `generate` gives a padded batch's mask.
+
+    For a static cache, it may give a dict with a mask for each `layer_type`.
+    """
+    (batch, length), device, layers = tokens.shape[:2], tokens.device, layers_of(cache)
+    kinds = {plain_kind(type(layer)) for layer in layers}
+    if kinds <= set(_PLAIN[:2]) and layer_type is None:
         return torch.ones(batch, cache.get_seq_length() + length, dtype=torch.int64, device=device)
-    if kinds == {"StaticLayer"} and not has_past(cache):
-        shape = batch, 1, length, cache.layers[0].max_cache_len
-        return torch.ones(shape, dtype=torch.bool, device=device).tril()
-    return None
+    if not kinds <= set(_PLAIN[2:]) or has_past(cache):
+        return None
+    slides = {"full_attention": [False], "sliding_attention": [True], None: [False, True]}
+    sizes = {each.max_cache_len for each in layers if each.is_sliding in slides.get(layer_type, ())}
+    if len(sizes) != 1 or length > min(sizes):  # then no window hides a token
+        return None
+    return torch.ones(batch, 1, length, min(sizes), dtype=torch.bool, device=device).tril()
 
 
 @functools.lru_cache(maxsize=64)
@@ -234,7 +248,7 @@ def standardize(cache: Any) -> None:
             strides = tensor.stride()
             if name in ("keys", "values") and strides != (wanted := strides_for(tensor.shape)):
                 if tensor.is_contiguous():  # only sizes of 1 have other strides
-                    state[name] = _alias(tensor, wanted)
+                    state[name] = alias(tensor, wanted)
                     continue
                 # Inductor leaves a prompt's heads interleaved, unlike those of later steps.
                 if tensor.ndim > 2 and strides[-2] != tensor.shape[-1]:
@@ -242,14 +256,14 @@ def standardize(cache: Any) -> None:
                     continue
             is_odd = symbols.is_view(tensor) or tensor.is_inference()
             if is_odd and not torch.is_inference_mode_enabled():
-                state[name] = _alias(tensor, strides)
+                state[name] = alias(tensor, strides)
 
 
-def _alias(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:
+def alias(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:
     """Return a tensor with the same memory and attributes, which is no view."""
     if tensor.requires_grad:
         return tensor
     place = tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, strides
-    alias = tensor.new_empty(0).set_(*place)
-    vars(alias).update(vars(tensor))
-    return alias
+    other = tensor.new_empty(0).set_(*place)
+    vars(other).update(vars(tensor))
+    return other

@@ -15,7 +15,17 @@ from torch import nn
 
 from amp_fx import backend, compat
 from amp_fx.compat import frames, returns, symbols
-from amp_fx.library import caches, checkpoints, cuda_graphs, layers, losses, masks, parts, shapes
+from amp_fx.library import (
+    caches,
+    checkpoints,
+    cuda_graphs,
+    layers,
+    losses,
+    masks,
+    parts,
+    shapes,
+    windows,
+)
 from amp_fx.library.settings import Settings
 
 if TYPE_CHECKING:
@@ -159,7 +169,11 @@ def _without_gradients(
         casting = caches.store_as(cache, module, settings.cache_dtype, is_new)
     graphed = cuda_graphs.are_used(settings.cuda_graphs, cache)
     has_past = cache is not None and caches.has_past(cache)
-    with casting or contextlib.nullcontext(), frames.library_settings(settings.dynamic, has_past):
+    with (
+        casting or contextlib.nullcontext(),
+        windows.trimmed_afterwards(cache),
+        frames.library_settings(settings.dynamic, has_past),
+    ):
         output = _run_compiled(part, graphed, cache, module, with_hooks, args, kwargs)
     if is_new or (graphed and cache is not None):
         cuda_graphs.make_static(cache)

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from amp_fx import compat
 from amp_fx.compat import frames, symbols
 from amp_fx.compat.symbols import AUTOMATIC, STATIC, Dims
-from amp_fx.library import caches, parts
+from amp_fx.library import caches, parts, windows
 
-_BATCH, _TOKENS, _PAST = "batch", "tokens", "past"
+_BATCH, _TOKENS, _PAST = "batch", "tokens", caches.PAST
 _DECODER = "decoder_"
 _QUERIES = (f"{_DECODER}input_ids", f"{_DECODER}inputs_embeds", "input_ids", "inputs_embeds")
 # transformers' arguments, with or without the decoder's prefix, by name and number of dimensions.
@@ -93,6 +93,8 @@ class Inputs:
         found: list[Any] = [] if self._cache is None else [caches.dtype_of(self._cache)]
         if getattr(self._cache, "is_compileable", False):  # one token then gets a mask of its own
             found.append(self._query.shape[1:2] == (1,))
+        if self._cache is not None and self._query.ndim > 1:  # a full window needs a mask
+            found.append(windows.are_filled(self._cache, self._query.shape[1]))
         for name, tensor in self._tensors:
             dims = self._dims_of(name, tensor, is_general=False)
             sizes = [size for size, dim in zip(tensor.shape, dims, strict=True) if dim == STATIC]
@@ -102,13 +104,19 @@ class Inputs:
     def restore_mask(self) -> None:
         """Add the mask that `generate` leaves out when nothing is padded."""
         given, query, cache = self._given, self._query, self._cache
-        if not self.is_generating or given.get("attention_mask") is not None:
+        theirs: Any = given.get("attention_mask")
+        is_by_type = type(theirs) is dict and cache is not None and not self._prefix
+        if not self.is_generating or (theirs is not None and not is_by_type):
             return
         if not any(given.get(name) is query for name in _QUERIES):
             return
         if "attention_mask" not in self._names or not _masks_only_tokens(self._module):
             return
-        if self._prefix:
+        mask: Any
+        if is_by_type:
+            missing = [name for name, each in theirs.items() if each is None]
+            mask = {name: caches.unpadded_mask(cache, query, name) for name in missing}
+        elif self._prefix:
             encoded = next(_tensors_in(given.get("encoder_outputs")), None)
             mask = None if encoded is None else _ones(*encoded.shape[:2], like=query)
         elif cache is None:  # an encoder, unless the model keeps its past in some other way
@@ -118,8 +126,8 @@ class Inputs:
         else:
             mask = caches.unpadded_mask(cache, query)
         if mask is not None:
-            given["attention_mask"] = mask
-            self._tensors.append(("attention_mask", mask))
+            given["attention_mask"] = theirs | mask if is_by_type else mask
+            self._tensors += [("attention_mask", each) for each in _tensors_in(mask)]
 
     def arguments(self, is_general: bool) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Return the arguments, with a copy of each tensor whose layout would fail a guard."""
@@ -133,8 +141,7 @@ class Inputs:
             if tensor.requires_grad and not torch.is_grad_enabled():
                 continue
             if (is_odd or tensor.is_inference()) and id(tensor) not in self._copies:
-                layout = torch.contiguous_format if is_odd else torch.preserve_format
-                self._copies[id(tensor)] = tensor, tensor.clone(memory_format=layout)
+                self._copies[id(tensor)] = tensor, _dense(tensor) if is_odd else _normal(tensor)
         given = {name: self._copied(value) for name, value in self._given.items()}
         args = tuple(given.pop(name) for name in self._positional)
         return args, dict(sorted(given.items())) if self._is_library else given
@@ -163,8 +170,8 @@ class Inputs:
         found: dict[int, Dims] = {}
         for name, tensor in self._tensors:
             found.setdefault(id(self._copied(tensor)), self._dims_of(name, tensor, is_general))
-        for is_cross, tensor in caches.stored_in(self._cache) if self._cache is not None else ():
-            length = _TOKENS if is_cross else _PAST
+        for holds, tensor in caches.stored_in(self._cache) if self._cache is not None else ():
+            length = _TOKENS if holds == caches.CROSS else holds
             found[id(tensor)] = _BATCH if is_general else STATIC, STATIC, length, STATIC
         return found
 
@@ -204,7 +211,7 @@ class Inputs:
             dims = self._dims_of(name, tensor, is_general=False)
             lengths = [at for at, dim in enumerate(dims) if dim != STATIC and tensor.shape[at] > 1]
             if lengths and id(tensor) not in self._copies:  # the mark stays on the copy
-                copied = tensor.clone(memory_format=torch.contiguous_format)
+                copied = _dense(tensor)
                 self._copies[id(tensor)] = tensor, copied
                 for index in lengths:
                     frames.mark_dynamic(copied, index)
@@ -240,6 +247,15 @@ def _is_mask(name: str, tensor: Tensor) -> bool:
 def _is_standard(tensor: Tensor) -> bool:
     """Whether a tensor is laid out as a new one is. ``is_contiguous`` ignores sizes of 1."""
     return tensor.stride() == caches.strides_for(tensor.shape) and not symbols.is_view(tensor)
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _normal(tensor: Tensor) -> Tensor:
+    """Return a tensor with the memory and strides of an inference tensor, which is none."""
+    return caches.alias(tensor, tensor.stride())
 
 
 def _ones(*shape: int, like: Tensor) -> Tensor:

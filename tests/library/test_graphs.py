@@ -8,6 +8,7 @@ import torch.nn.functional as F
 import transformers
 from torch import nn
 
+from amp_fx import Policy
 from benchmarks import graphs as workloads
 from tests.recipes.models import llama, text
 from tests.support import error
@@ -31,6 +32,8 @@ from tests.support.slices import long
         long("llama", "generate with a static cache", None, 4),
         long("gpt2", "generate", None, 4),
         long("qwen2", "generate", None, 4),
+        long("qwen2", "generate with a static cache", None, 4),
+        long("mistral", "generate with a static cache", None, 4),
         long("mistral", "generate", None, 4),
         long("lora", "generate", None, 4),
         long("t5", "generate", None, 5),
@@ -47,15 +50,58 @@ def test_all_sizes_paddings_and_grad_modes_take_few_graphs(name, job, dynamic, c
 
 
 @pytest.mark.long
+@pytest.mark.parametrize("name", ["llama", "t5"])
+def test_inductor_adds_no_guard_on_a_size_to_a_training_graph(name, set_up):
+    plain = copy.deepcopy(model := workloads.build(name))
+    set_up(model, inner="inductor", dynamic=True, policy=Policy().with_rule(role="fp32"))
+    count, got = workloads.counted(model, "training")
+    pairs = zip(got, workloads.results(plain, "training"), strict=True)
+    assert all(error(*each) < 1e-4 for each in pairs) and count == 1
+
+
+def windowed(name):
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "head_dim": 8}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": 61}
+    config = transformers.AutoConfig.for_model(name, **sizes, sliding_window=6, pad_token_id=0)
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["mistral", "gemma2"])
 @pytest.mark.parametrize("job", ["generate", "generate with a static cache"])
-def test_a_window_that_fills_gives_eagers_results(job, set_up):
-    model = workloads.build("mistral")
-    model.config.sliding_window = 6
-    want = list(workloads.results(model, job))
-    set_up(model)
-    assert all(
-        error(*each) < 2e-2 for each in zip(workloads.results(model, job), want, strict=True)
-    )
+def test_a_window_that_fills_gives_eagers_results(name, job, set_up):
+    want = list(workloads.results(model := windowed(name), job))
+    graphs = set_up(model, cost_model=False)
+    for pair in zip(workloads.results(model, job), want, strict=True):
+        assert 1e-5 < error(*pair) < 2e-2
+    assert len(graphs) == 4 or "static" in job
+
+
+@torch.no_grad()
+def test_a_window_is_left_as_transformers_leaves_it(set_up):
+    plain = copy.deepcopy(model := windowed("mistral"))
+    graphs = set_up(model, dynamic=True, cost_model=False)
+    ours, theirs = (transformers.DynamicCache(config=model.config) for _ in range(2))
+    for length in (4, 1, 1, 1):
+        tokens = torch.randint(3, 61, (2, length))
+        mask = torch.ones(2, theirs.get_seq_length() + length, dtype=torch.int64)
+        got = model(tokens, mask, past_key_values=ours)
+        want = plain(tokens, mask, past_key_values=theirs)
+        assert 1e-5 < error(got.logits, want.logits) < 2e-2
+        for mine, other in zip(ours.layers, theirs.layers, strict=True):
+            assert type(mine) is type(other) and mine.keys.shape == other.keys.shape
+            assert mine.get_mask_sizes(1) == other.get_mask_sizes(1)
+    assert len(graphs) == 2
+
+
+@torch.no_grad()
+def test_a_slice_from_inference_mode_runs_the_first_graph(set_up):
+    graphs = set_up(model := Program(torch.add))
+    for mode in (torch.no_grad, torch.inference_mode):
+        with mode():
+            x = torch.randn(2, 5, 4)[:, 1:]
+            assert torch.equal(model(x, x), x + x)
+    assert len(graphs) == 1
 
 
 def symbols_of(gm):
@@ -99,6 +145,13 @@ def assigned(x, y):
     return x
 
 
+def shifted(x, y):
+    result = x.new_zeros(x.shape)
+    result[:, 1:] = x[:, :-1].clone()
+    result[:, :1] = y[:, :1]
+    return result
+
+
 def attention(x, y):
     mask = (y @ y.mT)[:, None]
     return F.scaled_dot_product_attention(*[x[:, None]] * 3, attn_mask=mask)
@@ -114,6 +167,7 @@ PROGRAMS = {
     "expand": lambda x, y: y.expand_as(x) * 2,
     "copy": lambda x, y: x.clone().copy_(y),
     "index_put": assigned,
+    "assign a slice": shifted,
     "masked_fill": lambda x, y: x.masked_fill(y > 0, 2),
     "matmul": lambda x, y: x @ y.mT,
     "einsum": lambda x, y: torch.einsum("bld,bld->bl", x, y),

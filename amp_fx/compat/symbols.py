@@ -217,7 +217,7 @@ class _Symbols:
             return self._at(expr, {})
         if _may_give_up():
             raise torch.fx.experimental.symbolic_shapes.GuardOnDataDependentSymNode(expr, "")
-        is_idle = _picks_conv1d_backend(expr) or _slices_unread_mask() or _looks_for_overlap()
+        is_idle = _picks_conv1d_backend(expr) or _slices_unread_mask() or _only_validates()
         if fallback is None and is_idle:
             return self._at(expr, {})
         if fallback is None:
@@ -301,15 +301,17 @@ def _may_give_up() -> bool:
     return frame is not None and "GuardOnDataDependentSymNode" in frame.f_code.co_names
 
 
-def _looks_for_overlap() -> bool:
-    """Whether a fake copy asks if its target overlaps itself, which no valid ``copy_``'s does."""
+def _only_validates() -> bool:
+    """Whether a fake op asks only to refuse bad operands, which the real one would do too.
+
+    A copy asks if its target overlaps itself, and a scaled matmul if it has a single scale.
+    """
+    if _caller({"_check_scaled_mm_sizes"}) is not None:
+        return True
     if (frame := _caller({"guard_bool"})) is None:
         return False
-    name = (caller := frame.f_back).f_code.co_name
-    is_functional = (
-        name == "__call__" and caller.f_locals.get("self") is torch.ops.aten.copy.default
-    )
-    return is_functional or name == "meta_copy_"
+    name, copy = (caller := frame.f_back).f_code.co_name, torch.ops.aten.copy.default
+    return name == "meta_copy_" or (name == "__call__" and caller.f_locals.get("self") is copy)
 
 
 def _skips_shortcut() -> bool:

@@ -27,6 +27,7 @@ import transformers
 import amp_fx
 from amp_fx import timing
 from amp_fx.cpu_kernels import library
+from amp_fx.policy.hardware import Target
 from amp_fx.report.render.text import table
 from benchmarks.common import OURS, PEER, default_device, round_count, sharing_weights
 from benchmarks.pretrained import SMOLLM2
@@ -64,7 +65,8 @@ def first_call(job: str, setup: str, layers: int | None) -> float:
     library.available(full=False)  # for the peer too, so that both find the compiler probed
     start = time.perf_counter()
     if setup == OURS:
-        amp_fx.compile(model)
+        # Where the cost model would lower nothing, there would be no casts and no check to time.
+        amp_fx.compile(model, cost_model=torch.bfloat16 in Target.of(model.device).fast_dtypes())
     else:
         model.forward = torch.compile(model.forward)
         block = torch.autocast(model.device.type, torch.bfloat16)

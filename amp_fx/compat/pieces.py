@@ -2,7 +2,8 @@
 
 import contextlib
 import copy
-from collections.abc import Iterable, Iterator, Mapping
+import types
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import sympy
@@ -11,6 +12,8 @@ from torch import fx, nn
 
 SET_GRAD_ENABLED = torch._C._set_grad_enabled
 LOG_USAGE = torch._C._log_api_usage_once
+# Those that every graph has. Any other wrapper has work to do, as for inputs that share memory.
+_WRAPPERS = ("forward", "runtime_wrapper", "SerializableCompiledFunction")
 
 
 def can_compile_pieces() -> bool:
@@ -24,6 +27,33 @@ def own_tracing_context() -> Iterator[None]:
     """Keep a compile's metadata from the next one's, since backward is compiled from it later."""
     with torch._guards.tracing(copy.copy(torch._guards.TracingContext.get())):
         yield
+
+
+def bypassing_wrappers(compiled: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a function that calls Inductor's code directly, from its second call on.
+
+    AOTAutograd's wrappers take as long as several kernel launches. The graph must need none of
+    their work: it runs without gradients and autocast, and writes and returns none of its inputs.
+    """
+    from torch._inductor.output_code import CompiledFxGraph
+
+    inner: Any = compiled
+    while not isinstance(inner, CompiledFxGraph):
+        is_function = isinstance(inner, types.FunctionType)
+        if (inner.__code__.co_name if is_function else type(inner).__name__) not in _WRAPPERS:
+            return compiled
+        inner = getattr(inner, "__wrapped__", None)
+    code: Any = inner.current_callable
+    has_run = False
+
+    def run(*args: Any) -> Any:
+        nonlocal has_run
+        if has_run:
+            return code([*args])
+        results, has_run = compiled(*args), True  # it also stores what Triton's autotuning found
+        return results
+
+    return run
 
 
 def piece_of(whole: fx.GraphModule, graph: fx.Graph) -> fx.GraphModule:

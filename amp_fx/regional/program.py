@@ -28,6 +28,7 @@ class Region:
     gm: fx.GraphModule
     inputs: list[Any]
     trace: tracing.Trace
+    only_computes: bool  # it has no gradients, autocast, writes or aliases to be handled
     users: list[Piece] = dataclasses.field(default_factory=list)
 
 
@@ -58,6 +59,8 @@ class Program:
             renames += [dict(zip(first, each, strict=True)) for each in others if each != first]
             with compat_pieces.own_tracing_context():
                 compiled[region] = compat.undisabled(compile(region))
+            if region.only_computes:
+                compiled[region] = compat_pieces.bypassing_wrappers(compiled[region])
         compat_pieces.repeat_guards(renames)
         run = _runner(self.gm, {piece: compiled[region] for piece, region in self.steps.items()})
         return self.lifted.wrap(run) if self.lifted else run
@@ -176,7 +179,10 @@ def _region(
             else given.get(node, values[node])
         )
 
-    return Region(gm, [*map(example, reads)], trace)
+    is_plain = not (entry.grad_enabled or any(enabled for _, enabled, _ in entry.switches))
+    is_pure = not trace.written and all(at is None for at in trace.aliases)
+    only_computes = is_plain and is_pure and start == entry == trace.modes and not is_last
+    return Region(gm, [*map(example, reads)], trace, only_computes)
 
 
 def _runner(

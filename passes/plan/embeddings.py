@@ -14,6 +14,7 @@ from amp_fx.policy.tables import LOW_ROLES, Authority
 
 _MIN_ELEMENTS = 1 << 16
 _REASON = "keep_weights=False stores a large table in 16 bits, and its rows are upcast"
+_TIED = "keep_weights=False stores its tied table in 16 bits, and it computes in float32"
 
 
 def lower(
@@ -30,13 +31,23 @@ def lower(
         if not weights.can_freeze(table) or tensor(table).numel() < _MIN_ELEMENTS:
             continue
         readers = walks.ends(table, lambda each: infos[each].op in nodes.VIEWS)
-        tied = [choices[each] for each in readers if each not in lookups]
+        tied = [each for each in readers if each not in lookups]
+        slow = [each for each in tied if _lacks_16_bits(infos[each], choices[each], context)]
         default = context.options.dtype or (torch.bfloat16 if tensor(table).is_cpu else None)
-        dtypes = [*(each.dtype for each in tied), *used, default]
+        dtypes = [*(choices[each].dtype for each in tied), *used, default]
         dtype = next((each for each in dtypes if each in formats.HALF), None)
-        if dtype is not None and all(each.role in LOW_ROLES for each in tied):
+        if dtype and all(each in slow or choices[each].role in LOW_ROLES for each in tied):
             choices[node] = Choice(Role.LOW_INPUTS, Authority.TABLE, _REASON, dtype)
+            choices |= dict.fromkeys(slow, Choice(Role.LOW_INPUTS, Authority.TABLE, _TIED, dtype))
     return choices
+
+
+def _lacks_16_bits(info: nodes.NodeInfo, choice: Choice, context: Context) -> bool:
+    """Whether a linear layer stays in float32 only because its CPU has no fast 16-bit type."""
+    if info.op != "linear" or choice.by is not Authority.COST_MODEL:
+        return False
+    target = context.target_of(info)
+    return target.device == "cpu" and not target.fast_dtypes()
 
 
 def _is_free_lookup(info: nodes.NodeInfo, choice: Choice) -> bool:

@@ -333,6 +333,19 @@ def test_a_tied_table_is_one_16_bit_copy_unless_a_rule_protects_it(protected):
     assert sum(t.shape == (1024, 64) for t in packed_tensors(model)) == (protected != "lm_head")
 
 
+def test_a_tied_table_is_16_bit_on_a_cpu_without_bf16_too():
+    model, ids = Tied(), torch.randint(1024, (2, 9))
+    plain = copy.deepcopy(model)
+    frozen(model, keep_weights=False, dtype="int8", target="cpu:avx2")
+    model(ids)
+    assert_runs_like(model, plain, ids)
+    assert is_freed(model.table.weight)
+    assert [t.dtype for t in packed_tensors(model) if t.shape == (1024, 64)] == [BF16]
+    with Kernels() as kernels:
+        model(ids)
+    assert kernels.matrix == [FP32]
+
+
 def test_a_later_graph_gets_what_follows_exactly_from_the_copy_or_an_error():
     class Switching(nn.Linear):
         def forward(self, x, how="linear"):

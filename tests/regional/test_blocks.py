@@ -246,6 +246,22 @@ def test_inductor_compiles_one_block_and_reports_each(splits):
     assert [node.module for node in ups] == [f"blocks.{at}.up" for at in range(DEPTH)]
 
 
+@torch.no_grad()
+@pytest.mark.parametrize(
+    ("body", "wrapped"), [(residual, 1), pytest.param(writes_a_buffer, 6, marks=pytest.mark.long)]
+)
+def test_pieces_that_only_compute_are_called_without_wrappers(body, wrapped, splits):
+    plain = copy.deepcopy(model := Stack(body))
+    run = torch.compile(model, backend="amp_fx", options=OPTIONS, dynamic=False)
+    for _ in range(3):
+        x = torch.randn(2, 5, WIDTH)
+        with torch.profiler.profile() as profile:
+            got = run(x)
+        assert_rounded((got, [*model.buffers()]), (plain(x), [*plain.buffers()]))
+    calls = [event for event in profile.events() if "Call CompiledFxGraph" in event.name]
+    assert splits == [SHARED] and len(calls) == wrapped
+
+
 BODIES = [residual, writes_a_buffer, checkpointed, transposed, with_a_float32_part]
 
 

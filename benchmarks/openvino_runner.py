@@ -1,4 +1,4 @@
-"""An inference workload under OpenVINO in bfloat16, for reference. It is an optional dependency."""
+"""An inference workload under OpenVINO, in bfloat16 where that is fast. The package is optional."""
 
 import sys
 from collections.abc import Callable
@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
+from amp_fx.policy.hardware import Target
 from benchmarks.workloads import Workload
 
 
@@ -39,8 +40,9 @@ def _arrays(args: Any) -> list[Any]:
 
 
 def _compiled(model: Any) -> Callable[..., torch.Tensor]:
+    has_bf16 = torch.bfloat16 in Target.of(torch.device("cpu")).fast_dtypes()
     settings = {
-        "INFERENCE_PRECISION_HINT": "bf16",
+        "INFERENCE_PRECISION_HINT": "bf16" if has_bf16 else "f32",  # it would emulate bf16
         "INFERENCE_NUM_THREADS": torch.get_num_threads(),
         "ENABLE_CPU_PINNING": False,  # it would outlast the call, and slow the other contenders
     }

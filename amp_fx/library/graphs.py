@@ -228,22 +228,30 @@ def _run_whole(
         return graphs.compiled(function, graphed)(module, with_hooks, args, kwargs, all_ones(), "")
 
     kind = inputs.kind(), with_hooks, graphed, module.training, torch.is_grad_enabled()
-    first = None
+    first = claim = None
     if not settings.dynamic and not inputs.is_minor():
         sizes = inputs.fixed_sizes()
-        if (first := graphs.first.get(kind)) is None:
-            first = sizes, all_ones()
-        elif sizes != first[0] or (first[1] and not set(first[1]) <= set(all_ones())):
+        if (first := graphs.first.get(kind)) is None:  # of several threads, one is the first
+            first = graphs.first.setdefault(kind, claim := (sizes, all_ones()))
+        if first is not claim and (sizes != first[0] or not _are_ones(first[1], all_ones)):
             first = None
     if first is None:
         inputs.restore_mask()
     text = "_decoding" if inputs.has_past else "_text"
     compiled = functools.partial(graphs.compiled(function, graphed, text), module, with_hooks)
-    result = _run_text(graphs, kind, compiled, inputs, first and first[1])
-    if first is not None:
-        graphs.first[kind] = first
+    try:
+        result = _run_text(graphs, kind, compiled, inputs, first and first[1])
+    except BaseException:
+        if first is not None and first is claim:
+            del graphs.first[kind]
+        raise
     inputs.write_back()
     return result
+
+
+def _are_ones(names: tuple[str, ...], all_ones: Callable[[], tuple[str, ...]]) -> bool:
+    """Whether these masks are all ones. Asking synchronizes with the GPU."""
+    return not names or set(names) <= set(all_ones())
 
 
 def _run_text(

@@ -47,7 +47,7 @@ def _differentiate(ctx: Any, d_out: Tensor, _: Tensor) -> tuple[Tensor | None, .
     return *attention_backward(d_out, *ctx.saved_tensors, *ctx.settings), *[None] * 6
 
 
-attention = library.native("cpu_attention", _forward_fake, full=True)
-attention_forward = library.native("cpu_attention_forward", _forward_fake, full=True)
-attention_backward = library.native("cpu_attention_backward", _backward_fake, full=True)
+attention = library.native("cpu_attention", _forward_fake, library.available)
+attention_forward = library.native("cpu_attention_forward", _forward_fake, library.has_attention)
+attention_backward = library.native("cpu_attention_backward", _backward_fake, library.available)
 torch.library.register_autograd(attention, _differentiate, setup_context=_save, lib=OPS)

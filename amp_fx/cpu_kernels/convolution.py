@@ -152,7 +152,7 @@ def _weight_gradient(gradient: Tensor, x: Tensor, kernel_size: list[int], *rest:
     return out
 
 
-convolution = library.native("cpu_convolution", _convolution_fake, full=True)
+convolution = library.native("cpu_convolution", _convolution_fake, library.available)
 input_gradient = library.register(
     "cpu_convolution_input_gradient", _input_gradient, _input_gradient_fake
 )

@@ -26,6 +26,8 @@ FULL = (
     *("int8", "attention", "convolution", "pooling", "ops"),
 )
 BASIC = ("runtime", "short_vectors", "epilogue", "panels", "upcasting", "int8", "ops")
+# For AVX512-VNNI: the basic build on long vectors, with attention, which is for float32 there.
+WIDE = (*FULL[:6], "upcasting", "int8", "attention", "ops")
 ARCHS = ("amx_fp16", "amx", "avx512_bf16")  # that get the full build
 _ZEROS = [(0,) * (4 - rank) for rank in range(5)]
 NATIVE: dict[str, str] = {}  # the ops that ops.h implements, with their schemas
@@ -46,7 +48,8 @@ def _load() -> ctypes.CDLL | None:
         return None
     arch = hardware.instruction_set()
     try:
-        built = cpu.build(source(FULL if arch in ARCHS else BASIC), arch == "avx2")
+        basic = WIDE if arch == "avx512" and "avx512_vnni" in compat.cpu_features() else BASIC
+        built = cpu.build(source(FULL if arch in ARCHS else basic), arch == "avx2")
     except cpu.BUILD_ERRORS as error:
         cause = next((line for line in str(error).splitlines() if "error:" in line), error)
         message = f"amp_fx: the stock CPU kernels are used, because ours did not build: {cause}"
@@ -96,6 +99,11 @@ def available(*, full: bool = True) -> bool:
     return not full or hasattr(built, "amp_fx_full_build")
 
 
+def has_attention() -> bool:
+    """Whether the full or the wide build can run now. The first call builds it."""
+    return available(full=False) and hasattr(_load(), "amp_fx_has_attention")
+
+
 def _unavailable() -> AmpFxError:
     return AmpFxError(
         "This graph was compiled to use oneDNN, which is now off (torch.backends.mkldnn). "
@@ -111,12 +119,14 @@ def define(schema: str) -> None:
     OPS.define(schema, tags=(torch.Tag.flexible_layout,))
 
 
-def native(name: str, fake: Callable[..., Any], *, full: bool = False) -> compat.OpOverload:
+def native(
+    name: str, fake: Callable[..., Any], needs: Callable[[], bool] = lambda: available(full=False)
+) -> compat.OpOverload:
     """Register an op of `OPS` that ops.h implements. Its first call builds and loads the C++."""
     op = getattr(torch.ops.amp_fx, name).default
 
     def first_call(*args: Any) -> Any:
-        if not (args[0].is_cpu and available(full=full)):
+        if not (args[0].is_cpu and needs()):
             raise _unavailable()
         return op(*args)
 

@@ -11,6 +11,7 @@ from torch import Tensor, fx
 
 from amp_fx import compat
 from amp_fx.autotune import OURS, STOCK, Benchmark, Replacement, Verdict, size_class
+from amp_fx.cpu_kernels import int8, library
 from amp_fx.cpu_kernels.attention import (
     HEADS_INSIDE,
     attention,
@@ -96,7 +97,9 @@ def match(node: fx.Node, setup: Setup) -> Replacement | None:
     given = compat.arguments(node)
     q, k, v, mask = (given[name] for name in ("query", "key", "value", "attn_mask"))
     causal, scale = given["is_causal"], given["scale"]
-    if not is_supported(q, k, v, *([mask] if mask else [])) or not setup.has_kernels:
+    if not is_supported(q, k, v, *([mask] if mask else [])):
+        return None
+    if not (setup.has_kernels or _runs_beside_int8(node)):
         return None
     if given["dropout_p"] != 0 or isinstance(scale, fx.Node) or not _fits(*map(value, (q, k, v))):
         return None
@@ -116,6 +119,14 @@ def match(node: fx.Node, setup: Setup) -> Replacement | None:
         test = problem.benchmark(backward=True) if mask is None else _FOR_MASKED_ROWS
         replacement = (attention_backward, *tensors, *settings)
     return Replacement(name, lambda _: g.replace(node, g.call(node, *replacement)), test)
+
+
+def _runs_beside_int8(node: fx.Node) -> bool:
+    """Whether the wide build has a kernel for this attention. Only int8 is worth building it for."""
+    ours = (int8.matmul, int8.projections)
+    has_int8 = any(node.graph.find_nodes(op="call_function", target=op) for op in ours)
+    is_float32 = node.target is FORWARD and value(g.source(node)).dtype == torch.float32
+    return is_float32 and has_int8 and library.has_attention()
 
 
 def _fits(q: Tensor, k: Tensor, v: Tensor) -> bool:

@@ -12,6 +12,7 @@ _SOURCES = {
     "portable": (Path(__file__).with_name("portable.h").read_text(), library.FULL),
     "plain": ("#define AMP_FX_PORTABLE\n", library.BASIC),
     "avx2": ("", library.BASIC),
+    "wide": ("#undef __AVX512BF16__\n", library.WIDE),
 }
 
 

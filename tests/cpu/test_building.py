@@ -16,7 +16,8 @@ from tests.support.slices import long
 
 @pytest.mark.parametrize("compiler", ["g++-11", long("clang++")])
 @pytest.mark.parametrize(
-    ("files", "cpu_name"), [(library.BASIC, "haswell"), long(library.FULL, "cooperlake")]
+    ("files", "cpu_name"),
+    [(library.BASIC, "haswell"), (library.WIDE, "cascadelake"), long(library.FULL, "cooperlake")],
 )
 def test_other_compilers_take_them(compiler, files, cpu_name):
     if not shutil.which(compiler):

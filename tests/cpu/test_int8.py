@@ -21,12 +21,15 @@ from tests.support import BF16, FP32, Kernels, assert_rounded, error, hostile
 from tests.support.no_cost_model import compiled, rewritten
 from tests.support.slices import long
 
-BUILDS = ["native", "avx2", long("plain")]
+HAS_VNNI = "avx512_vnni" in compat.cpu_features()
+_NEEDS_VNNI = pytest.mark.skipif(not HAS_VNNI, reason="needs AVX512-VNNI")
+WIDE = pytest.param("wide", marks=[pytest.mark.long, _NEEDS_VNNI])  # "native" without bf16
+BUILDS = ["native", "avx2", long("plain"), WIDE]
 
 
 def left_limit(name):
-    has_vnni = hardware.instruction_set() != "avx2" and "avx512_vnni" in compat.cpu_features()
-    return 127 if name == "plain" or (name == "native" and has_vnni) else 63
+    has_vnni = hardware.instruction_set() != "avx2" and HAS_VNNI
+    return 127 if name in ("plain", "wide") or (name == "native" and has_vnni) else 63
 
 
 def linear(ops, x, w, bias=None, result=FP32, activation="none"):
@@ -134,7 +137,7 @@ def test_onednns_tiles_give_the_same_sums():
         switch.value = before
 
 
-@pytest.mark.parametrize("name", ["avx2", long("plain")])
+@pytest.mark.parametrize("name", ["avx2", long("plain"), WIDE])
 def test_a_cpu_without_16_bit_instructions_widens_weights_as_it_reads(name):
     for draw in map(random.Random, range(30)):
         rows, depth, columns = (draw.choice([1, 2, 5, 50, 131]) for _ in range(3))
@@ -144,6 +147,35 @@ def test_a_cpu_without_16_bit_instructions_widens_weights_as_it_reads(name):
         )
         got = builds.ops(name).cpu_matmul(x, w.contiguous().T, None, FP32, FP32, "silu")
         torch.testing.assert_close(got, F.silu(x.float() @ w.float().T), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", [WIDE])
+def test_the_wide_build_rounds_to_bf16_as_pytorch_does(name):
+    x = torch.cat([torch.randn(200) * 1e3, torch.tensor([math.nan, math.inf, 3.4e38, 1 + 2**-8])])
+    got = builds.ops(name).cpu_matmul(torch.ones(1, 1), x[None], None, FP32, BF16, "none")
+    torch.testing.assert_close(got[0], x.bfloat16(), rtol=0, atol=0, equal_nan=True)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("seed", [0, *map(long, range(1, 6))])
+def test_float32_attention_beside_int8_runs_on_our_kernel(seed, winner):
+    if not library.has_attention():
+        pytest.skip("needs AVX512-VNNI")
+
+    class Attending(nn.Linear):
+        def forward(self, x, q, mask):
+            return super().forward(x), F.scaled_dot_product_attention(q, q * 2, q + 1, mask)
+
+    draw, model = random.Random(seed), Attending(64, 64)
+    length, width = draw.choice([17, 130, 600]), draw.choice([7, 32, 96])
+    mask = torch.zeros(2, 1, 1, length).index_fill(3, torch.tensor([1, length - 1]), -math.inf)
+    inputs = torch.randn(40, 64), torch.randn(2, 3, length, width), mask
+    policy = amp_fx.Policy().with_rule(op="linear", role="low", dtype="int8")
+    winner("amp_fx")
+    run, seen = build(model, policy=policy, target="cpu:avx512")
+    (layer, attended), want = run(*inputs), model(*inputs)
+    assert_rounded(layer, want[0])
+    assert error(attended, want[1]) < 1e-5 and len(seen.args("cpu_attention_forward")) == 1
 
 
 class Model(nn.Module):

@@ -1,6 +1,13 @@
 // result = epilogue(a * b), where a and b are cast to the compute type as they are packed.
 
+#if !defined(__AVX512BF16__) && !defined(AMP_FX_PORTABLE)
+#error "the full build needs a compiler and a CPU with AVX512-BF16"
+#endif
+#define AMP_FX_FULL
+
 namespace {
+
+constexpr bool READS_COLUMNS = true;  // the left operand may have dense columns instead of rows
 
 constexpr Int SHARED_WORDS = 4 << 20;  // the most that is packed once, for all threads to read
 

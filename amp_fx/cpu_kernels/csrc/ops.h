@@ -81,7 +81,7 @@ TorchTensor cpu_matmul(TorchTensor a, TorchTensor b, OptionalTensor bias, Dtype 
   Matmul p{0, compute == Dtype::BFloat16};
   p.columns = packed ? *packed : b.size(b.dim() - 1), p.b_is_packed = bool(packed), p.b = described(b).transposed();
   if (packed) p.b.stride[0] = p.b.stride[1] = 0;
-  return run_matmul(matmul, p, LANES == 16 ? dense_rows_or_columns(a) : dense_rows(a), bias, result, activation_of(activation));
+  return run_matmul(matmul, p, READS_COLUMNS ? dense_rows_or_columns(a) : dense_rows(a), bias, result, activation_of(activation));
 }
 
 TorchTensor cpu_int8_pack(TorchTensor weight) {
@@ -159,7 +159,9 @@ std::tuple<TorchTensor, TorchTensor, TorchTensor> cpu_attention_backward(TorchTe
   attention_backward(p);
   return {d_q, d_k, d_v};
 }
+#endif
 
+#ifdef AMP_FX_FULL
 TorchTensor with_channels_last(TorchTensor x) {
   for (Int dim = 1; dim + 1 < x.dim(); dim++) x = torch::stable::transpose(x, dim, dim + 1);
   return x;
@@ -205,8 +207,11 @@ TorchTensor cpu_convolution(TorchTensor x, TorchTensor weight, std::vector<int64
 
 }  // namespace
 
-#ifdef AMP_FX_LONG_VECTORS
+#ifdef AMP_FX_FULL
 extern "C" void amp_fx_full_build() {}  // library.py recognises the full build by this symbol
+#endif
+#ifdef AMP_FX_LONG_VECTORS
+extern "C" void amp_fx_has_attention() {}
 #endif
 
 extern "C" void amp_fx_register(const char* space) {
@@ -218,6 +223,8 @@ extern "C" void amp_fx_register(const char* space) {
 #ifdef AMP_FX_LONG_VECTORS
   ops.impl("cpu_attention", TORCH_BOX(&cpu_attention)).impl("cpu_attention_forward", TORCH_BOX(&cpu_attention));
   ops.impl("cpu_attention_backward", TORCH_BOX(&cpu_attention_backward));
+#endif
+#ifdef AMP_FX_FULL
   ops.impl("cpu_convolution", TORCH_BOX(&cpu_convolution));
 #endif
 }

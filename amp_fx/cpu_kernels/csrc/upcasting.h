@@ -3,6 +3,18 @@
 
 namespace {
 
+constexpr bool READS_COLUMNS = false;
+
+INLINE float sum_of(Vec sum) {
+#ifdef AMP_FX_LONG_VECTORS
+  return _mm512_reduce_add_ps(sum);
+#else
+  sum += shuffled<4, 5, 6, 7, 0, 1, 2, 3>(sum);
+  sum += shuffled<2, 3, 0, 1, 2, 3, 0, 1>(sum);
+  return sum[0] + sum[1];
+#endif
+}
+
 template <bool FromHalf, int Rows>
 void upcasting_dots(const float* a, Int stride, const char* (&b)[4], Int k_size, float* tile, Int ahead) {
   Vec sums[Rows][4] = {};
@@ -17,19 +29,14 @@ void upcasting_dots(const float* a, Int stride, const char* (&b)[4], Int k_size,
   Int k = 0;
   for (; k + LANES <= k_size; k += LANES) {
     step(k, first(LANES));
-    __builtin_prefetch(b[0] + ahead + k * (FromHalf ? 8 : 16), 0, 2);
-    if (!FromHalf) __builtin_prefetch(b[0] + ahead + k * 16 + 64, 0, 2);
+    constexpr Int BYTES = FromHalf ? 8 : 16;  // of four rows, for each k
+    for (Int line = 0; line < LANES * BYTES; line += 64) __builtin_prefetch(b[0] + ahead + k * BYTES + line, 0, 2);
   }
   if (k < k_size) step(k, first(k_size - k));
 #pragma GCC unroll 3
   for (int i = 0; i < Rows; i++)
 #pragma GCC unroll 4
-    for (int j = 0; j < 4; j++) {
-      Vec sum = sums[i][j];
-      sum += shuffled<4, 5, 6, 7, 0, 1, 2, 3>(sum);
-      sum += shuffled<2, 3, 0, 1, 2, 3, 0, 1>(sum);
-      tile[i * PANEL + j] = sum[0] + sum[1];
-    }
+    for (int j = 0; j < 4; j++) tile[i * PANEL + j] = sum_of(sums[i][j]);
 }
 
 template <bool FromHalf>

@@ -1,7 +1,7 @@
 // AVX-512 loads, stores and functions on 16 floats.
 #ifndef AMP_FX_PORTABLE  // the tests bring plain C++ for each intrinsic
-#if !defined(__AVX512BF16__) || !defined(__AVX512BW__) || !defined(__AVX512DQ__)
-#error "these kernels need a compiler and a CPU with AVX512-BF16"
+#if !defined(__AVX512VL__) || !defined(__AVX512BW__) || !defined(__AVX512DQ__)
+#error "these kernels need a compiler and a CPU with AVX-512"
 #endif
 #include <immintrin.h>
 #endif
@@ -21,14 +21,25 @@ INLINE Vec load(const void* source, bool half, __mmask16 lanes) {
   return Vec(_mm512_slli_epi32(_mm512_cvtepu16_epi32(_mm256_maskz_loadu_epi16(lanes, source)), 16));
 }
 
+#if defined(__AVX512BF16__) || defined(AMP_FX_PORTABLE)
+INLINE __m256i downcast(Vec value) { return __m256i(_mm512_cvtneps_pbh(value)); }
+INLINE Vec downcast_pair(Vec low, Vec high) { return Vec(_mm512_cvtne2ps_pbh(high, low)); }
+#else
+INLINE __m256i downcast(Vec value) {
+  using Bits = uint32_t __attribute__((vector_size(64)));
+  const Bits bits = Bits(value), rounded = value == value ? bits + 0x7fff + (bits >> 16 & 1) : bits | 0x400000;
+  return _mm512_cvtepi32_epi16(__m512i(rounded >> 16));
+}
+
+INLINE Vec downcast_pair(Vec low, Vec high) { return Vec(_mm512_inserti64x4(_mm512_castsi256_si512(downcast(low)), downcast(high), 1)); }
+#endif
+
 INLINE void store(void* target, bool half, __mmask16 lanes, Vec value) {
   if (half)
-    _mm256_mask_storeu_epi16(target, lanes, __m256i(_mm512_cvtneps_pbh(value)));
+    _mm256_mask_storeu_epi16(target, lanes, downcast(value));
   else
     _mm512_mask_storeu_ps(target, lanes, value);
 }
-
-INLINE Vec downcast_pair(Vec low, Vec high) { return Vec(_mm512_cvtne2ps_pbh(high, low)); }
 
 // Stores up to 32 neighbours.
 INLINE void store_pair(char* target, bool half, uint32_t lanes, Vec low, Vec high) {

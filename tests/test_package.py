@@ -35,9 +35,8 @@ def test_the_wheel_works_outside_the_checkout_and_claims_one_top_level_name(tmp_
 
 
 def test_importing_amp_fx_imports_no_compiler():
-    script = (
-        "import sys, amp_fx; print([m for m in ('triton', 'torch._inductor') if m in sys.modules])"
-    )
+    slow = ("triton", "torch._inductor", "sympy")
+    script = f"import sys, amp_fx; print([m for m in {slow} if m in sys.modules])"
     assert python("-c", script).strip() == "[]"
 
 

@@ -1,14 +1,17 @@
 """Several compiles by AOTAutograd within one of Dynamo's, which share its symbolic sizes."""
 
+from __future__ import annotations
+
 import contextlib
 import copy
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-import sympy
 import torch
 from torch import fx, nn
+
+from amp_fx.compat.lazy import sympy
 
 SET_GRAD_ENABLED = torch._C._set_grad_enabled
 LOG_USAGE = torch._C._log_api_usage_once

@@ -1,10 +1,13 @@
 """Symbolic sizes and numbers."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import sympy
 import torch
+
+from amp_fx.compat.lazy import sympy
 
 
 def expression_of(size: int | torch.SymInt, hints: dict[sympy.Symbol, int]) -> sympy.Expr:

@@ -8,6 +8,8 @@ has for unbacked sizes, whose code is right for every size. Any other question i
 of Inductor's broadcasting, and it is global. This changes only the objects of one trace.
 """
 
+from __future__ import annotations
+
 import dataclasses
 import itertools
 import sys
@@ -15,11 +17,11 @@ import traceback
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
-import sympy
 import torch
 from torch import Tensor
 
 from amp_fx.compat import frames
+from amp_fx.compat.lazy import sympy
 
 STATIC, AUTOMATIC = "static", "automatic"  # for a dimension with no symbol, and one left to Dynamo
 Dims = Sequence[Hashable]  # dimensions with any other name share a symbol if their sizes are equal

@@ -19,7 +19,7 @@ _ENDLESS = 1 << 30
 @contextlib.contextmanager
 def trimmed_afterwards(cache: Any) -> Iterator[None]:
     """On exit, each layer is as transformers would have left it."""
-    classes = [(layer, type(layer)) for layer in caches.layers_of(cache) if _slides(layer)]
+    classes = [(layer, layer.__class__) for layer in caches.layers_of(cache) if _slides(layer)]
     for layer, own in classes:
         layer.__class__ = _growing(own)
     try:

@@ -1,15 +1,17 @@
 """The pieces between the cuts of a graph, and what makes two of them alike."""
 
+from __future__ import annotations
+
 import dataclasses
 import itertools
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
-import sympy
 import torch
 from torch import fx
 
 from amp_fx.compat import pieces as compat_pieces
+from amp_fx.compat.lazy import sympy
 from amp_fx.passes.device import TAG, tag_of
 from amp_fx.passes.graph import autocast, examples
 from amp_fx.passes.graph.nodes import NodeInfos

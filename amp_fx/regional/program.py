@@ -1,16 +1,18 @@
 """A graph as a sequence of pieces, of which like ones share their compiled code."""
 
+from __future__ import annotations
+
 import dataclasses
 import operator
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-import sympy
 import torch
 from torch import fx
 
 from amp_fx import compat
 from amp_fx.compat import pieces as compat_pieces
+from amp_fx.compat.lazy import sympy
 from amp_fx.passes.graph import examples, nodes
 from amp_fx.passes.plan import Decision
 from amp_fx.regional import cuts, pieces, tied_embeddings, tracing

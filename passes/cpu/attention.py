@@ -122,7 +122,7 @@ def match(node: fx.Node, setup: Setup) -> Replacement | None:
 
 
 def _runs_beside_int8(node: fx.Node) -> bool:
-    """Whether the wide build has a kernel for this attention. Only int8 is worth building it for."""
+    """Whether the wide build has a kernel for this attention. Only int8 is worth that build."""
     ours = (int8.matmul, int8.projections)
     has_int8 = any(node.graph.find_nodes(op="call_function", target=op) for op in ours)
     is_float32 = node.target is FORWARD and value(g.source(node)).dtype == torch.float32

@@ -5,13 +5,15 @@ rates of the target. A node with dynamic sizes is decided for the largest that i
 16 bits lose little on a small request, and float32 loses much on a large one.
 """
 
+from __future__ import annotations
+
 import dataclasses
 from collections.abc import Callable
 
-import sympy
 import torch
 from torch import fx
 
+from amp_fx.compat.lazy import sympy
 from amp_fx.options import Freeze
 from amp_fx.passes.context import Context
 from amp_fx.passes.device import Cost, Feature, Kernel
@@ -26,7 +28,7 @@ from amp_fx.policy import Role, formats, ops
 from amp_fx.policy.hardware import NOMINAL_RATES, Rates
 from amp_fx.policy.tables import LOW_ROLES, Authority
 
-Evaluate = Callable[[sympy.Expr], int | None]
+Evaluate = Callable[["sympy.Expr"], int | None]
 # The bytes that a cast moves for each element.
 _OWN_KERNEL, _EXTRA_OUTPUT = 6, 2
 _EMULATED = 4  # a 16-bit type with no instructions is at least this much slower than float32

@@ -1,11 +1,13 @@
 """The FLOPs and bytes of a node, as SymPy expressions of the graph's symbolic sizes."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Iterable
 
-import sympy
 import torch
 
+from amp_fx.compat.lazy import sympy
 from amp_fx.compat.sizes import bounded, expression_of
 from amp_fx.passes.graph import examples, matmuls
 from amp_fx.passes.graph.nodes import NodeInfo

@@ -12,6 +12,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 import amp_fx
 from tests.support import BF16, FP16, FP32, assert_rounded, python
 from tests.support.no_cost_model import compiled, rewritten
+from tests.support.slices import long
 
 
 def square(x):
@@ -109,7 +110,7 @@ def test_no_global_state_changes():
     assert state() == before
 
 
-@pytest.mark.parametrize("dynamic", [None, True])
+@pytest.mark.parametrize("dynamic", [None, long(True)])
 def test_dynamic_shapes_compile_no_more_often_than_under_inductor(dynamic):
     model = nn.TransformerEncoderLayer(16, 2, 32, dropout=0.0, batch_first=True)
     inputs = [torch.randn(b, n, 16) for b, n in [(2, 5), (3, 7), (4, 4), (2, 16), (9, 3)]]

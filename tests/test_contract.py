@@ -20,6 +20,7 @@ from tests.support import (
     matrix_dtypes,
     rewritten,
 )
+from tests.support.slices import long
 
 N = 128  # at this size every matmul pays for its casts
 everywhere = pytest.mark.parametrize("policy", ["default", "autocast"])
@@ -377,7 +378,7 @@ def test_a_compile_leaves_the_locals_of_a_calling_module_alone():
     assert Outer()(torch.ones(N, N))
 
 
-@pytest.mark.parametrize("writes", [False, True])
+@pytest.mark.parametrize("writes", [long(False), True])
 def test_a_long_chain_of_views(writes):
     def last_rows(x, weight):
         rest = x @ weight

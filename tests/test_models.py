@@ -74,7 +74,7 @@ def build(name, pretrained):
 
 @pytest.mark.parametrize(
     ("name", "size"),
-    [(name, "small") if name in ("smollm2", "resnet") else long(name, "small") for name in MODELS]
+    [(name, "small") if name == "smollm2" else long(name, "small") for name in MODELS]
     + [long(name, "pretrained") for name in MODELS],
 )
 def test_outputs_and_gradients_are_as_accurate_as_autocasts(name, size):
@@ -108,6 +108,7 @@ def test_outputs_and_gradients_are_as_accurate_as_autocasts(name, size):
     assert ratios.median(0).values.max() <= 1.1
 
 
+@pytest.mark.long
 def test_a_small_gpts_loss_curve_follows_float32s_for_200_steps():
     start = GPT(width=64, heads=2, depth=1, context=32)
 

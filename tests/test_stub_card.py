@@ -19,8 +19,8 @@ pytestmark = pytest.mark.skipif(
 @pytest.mark.parametrize(
     ("name", "dtype", "use"),
     [
-        ("manual_attention", "bf16", "training"),
-        ("float_mask", "bf16", "inference"),
+        long("manual_attention", "bf16", "training"),
+        long("float_mask", "bf16", "inference"),
         long("gpt", "bf16", "training"),
         long("gpt2_eager", "fp16", "training"),
         long("llama_eager", "bf16", "training"),

@@ -16,6 +16,7 @@ from amp_fx.passes.device import AtenPassContext
 from tests.cpu import builds
 from tests.cpu.compiling import Seen, build, step
 from tests.support import BF16, FP32, assert_rounded, error, strides
+from tests.support.slices import long
 
 pytestmark = pytest.mark.usefixtures("kernels")
 
@@ -50,6 +51,7 @@ class Residual(nn.Module):
         return F.relu(self.norm(self.conv(x)) + x)
 
 
+@pytest.mark.long
 def test_a_language_model_trains_on_our_kernels_at_any_length(winner):
     winner("amp_fx")
     model = Tied()
@@ -136,7 +138,7 @@ def test_dropout_is_drawn_anew_for_each_call_and_again_alike_for_a_checkpoint(wi
     assert len(seen.args("cpu_attention")) == 2 and seen.stock() == []
 
 
-@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("layout", [long(torch.contiguous_format), torch.channels_last])
 def test_a_convolutional_network_trains_with_its_strides_kept(winner, layout):
     winner("amp_fx")
     model = Residual().to(memory_format=layout)

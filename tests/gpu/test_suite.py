@@ -22,6 +22,7 @@ pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="`make gpu` ru
 CPU = torch.device("cpu")
 
 
+@pytest.mark.long
 def test_a_dry_run_goes_through_every_stage(tmp_path):
     stages = ["tests", "library:prefill", "fp8", "kernels:attention_64", "models:gpt"]
     printed = python("benchmarks/gpu_suite.py", "--json", tmp_path / "gpu.json", *stages)

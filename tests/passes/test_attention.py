@@ -225,7 +225,7 @@ def test_a_transformer_trains():
     assert_rounded(*([p.grad for p in m.parameters()] for m in (model, reference)))
 
 
-@pytest.mark.parametrize("inner", ["eager", "inductor"])
+@pytest.mark.parametrize("inner", ["eager", long("inductor")])
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 def test_flex_attention(inner):
     bias = torch.randn(16, 16)

@@ -145,7 +145,7 @@ def test_one_graph_serves_every_size(inner, width):
         assert error(lean.gradients, Step(model, leaves, x).gradients) < 0.02
 
 
-@pytest.mark.parametrize("inner", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("inner", ["aot_eager", long("inductor")])
 def test_groups_may_run_along_a_dynamic_size(inner):
     model = nn.Sequential(nn.Conv1d(4, 32, 3), nn.GELU(), nn.Conv1d(32, 4, 3))
     program = compiled(model, save_dtype="int8", inner=inner, dynamic=True, check=False)

@@ -11,16 +11,13 @@ of Inductor's broadcasting, and it is global. This changes only the objects of o
 from __future__ import annotations
 
 import dataclasses
-import itertools
-import sys
-import traceback
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from amp_fx.compat import frames
+from amp_fx.compat import askers, frames
 from amp_fx.compat.lazy import sympy
 
 STATIC, AUTOMATIC = "static", "automatic"  # for a dimension with no symbol, and one left to Dynamo
@@ -31,11 +28,8 @@ _FIRST_NAME = 1000
 # Sizes that stand for all but 1, as the first symbol's and a step to the next one's. From 3 on,
 # a size less one is not 1 either.
 _LARGE = ((3, 2), (100_003, -2), (1009, 0))
-# These choose strides, and a layout that is right for all large sizes is right for 1.
-_LAYOUT = {"_compute_stride", "argsort", "argsort_sym", "is_preferred_layout_as_bmm_input"}
 _TUNED_FOR = 16  # the size for which Inductor tunes a symbol that was 1 in the trace
 _SQUEEZES = (torch.ops.aten.squeeze, torch.ops.aten.squeeze_, torch.ops.aten.squeeze_copy)
-_SKIPS_MASK = ("transformers.masking_utils", "_ignore_causal_mask_sdpa")
 _MARKS = tuple(
     f"_dynamo_{kind}_indices"
     for kind in ("dynamic", "weak_dynamic", "static", "unbacked", "strict_unbacked")
@@ -70,7 +64,7 @@ class Trace:
         """Take effect in the trace that is in progress, before it has read an input."""
         from torch._subclasses import fake_impls
 
-        output = _translator().output
+        output = askers.translator().output
         mode, dims, symbols = output.fake_mode, self.dims(), _Symbols(output.shape_env)
         from_tensor, dispatch = mode.from_tensor, mode.dispatch
 
@@ -215,15 +209,14 @@ class _Symbols:
         if self._env._maybe_evaluate_static(expr) is not None:
             return None
         expr = self._env.replace(expr)
-        if _compares_saved_strides():
+        if askers.compares_saved_strides():
             return self._at(expr, {})
-        if _may_give_up():
+        if askers.may_give_up():
             raise torch.fx.experimental.symbolic_shapes.GuardOnDataDependentSymNode(expr, "")
-        is_idle = _picks_conv1d_backend(expr) or _slices_unread_mask() or _only_validates()
-        if fallback is None and is_idle:
+        if fallback is None and askers.needs_no_guard(expr):
             return self._at(expr, {})
         if fallback is None:
-            may_skip = is_oblivious or _picks_layout(expr) or _skips_shortcut()
+            may_skip = is_oblivious or askers.picks_layout(expr) or askers.skips_shortcut()
             return self._if_large(expr) if may_skip else None
         # A slice's bound that holds here is guarded, or else its size would be a min or a max.
         is_bound = expr.has(sympy.Lt, sympy.Le, sympy.Gt, sympy.Ge)
@@ -253,113 +246,8 @@ class _Symbols:
 
     def _may_broadcast(self) -> bool:
         """Guard on the sizes that Inductor's expand takes to be equal, as in ``copy_``."""
-        frame = _caller({"_normalize_size"})
+        frame = askers.caller({"_normalize_size"})
         if frame is None:
             return False
         old, new = (frame.f_locals[name][frame.f_locals["i"]] for name in ("old_size", "new_size"))
         return not self._evaluate(sympy.Eq(old, new))
-
-
-def _caller(names: set[str]) -> Any:
-    """Return the nearest of the next few callers whose function has one of these names."""
-    stack = itertools.islice(traceback.walk_stack(sys._getframe(2)), 10)
-    return next((frame for frame, _ in stack if frame.f_code.co_name in names), None)
-
-
-def _picks_layout(expr: Any) -> bool:
-    """Whether strides are being chosen, or ATen's C++ tests two sizes for equality.
-
-    The C++ code for unequal sizes serves all, apart from that of ``squeeze``.
-    """
-    if _caller(_LAYOUT) is not None:
-        return True
-    if not isinstance(expr, sympy.Eq | sympy.Ne) or 0 in expr.args:
-        return False
-    frame = _caller({"guard_bool"})
-    return bool(frame and frame.f_locals.get("file"))
-
-
-def _picks_conv1d_backend(expr: Any) -> bool:
-    """Whether a fake conv1d asks about its batch size. Its layout is the same for any backend."""
-    if (frame := _caller({"conv"})) is None or frame.f_locals.get("k") != 3:
-        return False
-    batch = frame.f_locals["input_"].shape[0]
-    is_bound = isinstance(expr, sympy.Lt | sympy.Le | sympy.Gt | sympy.Ge)
-    return is_bound and isinstance(batch, torch.SymInt) and expr.free_symbols == {batch.node.expr}
-
-
-def _compares_saved_strides() -> bool:
-    """Whether AOTAutograd compares a saved tensor's strides with their values in this call.
-
-    If they seemed to differ, it would compile the backward graph for those values alone.
-    """
-    frame = _caller({"guard_or_true"})
-    return frame is not None and frame.f_back.f_code.co_name == "_aot_stage2b_bw_compile"
-
-
-def _may_give_up() -> bool:
-    """Whether Inductor asks if two views overlap. If that raises, it takes them to."""
-    frame = _caller({"_overlap"})
-    return frame is not None and "GuardOnDataDependentSymNode" in frame.f_code.co_names
-
-
-def _only_validates() -> bool:
-    """Whether a fake op asks only to refuse bad operands, which the real one would do too.
-
-    A copy asks if its target overlaps itself, and a scaled matmul if it has a single scale.
-    """
-    if _caller({"_check_scaled_mm_sizes"}) is not None:
-        return True
-    if (frame := _caller({"guard_bool"})) is None:
-        return False
-    name, copy = (caller := frame.f_back).f_code.co_name, torch.ops.aten.copy.default
-    return name == "meta_copy_" or (name == "__call__" and caller.f_locals.get("self") is copy)
-
-
-def _skips_shortcut() -> bool:
-    """Whether Dynamo is at a branch by which transformers' SDPA treats a single query apart.
-
-    The branch for several queries is right for one too, unless it passes ``is_causal`` with more
-    keys than queries.
-    """
-    from torch.fx.experimental.symbolic_shapes import statically_known_true
-
-    if (root := _translator()) is None:
-        return False
-    frame = root.output.current_tx
-    if "JUMP" not in frame.current_instruction.opname:
-        return False
-    function = frame.f_globals.get("__name__"), frame.f_code.co_name
-    if function != ("transformers.integrations.sdpa_attention", "sdpa_attention_forward"):
-        return function == _SKIPS_MASK
-    names = ("query", "key", "attention_mask", "is_causal")
-    if not frame.symbolic_locals.keys() >= set(names):
-        return False
-    query, key, mask, is_causal = (frame.symbolic_locals[name].realize() for name in names)
-    if mask.is_tensor() or (
-        is_causal.is_python_constant() and is_causal.as_python_constant() is False
-    ):
-        return True
-    queries, keys = (each.as_proxy().node.meta["example_value"].shape[-2] for each in (query, key))
-    return statically_known_true(queries == keys)
-
-
-def _slices_unread_mask() -> bool:
-    """Whether transformers asks if a padding mask is longer than a window, to see if it is needed.
-
-    In a trace it keeps any mask, whatever the answer.
-    """
-    if (root := _translator()) is None:
-        return False
-    frame = root.output.current_tx
-    function = frame.f_globals.get("__name__"), frame.f_code.co_name
-    if function != _SKIPS_MASK or "JUMP" not in frame.current_instruction.opname:
-        return False
-    mask = frame.symbolic_locals.get("padding_mask")
-    return mask is not None and mask.realize().is_tensor()
-
-
-def _translator() -> Any:
-    from torch._dynamo.symbolic_convert import tls
-
-    return getattr(tls, "current_tx", None)

@@ -14,7 +14,7 @@ from amp_fx.cpu_kernels.matmul import CODES
 from amp_fx.passes.cpu import int8_linears
 from amp_fx.passes.device import AtenPass, AtenPassContext
 from amp_fx.passes.graph import aten_graph as g
-from amp_fx.passes.graph import walks
+from amp_fx.passes.graph import nodes, walks
 from amp_fx.passes.graph.aten_graph import CONVERT, RESHAPES, aten, value
 
 
@@ -35,7 +35,8 @@ def share_quantized_inputs(graph: fx.Graph, _: AtenPassContext) -> None:
 
 def _ends_a_group(node: fx.Node) -> bool:
     is_matrix_work = g.is_library_call(node) or "scaled_dot_product" in str(node.target)
-    writes = node.op == "call_function" and node.is_impure(impure_random=False)
+    is_impure = node.op == "call_function" and node.is_impure(impure_random=False)
+    writes = is_impure and not nodes.is_export_check(node)
     return writes or (is_matrix_work and node.target is not int8.pack)
 
 

@@ -86,12 +86,7 @@ def skips_shortcut() -> bool:
     """
     from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-    if (root := translator()) is None:
-        return False
-    frame = root.output.current_tx
-    if "JUMP" not in frame.current_instruction.opname:
-        return False
-    function = frame.f_globals.get("__name__"), frame.f_code.co_name
+    function, frame = _branch()
     if function != ("transformers.integrations.sdpa_attention", "sdpa_attention_forward"):
         return function == _SKIPS_MASK
     names = ("query", "key", "attention_mask", "is_causal")
@@ -111,14 +106,19 @@ def slices_unread_mask() -> bool:
 
     In a trace it keeps any mask, whatever the answer.
     """
-    if (root := translator()) is None:
-        return False
-    frame = root.output.current_tx
-    function = frame.f_globals.get("__name__"), frame.f_code.co_name
-    if function != _SKIPS_MASK or "JUMP" not in frame.current_instruction.opname:
+    function, frame = _branch()
+    if function != _SKIPS_MASK:
         return False
     mask = frame.symbolic_locals.get("padding_mask")
     return mask is not None and mask.realize().is_tensor()
+
+
+def _branch() -> tuple[Any, Any]:
+    """Return the module and name of the function at whose branch Dynamo is, and its frame."""
+    frame = None if (root := translator()) is None else root.output.current_tx
+    if frame is None or "JUMP" not in frame.current_instruction.opname:
+        return None, None
+    return (frame.f_globals.get("__name__"), frame.f_code.co_name), frame
 
 
 def translator() -> Any:

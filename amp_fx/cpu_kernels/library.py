@@ -21,13 +21,11 @@ ABSENT = (0,) * 6
 OPS = torch.library.Library("amp_fx", "FRAGMENT")
 
 # The full build is for AVX512-BF16, and the basic one for any CPU. A file uses those before it.
-FULL = (
-    *("runtime", "vectors", "packing", "epilogue", "panels", "blocked", "few_rows", "matmul"),
-    *("int8", "attention", "convolution", "pooling", "ops"),
-)
+_LONG_VECTORS = ("runtime", "vectors", "packing", "epilogue", "panels", "blocked")
+FULL = (*_LONG_VECTORS, "few_rows", "matmul", "int8", "attention", "convolution", "pooling", "ops")
 BASIC = ("runtime", "short_vectors", "epilogue", "panels", "upcasting", "int8", "ops")
 # For AVX512-VNNI: the basic build on long vectors, with attention, which is for float32 there.
-WIDE = (*FULL[:6], "upcasting", "int8", "attention", "ops")
+WIDE = (*_LONG_VECTORS, "upcasting", "int8", "attention", "ops")
 ARCHS = ("amx_fp16", "amx", "avx512_bf16")  # that get the full build
 _ZEROS = [(0,) * (4 - rank) for rank in range(5)]
 NATIVE: dict[str, str] = {}  # the ops that ops.h implements, with their schemas

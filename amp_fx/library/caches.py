@@ -227,7 +227,7 @@ def unpadded_mask(cache: Any, tokens: Tensor, layer_type: str | None = None) -> 
         return None
     slides = {"full_attention": [False], "sliding_attention": [True], None: [False, True]}
     sizes = {each.max_cache_len for each in layers if each.is_sliding in slides.get(layer_type, ())}
-    if len(sizes) != 1 or length > min(sizes):  # then no window hides a token
+    if len(sizes) != 1 or length > min(sizes):  # a window could hide a token
         return None
     return torch.ones(batch, 1, length, min(sizes), dtype=torch.bool, device=device).tril()
 

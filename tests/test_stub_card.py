@@ -20,7 +20,7 @@ pytestmark = pytest.mark.skipif(
     ("name", "dtype", "use"),
     [
         long("manual_attention", "bf16", "training"),
-        long("float_mask", "bf16", "inference"),
+        ("float_mask", "bf16", "inference"),
         long("gpt", "bf16", "training"),
         long("gpt2_eager", "fp16", "training"),
         long("llama_eager", "bf16", "training"),

@@ -55,7 +55,7 @@ def test_the_op_agrees_with_transformers_own(seed, kernel):
     got = torch.ops.amp_fx.experts(rows, weight, ends, BF16, own_kernel, "", grouped)
     want, incoming = model(rows, ends), torch.randn(length, outer).bfloat16().float()
     results = [(y, *torch.autograd.grad(y, (rows, model.weight), incoming)) for y in (got, want)]
-    if not own_kernel:  # on some CPUs, PyTorch's bf16 matmul of depth 1 makes an infinity NaN
+    if grouped:  # on some CPUs, PyTorch's bf16 matmul of depth 1 makes an infinity NaN
         results = [[t.where(t.isfinite(), torch.nan) for t in each] for each in results]
     torch.testing.assert_close(*results, rtol=2**-8, atol=1e-5, equal_nan=True)
 

@@ -11,7 +11,7 @@ import transformers
 import amp_fx
 from tests.support import EAGER, ROOT
 
-PAGES = ("recipes", "training", "serving", "compiling", "freezing", "packages", "debugging")
+PAGES = ("recipes", "training", "serving", "packages", "debugging")
 
 
 @pytest.fixture

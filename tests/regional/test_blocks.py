@@ -14,6 +14,7 @@ from amp_fx.regional import cuts, program
 from amp_fx.regional.cuts import FEWEST_NODES
 from amp_fx.regional.program import FEWEST_SAVED
 from tests.support import BF16, FP32, PINNED, Kernels, assert_rounded, error, matrix_dtypes
+from tests.support.slices import long, sliced
 
 WIDTH, DEPTH = 32, 5
 OPTIONS = PINNED | {"cost_model": False, "check": False}
@@ -248,9 +249,7 @@ def test_inductor_compiles_one_block_and_reports_each(splits):
 
 @pytest.mark.skipif(torch.__version__ < "2.14", reason="it has wrappers that must stay")
 @torch.no_grad()
-@pytest.mark.parametrize(
-    ("body", "wrapped"), [(residual, 1), pytest.param(writes_a_buffer, 6, marks=pytest.mark.long)]
-)
+@pytest.mark.parametrize(("body", "wrapped"), [(residual, 1), long(writes_a_buffer, 6)])
 def test_pieces_that_only_compute_are_called_without_wrappers(body, wrapped, splits):
     plain = copy.deepcopy(model := Stack(body))
     run = torch.compile(model, backend="amp_fx", options=OPTIONS, dynamic=False)
@@ -266,8 +265,7 @@ def test_pieces_that_only_compute_are_called_without_wrappers(body, wrapped, spl
 BODIES = [residual, writes_a_buffer, checkpointed, transposed, with_a_float32_part]
 
 
-@pytest.mark.long
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", sliced(range(40), {0}))
 def test_random_stacks_at_several_sizes(seed, splits, no_codegen):
     rng = random.Random(seed)
     model, pattern = Stack(residual, 7), rng.choices(BODIES, k=rng.randint(1, 2))

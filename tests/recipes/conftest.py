@@ -38,11 +38,11 @@ def options(monkeypatch):
 @pytest.fixture
 def recipe(options, tmp_path, monkeypatch):
     """Runs the block under a heading with the given variables, and returns all its variables."""
-    pages = "".join((ROOT / f"docs/{name}.md").read_text() for name in PAGES)
+    pages = [(ROOT / f"docs/{name}.md").read_text() for name in PAGES]
 
     def run(heading, **variables):
-        section = pages.partition(f"\n## {heading}\n")[2].partition("\n## ")[0]
-        (code,) = re.findall(r"```py\n(.*?)```", section, re.DOTALL)
+        (rest,) = [rest for page in pages for rest in page.split(f"\n## {heading}\n")[1:]]
+        (code,) = re.findall(r"```py\n(.*?)```", rest.partition("\n## ")[0], re.DOTALL)
         (file := tmp_path / "recipe.py").write_text(code)  # Dynamo and amp_fx read source lines
         monkeypatch.setitem(sys.modules, "recipe", module := types.ModuleType("recipe"))
         (scope := vars(module)).update(

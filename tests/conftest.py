@@ -1,4 +1,5 @@
 import os
+from unittest import mock
 
 import pytest
 import torch
@@ -33,6 +34,13 @@ def private_cache(tmp_path_factory):
         if "AMP_FX_CACHE_DIR" not in os.environ:
             patch.setenv("AMP_FX_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture
+def environment():
+    """Undoes what a library sets. It stays the real one, which Inductor's C++ code reads."""
+    with mock.patch.dict(os.environ):
+        yield os.environ
 
 
 @pytest.fixture(autouse=True)

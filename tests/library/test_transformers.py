@@ -3,7 +3,6 @@
 import copy
 import json
 import logging
-import os
 import pickle
 
 import pytest
@@ -177,9 +176,9 @@ def test_checkpointed_lora_is_one_graph(order, set_up):
 
 
 @pytest.mark.long
-def test_it_outlives_accelerates_wrapper(set_up, monkeypatch):
+def test_it_outlives_accelerates_wrapper(set_up, environment):
     accelerate = pytest.importorskip("accelerate")
-    monkeypatch.setattr(os, "environ", os.environ | {"ACCELERATE_USE_CPU": "true"})
+    environment["ACCELERATE_USE_CPU"] = "true"
     model, batch = llama(), text()
     set_up(model, dtype="fp16")
     try:

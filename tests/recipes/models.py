@@ -26,8 +26,8 @@ def llama(depth=1, width=32):
     return transformers.LlamaForCausalLM(config)
 
 
-def t5():
-    sizes = {"d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 1, "num_heads": 4}
+def t5(width=32):
+    sizes = {"d_model": width, "d_kv": width // 4, "d_ff": 48, "num_layers": 1, "num_heads": 4}
     config = transformers.T5Config(**sizes, vocab_size=61, decoder_start_token_id=0)
     return transformers.T5ForConditionalGeneration(config)
 

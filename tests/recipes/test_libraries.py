@@ -1,7 +1,6 @@
 """The recipes for transformers, accelerate, Lightning and PEFT."""
 
 import copy
-import os
 
 import pytest
 import torch
@@ -77,10 +76,10 @@ def assert_trained_by_the_policy(work, model, start, batch):
 
 
 @pytest.fixture
-def accelerate(monkeypatch):
+def accelerate(environment):
     """accelerate keeps its settings in singletons and in the environment."""
     accelerate = pytest.importorskip("accelerate")
-    monkeypatch.setattr(os, "environ", os.environ | {"ACCELERATE_USE_CPU": "true"})
+    environment["ACCELERATE_USE_CPU"] = "true"
     yield accelerate
     accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
 
@@ -120,9 +119,8 @@ def test_accelerate(recipe, options, accelerate):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("inner", ["eager", long("inductor")])
-def test_lightning(inner, recipe, options, monkeypatch):
+def test_lightning(inner, recipe, options, environment):
     lightning = pytest.importorskip("lightning")
-    monkeypatch.setattr(os, "environ", dict(os.environ))
 
     class Module(lightning.LightningModule):
         def __init__(self):
@@ -188,8 +186,9 @@ def test_a_bf16_checkpoint_stays_bf16_and_takes_an_island(recipe, tmp_path, recw
     ("make", "inner"), [long(llama, "eager"), long(t5, "eager"), long(t5, "inductor")]
 )
 def test_generating(make, inner, recipe, options):
+    """In a narrower T5, casting the encoder's states would not pay."""
     options["inner"] = inner
-    model, inputs = make().eval(), prompt()
+    model, inputs = make(width=2 * WIDTH).eval(), prompt()
     want = model.generate(**inputs)
     with Work() as work:
         got = recipe("Generating", model=model, inputs=inputs)["tokens"]

@@ -11,7 +11,7 @@ from torch import nn
 from amp_fx import Policy
 from benchmarks import graphs as workloads
 from tests.recipes.models import llama, text
-from tests.support import error
+from tests.support import BF16, assert_rounded, error, matrix_dtypes
 from tests.support.slices import long
 
 
@@ -51,12 +51,19 @@ def test_all_sizes_paddings_and_grad_modes_take_few_graphs(name, job, dynamic, c
 
 @pytest.mark.long
 @pytest.mark.parametrize("name", ["llama", "t5"])
-def test_inductor_adds_no_guard_on_a_size_to_a_training_graph(name, set_up):
-    plain = copy.deepcopy(model := workloads.build(name))
-    set_up(model, inner="inductor", dynamic=True, policy=Policy().with_rule(role="fp32"))
+@pytest.mark.parametrize("role", [None, "fp32"])
+def test_inductor_adds_no_guard_on_a_size_to_a_training_graph(name, role, set_up):
+    want = list(workloads.results(model := workloads.build(name), "training"))
+    with torch.autocast("cpu"):
+        peers = error(list(workloads.results(model, "training")), want)
+    policy = Policy().with_rule(role=role) if role else Policy()
+    set_up(model, inner="inductor", dynamic=True, policy=policy, cost_model=False)
     count, got = workloads.counted(model, "training")
-    pairs = zip(got, workloads.results(plain, "training"), strict=True)
-    assert all(error(*each) < 1e-4 for each in pairs) and count == 1
+    assert count == 1
+    if role:
+        assert all(error(*each) < 1e-4 for each in zip(got, want, strict=True))
+    else:
+        assert 1e-4 < error(got, want) < 1.25 * peers
 
 
 def windowed(name):
@@ -96,12 +103,12 @@ def test_a_window_is_left_as_transformers_leaves_it(set_up):
 
 @torch.no_grad()
 def test_a_slice_from_inference_mode_runs_the_first_graph(set_up):
-    graphs = set_up(model := Program(torch.add))
+    graphs = set_up(model := Program(PROGRAMS["matmul"]), cost_model=False)
     for mode in (torch.no_grad, torch.inference_mode):
         with mode():
             x = torch.randn(2, 5, 4)[:, 1:]
-            assert torch.equal(model(x, x), x + x)
-    assert len(graphs) == 1
+            assert_rounded(model(x, x), x @ x.mT)
+    assert graphs.dtypes("matmul") == [BF16]
 
 
 def symbols_of(gm):
@@ -195,6 +202,24 @@ def test_sizes_of_0_and_1_keep_their_meaning(name, inner, first, set_up):
         except RuntimeError:  # these sizes do not broadcast
             continue
         torch.testing.assert_close(model(x, y), want, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("first", [LARGE, long(ONES)], ids=["large", "ones"])
+@pytest.mark.parametrize("name", [name if name == "expand" else long(name) for name in PROGRAMS])
+def test_sizes_of_0_and_1_keep_their_meaning_between_casts(name, first, set_up):
+    def function(x, y):
+        return PROGRAMS[name](x @ weight, y @ weight)
+
+    weight, low = torch.eye(4).roll(1, 0), Policy().with_rule(op="matmul", role="low")
+    set_up(model := Program(function), dynamic=True, policy=low)
+    for shapes in (first, LARGE, ONES, *OTHERS):
+        x, y = (torch.randint(-2, 3, (*shape, 4)).float() for shape in shapes)  # exact in 16 bits
+        try:
+            want = function(x, y)
+        except RuntimeError:  # these sizes do not broadcast
+            continue
+        torch.testing.assert_close(model(x, y), want, rtol=0, atol=2e-2)
+        assert not x.numel() or matrix_dtypes(model, x, y)[0] == BF16
 
 
 def test_a_size_of_1_that_is_broadcast_in_the_trace_is_compiled_as_such(set_up):

@@ -13,7 +13,7 @@ from torch import nn
 import amp_fx
 from amp_fx import AmpFxWarning, OptionError
 from tests.recipes.models import checkpointed, gradients, llama, prompt, t5, text, with_lora
-from tests.support import BF16, EAGER, assert_rounded
+from tests.support import BF16, EAGER, assert_rounded, error, matrix_dtypes
 from tests.support.slices import long
 
 WORDS = 61
@@ -101,8 +101,9 @@ def test_a_tuple_and_a_count_of_items_as_trainer_passes_them(set_up):
     want = model(**given)[0]
     set_up(model, loss_only=True, inner=(outputs := Outputs()))
     loss, *others = model(**given)
-    assert_rounded(loss, want)
+    assert error(loss, want) < 1e-3  # a sum over many tokens, whose roundings can cancel
     assert set(others) == {None} and outputs == [()]
+    assert matrix_dtypes(model, **given)[-1] == BF16
 
 
 @pytest.mark.long

@@ -6,7 +6,7 @@ import transformers
 
 from amp_fx.library import masks
 from tests.recipes.models import llama, prompt, text
-from tests.support import assert_rounded
+from tests.support import BF16, assert_rounded
 from tests.support.slices import long
 
 
@@ -17,9 +17,9 @@ def opt():
     return transformers.OPTForCausalLM(config)
 
 
-def reads_mask(gm):
+def reads_mask(gm, name="mask"):
     """Whether the graph reads the values of the mask that it is given, and not only its shape."""
-    given = [node for node in gm.graph.find_nodes(op="placeholder") if "mask" in node.name]
+    given = [node for node in gm.graph.find_nodes(op="placeholder") if name in node.name]
     return any(user.target is not torch.ones_like for node in given for user in node.users)
 
 
@@ -47,7 +47,8 @@ def test_positions_that_restart_are_packed_sequences_only_without_a_mask(set_up)
     want = logits()
     graphs = set_up(model)
     assert_rounded(logits(), want)
-    assert not torch.allclose(*want, atol=1e-2) and "ones_like" in graphs[0].code
+    assert not torch.allclose(*want, atol=1e-2) and not reads_mask(graphs[0], "args_1")
+    assert graphs.dtypes("scaled_dot_product_attention") == [BF16] * 2
 
 
 @pytest.mark.long

@@ -33,9 +33,7 @@ void register_tile(const Word* a, Int stride, const Word* b, Int words, Word* su
 #pragma GCC unroll 4
         for (int j = 0; j < WIDTH; j++) held[i][j] = Dot::add(held[i][j], left, right[j]);
       }
-      if (column) continue;
-      ahead.fetch();
-      __builtin_prefetch(a + Rows * (stride + k), 0, 3);  // the rows of the next tile
+      if (!column) ahead.fetch();
     }
 #pragma GCC unroll 6
     for (int i = 0; i < Rows; i++)

@@ -8,6 +8,7 @@ from amp_fx.passes.canonical import chunked_loss
 from amp_fx.passes.cpu import (
     attention,
     byte_masks,
+    channel_norms,
     concatenations,
     convolutions,
     int8_linears,
@@ -73,4 +74,5 @@ CPU = Device(
         AtenPass(choose_kernels, _key),
         AtenPass(byte_masks.save_masks_as_bytes, _key),
     ),
+    post_grad_passes=(channel_norms.PERMUTE,),
 )

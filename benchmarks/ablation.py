@@ -25,7 +25,7 @@ from benchmarks.measure import OURS, Step
 from benchmarks.workloads import WORKLOADS, Source, Workload
 
 CPU = torch.device("cpu")
-PASSES = {each: each.run.__name__ for each in cpu.CPU.joint_passes}
+PASSES = {each: each.run.__name__ for each in (*cpu.CPU.joint_passes, *cpu.CPU.post_grad_passes)}
 
 
 @contextlib.contextmanager
@@ -53,14 +53,20 @@ def leaving_out(left_out: str | None, used: dict[str, None]) -> Iterator[None]:
 
     with (
         mock.patch.object(pipeline, "JOINT", [*map(watched, pipeline.JOINT)]),
+        mock.patch.object(pipeline, "POST_GRAD", [*map(watched, pipeline.POST_GRAD)]),
         mock.patch.dict(cpu.MATCHERS, {op: matcher(m) for op, m in cpu.MATCHERS.items()}),
         torch._functorch.config.patch(enable_autograd_cache=False),
+        torch._inductor.config.patch(fx_graph_cache=False),  # its key is from before post-grad
     ):
         yield
 
 
-def compiled(workload: Workload, left_out: str | None, used: dict[str, None]) -> Step:
-    program = torch.compile(workload.program, backend=lambda gm, inputs: amp_fx(gm, inputs))
+def compiled(
+    workload: Workload, options: dict[str, Any], left_out: str | None, used: dict[str, None]
+) -> Step:
+    program = torch.compile(
+        workload.program, backend=lambda gm, inputs: amp_fx(gm, inputs, options=options)
+    )
 
     def step() -> list[torch.Tensor]:
         with torch.set_grad_enabled(workload.model.training):
@@ -79,14 +85,17 @@ def main() -> None:
     parser.add_argument("--rewrites", nargs="+", help="default: all that change the graph")
     parser.add_argument("--rounds", type=int, default=12)
     parser.add_argument("--freezing", action="store_true")
+    parser.add_argument("--dtype", choices=["int8"], help="default: amp_fx's own")
+    parser.add_argument("--no-cost-model", action="store_true", help="pass cost_model=False")
     given = parser.parse_args()
+    options = {"dtype": given.dtype, "cost_model": not given.no_cost_model}
     for name in given.only:
         torch.compiler.reset()
         workload, used = WORKLOADS[name](Source(CPU, offline=False, layers=4)), dict[str, None]()
         with torch._inductor.config.patch(freezing=given.freezing):
-            whole = compiled(workload, None, used)
+            whole = compiled(workload, options, None, used)
             for rewrite in (each for each in used if each in (given.rewrites or used)):
-                steps = {OURS: whole, rewrite: compiled(workload, rewrite, {})}
+                steps = {OURS: whole, rewrite: compiled(workload, options, rewrite, {})}
                 times = timing.wall_times(steps, CPU, given.rounds)
                 gain = timing.speedup(times[OURS], over=times[rewrite])
                 figures = "{median:.3f} ({q1:.3f}-{q3:.3f})".format(**gain._asdict())

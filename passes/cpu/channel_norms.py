@@ -31,7 +31,7 @@ def permute_for_each_reader(graph: fx.Graph, _: AtenPassContext) -> None:
 def _is_permuted_image(node: fx.Node) -> bool:
     first = walks.back(node, lambda each: each.target in (CONVERT, aten.clone.default))[-1]
     is_permute = first.target is aten.permute.default and first.args[1] == _CHANNELS_LAST
-    return is_permute and value(node).is_cpu
+    return bool(is_permute and value(node).is_cpu)
 
 
 def _fuses(reader: fx.Node) -> bool:

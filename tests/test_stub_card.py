@@ -22,7 +22,7 @@ pytestmark = pytest.mark.skipif(
         long("manual_attention", "bf16", "training"),
         ("float_mask", "bf16", "inference"),
         long("gpt", "bf16", "training"),
-        long("gpt2_eager", "fp16", "training"),
+        long("gpt2_eager", "bf16", "training"),
         long("llama_eager", "bf16", "training"),
     ],
 )

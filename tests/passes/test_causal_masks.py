@@ -347,6 +347,8 @@ def test_a_symbolically_traced_graph_keeps_its_mask_because_its_sizes_may_change
 
 # These add a position bias to the scores, have no attention, or have a window below the length.
 NOT_ONLY_CAUSAL = {"bloom", "mpt", "mamba", "mistral", "gpt_oss"}
+# Without a mask or a cache, it looks for packed sequences in positions that it counts in floats.
+NOT_PROVEN = {"opt"}
 # The first has two head dimensions and the second caps its scores, so no fused CPU kernel runs.
 NOT_FUSED = {"deepseek_v3", "gemma2"}
 
@@ -365,7 +367,7 @@ def test_decoders_of_transformers_run_without_a_mask_or_repeated_keys(name, dyna
     run, _ = planned(program, dynamic=dynamic, policy=EXACT)
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     seen = checked(run, program, torch.randint(3, 96, (3, 7)), leaves=weights)
-    if name not in NOT_ONLY_CAUSAL | NOT_FUSED:
+    if name not in NOT_ONLY_CAUSAL | NOT_PROVEN | NOT_FUSED:
         assert set(seen.masks) == {CAUSAL}
     if name in ("llama", "qwen3", "gemma3_text", "phi") and torch.get_num_threads() <= 2:
         assert set(seen.key_heads) == {2}

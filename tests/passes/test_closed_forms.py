@@ -49,7 +49,8 @@ def random_program(rng, length):
     def built(lines):
         names = ", ".join(f"t{at}" for at in range(len(lines)))
         body = "".join(f"    t{at} = {line}\n" for at, line in enumerate(lines))
-        source = f"def program(x):\n    n = x.size(0)\n{body}    return x.softmax(0), {names}"
+        start = "n, y = x.size(0), x.softmax(0)"  # only a graph with a softmax is analysed
+        source = f"def program(x):\n    {start}\n{body}    return y, {names}"
         exec(source, scope := {"torch": torch, "math": math})
         return scope["program"]
 

@@ -48,7 +48,7 @@ def run(tmp_path, monkeypatch, capsys):
         (f"Stack()(x); torch.compile(energy, {OURS})(x)", "", "energy"),
         long(f"model(x); torch.compile(model, {OURS})(x)", "", "Stack"),
         long(f"model.compile({OURS}); model(x)", "", "Stack"),
-        long("import amp_fx; amp_fx.compile(model, **options)(x)", "", "Stack"),
+        ("import amp_fx; amp_fx.compile(model, **options)(x)", "", "Stack"),
         long("model(x)", "--dtype fp16 --no-cost-model", "Stack, which the script does not"),
     ],
 )

@@ -46,7 +46,7 @@ class Graphs:
         self.first: dict[Hashable, tuple[Hashable, tuple[str, ...]]] = {}  # sizes and masks of ones
         self.in_inference_mode: set[Hashable] = set()  # the kinds that read inference tensors
         self.has_convolutions: bool | None = None
-        self.compile: Callable[..., Any] = torch.compile  # `compare` puts an isolated one here
+        self.compile: Callable[..., Any] | None = None  # `compare` puts an isolated one here
         self._functions: dict[Hashable, Callable[..., Any]] = {}
         # Not decorators, which would import Dynamo along with amp_fx.
         torch.compiler.assume_constant_result(_is_dropping)
@@ -63,7 +63,7 @@ class Graphs:
         if (key := (function, graphed, text)) not in self._functions:
             settings = self._settings
             switch = cuda_graphs.switched(settings.options, settings.cuda_graphs, graphed)
-            self._functions[key] = self.compile(
+            self._functions[key] = (self.compile or torch.compile)(
                 frames.renamed(function, f"{self._name}{text}{'_graphed' * graphed}"),
                 backend=backend.amp_fx,
                 options={**settings.given, **switch},

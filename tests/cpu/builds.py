@@ -7,6 +7,7 @@ import torch
 
 from amp_fx.compat import cpu
 from amp_fx.cpu_kernels import library
+from amp_fx.policy import hardware
 
 _SOURCES = {
     "portable": (Path(__file__).with_name("portable.h").read_text(), library.FULL),
@@ -20,6 +21,13 @@ _SOURCES = {
 def built(name):
     prelude, files = _SOURCES[name]
     return cpu.build(prelude + library.source(files), name == "avx2")
+
+
+def emulate_bf16(patch):
+    """Makes this CPU pass for one with AVX512-BF16. `patch` sets an attribute."""
+    patch(library, "_load", lambda: built("portable"))
+    patch(hardware, "instruction_set", lambda: "avx512_bf16")
+    built("portable").amp_fx_register(b"amp_fx")
 
 
 @functools.cache

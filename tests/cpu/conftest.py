@@ -4,9 +4,7 @@ import pytest
 import torch
 
 from amp_fx import autotune
-from amp_fx.cpu_kernels import library
 from amp_fx.passes.cpu.machine import Setup
-from amp_fx.policy import hardware
 from tests.cpu import builds
 
 
@@ -15,9 +13,7 @@ def kernels(monkeypatch):
     """Provides the CPU kernels. Without AVX512-BF16, a plain C++ build emulates that CPU."""
     if Setup.now().has_kernels and not os.environ.get("AMP_FX_TEST_PORTABLE"):
         return "native"
-    monkeypatch.setattr(library, "_load", lambda: builds.built("portable"))
-    monkeypatch.setattr(hardware, "instruction_set", lambda: "avx512_bf16")
-    builds.built("portable").amp_fx_register(b"amp_fx")
+    builds.emulate_bf16(monkeypatch.setattr)
     return "portable"
 
 

@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import amp_fx
 from tests.cpu.compiling import build
-from tests.support import error, hostile, python
+from tests.support import ROOT, error, hostile, python
 from tests.support.hostile import oddly_strided
 from tests.support.slices import long
 
@@ -236,6 +236,9 @@ def test_no_timing_changes_a_random_number_or_a_precision(winner):
 
 ARTIFACT = """
 import sys, torch, amp_fx
+if sys.argv[3] == "portable":
+    from tests.cpu import builds
+    builds.emulate_bf16(setattr)
 def layer(x, w):
     return x @ w
 inputs = torch.ones(8, 64), torch.ones(64, 64)
@@ -250,7 +253,8 @@ else:
 
 
 @pytest.mark.long
-def test_a_saved_function_runs_our_kernel_in_a_new_process(tmp_path):
+def test_a_saved_function_runs_our_kernel_in_a_new_process(kernels, tmp_path):
     (script := tmp_path / "script.py").write_text(ARTIFACT)
-    python(script, "save", tmp_path / "saved")
-    assert python(script, "load", tmp_path / "saved").split() == ["64.0", "True"]
+    given = tmp_path / "saved", kernels
+    python(script, "save", *given, PYTHONPATH=ROOT)
+    assert python(script, "load", *given, PYTHONPATH=ROOT).split() == ["64.0", "True"]

@@ -13,6 +13,8 @@ from tests.sweeps.architectures import NAMES, build
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 IN_CI = {("mixtral", "training"), ("bart", "training"), ("swin_tiny_patch4_window7_224", "serving")}
+# Over a tenth of their work is in layers too narrow to pay for casts, so the cost model is off.
+NARROW = {"m2m_100", "switch_transformers", "wav2vec2", "test_byobnet"}
 
 
 @pytest.mark.parametrize(
@@ -44,7 +46,8 @@ def test_architecture(name, use):
         return torch.autocast("cpu", dtype)
 
     around = contextlib.nullcontext if training else autocast
-    program = compiled(forward, dtype=dtype, inner="aot_eager" if training else "eager")
+    inner = "aot_eager" if training else "eager"
+    program = compiled(forward, dtype=dtype, inner=inner, cost_model=name not in NARROW)
 
     def error_over_autocasts(seed):
         with torch.no_grad():

@@ -14,7 +14,7 @@ from tests.sweeps.architectures import NAMES, build
 pytestmark = pytest.mark.filterwarnings("ignore")
 IN_CI = {("mixtral", "training"), ("bart", "training"), ("swin_tiny_patch4_window7_224", "serving")}
 # Over a tenth of their work is in layers too narrow to pay for casts, so the cost model is off.
-NARROW = {"m2m_100", "switch_transformers", "wav2vec2", "test_byobnet"}
+NARROW = {"m2m_100", "switch_transformers", "wav2vec2", "test_byobnet", "xcit_nano_12_p8_224"}
 
 
 @pytest.mark.parametrize(

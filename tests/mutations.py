@@ -47,8 +47,8 @@ _CORE = [
         "passes/graph/strides.py",
         "return value.contiguous()",
         "return value * torch.nan",
-        "sweeps/test_random_programs.py",
-        "keeps_its_meaning",
+        "passes/test_attention.py",
+        "learned_bias",
     ),
     (
         "passes/plan/roles.py",

@@ -20,6 +20,7 @@ def opt():
 def reads_mask(gm, name="mask"):
     """Whether the graph reads the values of the mask that it is given, and not only its shape."""
     given = [node for node in gm.graph.find_nodes(op="placeholder") if name in node.name]
+    assert given
     return any(user.target is not torch.ones_like for node in given for user in node.users)
 
 

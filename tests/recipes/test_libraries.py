@@ -183,12 +183,13 @@ def test_a_bf16_checkpoint_stays_bf16_and_takes_an_island(recipe, tmp_path, recw
 
 
 @pytest.mark.parametrize(
-    ("make", "inner"), [long(llama, "eager"), long(t5, "eager"), long(t5, "inductor")]
+    ("make", "width", "inner"),
+    [long(llama, 32, "eager"), long(t5, 2 * WIDTH, "eager"), long(t5, 2 * WIDTH, "inductor")],
 )
-def test_generating(make, inner, recipe, options):
+def test_generating(make, width, inner, recipe, options):
     """In a narrower T5, casting the encoder's states would not pay."""
     options["inner"] = inner
-    model, inputs = make(width=2 * WIDTH).eval(), prompt()
+    model, inputs = make(width=width).eval(), prompt()
     want = model.generate(**inputs)
     with Work() as work:
         got = recipe("Generating", model=model, inputs=inputs)["tokens"]
